@@ -1,0 +1,72 @@
+"""A comparison in words and rounded figures, for people: in the terminal and on the pages."""
+
+from orchestrator.comparison import Comparison, Standing, speed_notes
+from orchestrator.statistics import Estimate
+from orchestrator.store.reader import Cell
+
+
+def format_bytes(size: float | None) -> str:
+    if size is None:
+        return ""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:,.1f} TiB"
+
+
+def format_number(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)
+
+
+def format_interval(estimate: Estimate | None, form: str) -> str:
+    if estimate is None or estimate.low is None or estimate.high is None:
+        return ""
+    return f"{estimate.low:{form}} to {estimate.high:{form}}"
+
+
+def _standing_row(standing: Standing) -> dict[str, str]:
+    perplexity, change, speed = standing.perplexity, standing.change, standing.speed
+    is_baseline = standing.verdict == "baseline"
+    return {
+        "variant": standing.run.variant,
+        "front": "●" if standing.on_front else "",
+        "cache": format_bytes(standing.run.cache_bytes),
+        "perplexity": f"{perplexity.mean:.3f}" if perplexity else "",
+        "change %": f"{change.mean:+.1f}" if change and not is_baseline else "",
+        "95% interval": format_interval(change, "+.1f"),
+        "verdict": standing.verdict,
+        "decode tok/s": format_number(speed.tokens_per_second if speed else None, ",.0f"),
+        "seeds": str(standing.seeds),
+    }
+
+
+def comparison_rows(comparison: Comparison) -> list[dict[str, str]]:
+    return [_standing_row(standing) for standing in comparison.standings]
+
+
+def comparison_notes(comparison: Comparison) -> list[str]:
+    """Each note once, with the variants that it is about."""
+    about: dict[str, list[str]] = {}
+    for standing in comparison.standings:
+        for note in standing.notes:
+            about.setdefault(note, []).append(standing.run.variant)
+    everyone = len(comparison.standings)
+    return [
+        f"{note[0].upper()}{note[1:]}: {'all' if len(names) == everyone > 1 else ', '.join(names)}."
+        for note, names in about.items()
+    ]
+
+
+def cell_row(cell: Cell) -> dict[str, str]:
+    return {
+        "variant": cell.variant,
+        "context": f"{cell.context:,}",
+        "batch": str(cell.batch),
+        "decode tok/s": format_number(cell.tokens_per_second, ",.1f"),
+        "prefill tok/s": format_number(cell.prefill_tokens_per_second, ",.0f"),
+        "cache": format_bytes(cell.cache_bytes),
+        "peak": format_bytes(cell.peak_bytes),
+        "roofline": format_number(cell.roofline_fraction, ".2f"),
+        "notes": "; ".join(speed_notes(cell)),
+    }

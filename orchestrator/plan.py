@@ -1,0 +1,101 @@
+"""A suite's jobs, each addressed by its content, with the labels that the suite gives them."""
+
+import math
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal
+
+from orchestrator.entries import Entry
+from orchestrator.suite import DecodeSettings, Suite
+from workers.spec.base import Dtype, digest
+from workers.spec.jobs import TRAIN_NUMERICS, Hardware, Optimiser, Recipe, TimingJob, TrainJob
+
+WARMUP_FRACTION = 0.05
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    entry: Entry
+    job: TrainJob
+    comparison: str
+    """Equal for runs that differ only in variant, seed, and rate within one sweep."""
+
+
+@dataclass(frozen=True)
+class PlannedRound:
+    entries: list[Entry]
+    job: TimingJob
+
+
+@dataclass(frozen=True)
+class Plan:
+    suite: Suite
+    entries: list[Entry]
+    hardware: Hardware
+    runs: list[PlannedRun]
+    rounds: list[PlannedRound]
+
+    @property
+    def job_ids(self) -> set[str]:
+        return {run.job.id for run in self.runs} | {round_.job.id for round_ in self.rounds}
+
+    def labels(self) -> dict[str, str]:
+        """Each job in words, by its id."""
+        labels = {each.job.id: f"timing at {each.entries[0].scale}" for each in self.rounds}
+        for run in self.runs:
+            entry, job = run.entry, run.job
+            rate = f", lr {job.lr:g}" if len(entry.train.lr) > 1 else ""
+            labels[job.id] = f"{entry.variant}, {entry.task}, {entry.scale}, seed {job.seed}{rate}"
+        return labels
+
+
+def _dtype(precision: Literal["auto"] | Dtype, hardware: Hardware) -> Dtype:
+    if precision != "auto":
+        return precision
+    return "bfloat16" if hardware.device == "cuda" else "float32"
+
+
+def _runs(entry: Entry, suite: Suite, hardware: Hardware) -> list[PlannedRun]:
+    if entry.corpus is None:
+        return []
+    train, data = entry.train, entry.corpus.data
+    recipe = Recipe(
+        **train.model_dump(include={"steps", "batch", *Optimiser.model_fields}),
+        warmup=math.ceil(WARMUP_FRACTION * train.steps) if train.warmup is None else train.warmup,
+        dtype=_dtype(train.precision, hardware),
+    )
+    comparison = digest(entry.shape, suite.match, data, recipe, sorted(train.lr), TRAIN_NUMERICS)
+    return [
+        PlannedRun(
+            entry,
+            TrainJob(model=entry.model, data=data, recipe=recipe, lr=lr, seed=seed),
+            comparison,
+        )
+        for lr in train.lr
+        for seed in suite.seeds
+    ]
+
+
+def _round(entries: list[Entry], decode: DecodeSettings, hardware: Hardware) -> PlannedRound:
+    # Sorted, so that reordering a suite's lists gives the same job.
+    job = TimingJob(
+        models=sorted({entry.model for entry in entries}, key=digest),
+        contexts=sorted(decode.contexts),
+        batches=sorted(decode.batches),
+        hardware=hardware,
+        dtype=_dtype(decode.precision, hardware),
+        turns=decode.turns,
+        prefill=decode.prefill,
+        plain_kernels=decode.kernels == "plain",
+    )
+    return PlannedRound(entries, job)
+
+
+def make_plan(suite: Suite, entries: list[Entry], hardware: Hardware) -> Plan:
+    runs = [run for entry in entries for run in _runs(entry, suite, hardware)]
+    rounds = []
+    if suite.decode:
+        for _, same in groupby(entries, key=lambda entry: (entry.scale, entry.shape.vocab)):
+            one_task = {entry.variant: entry for entry in same}
+            rounds.append(_round(list(one_task.values()), suite.decode, hardware))
+    return Plan(suite, entries, hardware, runs, rounds)

@@ -1,0 +1,110 @@
+"""The tables as they are now. Users query the views, which the migrations define."""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+)
+
+metadata = MetaData()
+
+
+def _columns(kind: Any, names: str, **options: Any) -> list[Column[Any]]:
+    return [Column(name, kind, **options) for name in names.split()]
+
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    *_columns(Text, "kind status device dtype", nullable=False),
+    Column("spec", JSON, nullable=False),
+    *_columns(Text, "device_name error"),
+    Column("provenance", JSON),
+    *_columns(DateTime(timezone=True), "started_at finished_at"),
+)
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("id", ForeignKey("jobs.id"), primary_key=True),
+    Column("lr", Double, nullable=False),
+    *_columns(BigInteger, "seed context vocab train_tokens parameters macs", nullable=False),
+    *_columns(
+        BigInteger, "cache_bytes_per_token cache_bytes cache_read_bytes state_bytes", nullable=False
+    ),
+    Column("cache_layout", JSON, nullable=False),
+    *_columns(Double, "validation_loss loss perplexity bits_per_byte accuracy"),
+    Column("scored_tokens", BigInteger),
+    *_columns(Double, "train_tokens_per_second train_utilisation"),
+    Column("device_shared", Boolean),
+)
+
+curve_points = Table(
+    "curve_points",
+    metadata,
+    Column("run_id", ForeignKey("runs.id"), primary_key=True),
+    Column("step", BigInteger, primary_key=True),
+    *_columns(Double, "loss gradient_norm lr", nullable=False),
+)
+
+rounds = Table(
+    "rounds",
+    metadata,
+    Column("id", ForeignKey("jobs.id"), primary_key=True),
+    Column("threads", Integer, nullable=False),
+    *_columns(Double, "bytes_per_second flops_per_second"),
+)
+
+timed_cells = Table(
+    "timed_cells",
+    metadata,
+    Column("round_id", ForeignKey("rounds.id"), primary_key=True),
+    Column("model_id", Text, primary_key=True),
+    *_columns(Integer, "context batch", primary_key=True),
+    Column("status", Text),  # NULL until it is timed; the view then shows its round's status
+    *_columns(Text, "error kernel bound"),
+    *_columns(Double, "tokens_per_second spread step_seconds_p50 step_seconds_p95"),
+    *_columns(Double, "prefill_tokens_per_second first_token_seconds roofline_fraction"),
+    *_columns(BigInteger, "cache_bytes weight_bytes peak_bytes read_bytes"),
+    Column("samples", JSON(none_as_null=True)),
+)
+
+plans = Table(
+    "plans",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("suite", Text, nullable=False, index=True),
+    *_columns(Text, "digest baseline", nullable=False),
+    Column("settings", JSON, nullable=False),
+    Column("created_at", DateTime(timezone=True), nullable=False),
+)
+
+planned_runs = Table(
+    "planned_runs",
+    metadata,
+    Column("plan_id", ForeignKey("plans.id"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("run_id", ForeignKey("runs.id"), nullable=False),
+    *_columns(Text, "variant task scale comparison", nullable=False),
+)
+
+planned_timings = Table(
+    "planned_timings",
+    metadata,
+    Column("plan_id", ForeignKey("plans.id"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("round_id", ForeignKey("rounds.id"), nullable=False),
+    *_columns(Text, "model_id variant scale", nullable=False),
+    Column("vocab", Integer, nullable=False),
+)

@@ -1,0 +1,67 @@
+"""YAML without its surprises.
+
+Every scalar stays text until a spec says what it should be, so `1e-4` can be a number and `no`
+a name. A repeated key is refused, and so is a document that aliases would blow up.
+"""
+
+import yaml
+
+from workers.errors import InputError
+
+MAX_VALUES = 100_000  # with aliases expanded
+MAX_DEPTH = 32
+NOTHING = {"", "~", "null", "none"}
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.values = 0
+
+    def build(self, node: yaml.Node, depth: int = 0) -> object:
+        self.values += 1
+        if self.values > MAX_VALUES or depth > MAX_DEPTH:
+            raise _too_large()
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.style is None and node.value.lower() in NOTHING else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, depth + 1) for item in node.value]
+        own: dict[str, object] = {}
+        for key, value in node.value:
+            line = f"line {key.start_mark.line + 1}"
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{line}: a key must be plain text")
+            if key.value in own:
+                raise InputError(f"{line}: {key.value}: this key is repeated; keep one of them")
+            own[key.value] = self.build(value, depth + 1)
+        merged = own.pop("<<", [])
+        for other in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(other, dict):
+                raise InputError(
+                    f"line {node.start_mark.line + 1}: <<: only mappings can be merged"
+                )
+            own = other | own
+        return own
+
+
+def _too_large() -> InputError:
+    return InputError(
+        f"with its aliases expanded it has over {MAX_VALUES:,} values or {MAX_DEPTH} levels; "
+        "split it into smaller suites"
+    )
+
+
+def parse_yaml(text: bytes | str) -> object:
+    try:
+        root = yaml.compose(text, yaml.BaseLoader)
+    except RecursionError:
+        raise _too_large() from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        tab = "'\\t'" in (error.problem or "")
+        way_out = "use spaces, not tabs" if tab else "check the indentation, quotes and brackets"
+        problem = ", ".join(part for part in (error.context, error.problem) if part)
+        raise InputError(f"{place}not valid YAML ({problem}); {way_out}") from None
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"position {error.position}: {error.reason}; save it as UTF-8") from None
+    return root and _Builder().build(root)

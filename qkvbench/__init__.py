@@ -1,0 +1,46 @@
+"""qkvbench compares attention designs on quality, cache size and decode speed.
+
+These are the names that a plug-in is written against. They load on first use, so that the
+command line starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from workers.errors import InputError
+    from workers.layers import Projections, RMSNorm, merge_heads, split_heads
+    from workers.mixers.base import Mixer
+    from workers.spec.cache import Slot
+    from workers.spec.mixer import MixerSpec
+    from workers.spec.shape import Shape
+    from workers.step import Step
+
+__all__ = [
+    "InputError",
+    "Mixer",
+    "MixerSpec",
+    "Projections",
+    "RMSNorm",
+    "Shape",
+    "Slot",
+    "Step",
+    "merge_heads",
+    "split_heads",
+]
+
+_HOMES = {
+    "InputError": "workers.errors",
+    "Mixer": "workers.mixers.base",
+    "MixerSpec": "workers.spec.mixer",
+    "Shape": "workers.spec.shape",
+    "Slot": "workers.spec.cache",
+    "Step": "workers.step",
+    **dict.fromkeys(("Projections", "RMSNorm", "merge_heads", "split_heads"), "workers.layers"),
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'qkvbench' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from qkvbench.cli import main
+
+main()

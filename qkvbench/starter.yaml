@@ -1,0 +1,34 @@
+# A qkvbench suite. `qkvbench plan` shows what it costs, and `qkvbench run` runs what is missing.
+name: starter
+
+# A variant is a name, or a mapping of settings.
+variants:
+  - mha
+  - gqa-2
+  - q-k=v
+  - mla
+  # - {name: local, kv_heads: 2, share: kv, window: 32}
+  # - {name: mix, layers: [kda, mla]}
+baseline: mha             # the others are compared with it, seed by seed
+seeds: [0, 1, 2]          # one seed gives no interval
+# match: parameters       # resize each variant's FFN to the baseline's parameter count
+# plugins: [my_mixer.py]  # variants of your own
+
+scales:                   # or presets: [paper-300m, paper-1.2b]
+  tiny: {layers: 2, width: 64, heads: 4, context: 128}
+
+tasks:                    # none: costs and timings only
+  code:
+    kind: language
+    corpus: "builtin:python"      # or a text file, a folder or a glob, relative to this file
+    tokenizer: bytes
+    holdout: {max_bytes: 131072}  # 5% each for validation and test, up to this size
+
+train:
+  steps: 300
+  batch: 16               # sequences in an optimiser step
+  lr: 5e-3                # a list is a sweep, decided for each variant on validation
+
+decode:                   # none: no timing
+  contexts: [512, 2048]
+  batches: [1, 8]

@@ -1,0 +1,1 @@
+"""All that one job computes. Nothing here knows Ray or SQL."""

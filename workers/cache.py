@@ -1,0 +1,59 @@
+"""The decode cache: the tensors that a layout declares, allocated once and written by position."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from workers.spec.cache import CacheLayout
+
+
+def storage_bytes(tensors: Iterable[Tensor]) -> int:
+    """The memory behind some tensors. Each storage counts once and whole: a view can hide one."""
+    storages = (tensor.untyped_storage() for tensor in tensors)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+class Cache:
+    def __init__(
+        self,
+        layout: CacheLayout,
+        batch: int,
+        capacity: int,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.batch = batch
+        self.capacity = capacity
+        self.length = 0
+        self.layers = [
+            {
+                slot.name: torch.zeros(
+                    (batch, slot.heads, slot.rows(capacity), slot.width),
+                    dtype=torch.float32 if slot.float32 else dtype,
+                    device=device,
+                )
+                for slot in layer
+            }
+            for layer in layout.layers
+        ]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for layer in self.layers for tensor in layer.values()]
+
+    def measured_bytes(self) -> int:
+        return storage_bytes(self.tensors)
+
+    def advance(self, tokens: int) -> int:
+        """Claim the next positions, and return the first."""
+        start = self.length
+        if start + tokens > self.capacity:
+            raise ValueError(f"{start + tokens} tokens do not fit a cache for {self.capacity}")
+        self.length += tokens
+        return start
+
+    def clear(self) -> None:
+        self.length = 0
+        for tensor in self.tensors:
+            tensor.zero_()

@@ -1,0 +1,93 @@
+"""The machine that a job finds itself on."""
+
+import os
+import platform
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from time import perf_counter
+
+import psutil
+import torch
+
+from workers.errors import InputError
+from workers.spec.base import DeviceKind, Dtype
+from workers.spec.jobs import Hardware
+
+TORCH_DTYPES: dict[Dtype, torch.dtype] = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def _cgroup(name: str) -> list[int]:
+    """The numbers of a container's limit; none if it has no such limit."""
+    words = (CGROUP / name).read_text().split() if (CGROUP / name).exists() else []
+    return [] if "max" in words else [int(word) for word in words]
+
+
+def cpu_count() -> int:
+    """The physical cores that this process may use. A second thread on a core adds only noise."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quota = _cgroup("cpu.max")
+    limits = [allowed, psutil.cpu_count(logical=False), quota and max(1, quota[0] // quota[1])]
+    return min(limit for limit in limits if limit)
+
+
+def free_memory_bytes() -> int:
+    """Of the host. Past it the system kills a process instead of refusing it memory."""
+    limits = [limit - psutil.Process().memory_info().rss for limit in _cgroup("memory.max")]
+    return min([psutil.virtual_memory().available, *limits])
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
+@cache
+def device_name(device: DeviceKind) -> str:
+    if device == "cuda":
+        if not torch.cuda.is_available():
+            raise InputError(
+                f"torch {torch.__version__} on {platform.node()} sees no CUDA device; "
+                "install a CUDA build of torch there, or set `resources.device: cpu`"
+            )
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor() or platform.machine()
+
+
+def probe(device: DeviceKind, threads: int) -> Hardware:
+    """`threads` counts only on a CPU: one thread drives a GPU."""
+    threads = threads if device == "cpu" else 1
+    name = device_name(device)
+    return Hardware(device=device, name=name, threads=threads, torch=str(torch.__version__))
+
+
+@cache
+def versions() -> dict[str, str]:
+    found = {
+        name: distribution.version
+        for name in ("qkvbench", "numpy", "numba", "triton")
+        for distribution in metadata.distributions(name=name)
+    }
+    cuda = {"cuda": torch.version.cuda} if torch.version.cuda else {}
+    return {"python": platform.python_version(), "torch": str(torch.__version__), **cuda, **found}
+
+
+def clock(device: DeviceKind) -> float:
+    """The time in seconds, once the device has finished what it was given."""
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return perf_counter()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    refused = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return refused or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def local_hardware(device: str) -> Hardware:
+    """`device` is a suite's choice: "cpu", "cuda", or "auto" for a GPU if there is one."""
+    wants_gpu = device == "cuda" or (device == "auto" and gpu_count() > 0)
+    return probe("cuda" if wants_gpu else "cpu", cpu_count())

@@ -1,0 +1,1 @@
+"""Float32 decode kernels for CPUs, in Numba: they need no compiler on the machine."""

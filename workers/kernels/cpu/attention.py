@@ -1,0 +1,176 @@
+"""Decode attention for every softmax variant, in one pass over the cache.
+
+The cache is taken a tile at a time, with an online softmax. A tile stays in the core's own cache
+while all the query heads of its group use it, as keys and then as values. So an entry comes from
+memory once, however many heads share it and also when it is both key and value.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numba import prange
+
+from workers.kernels.cpu.jit import Array, Indices, kernel, routine, share_of
+from workers.kernels.cpu.products import dots
+from workers.kernels.cpu.simd import (
+    Pointer,
+    address,
+    exp,
+    largest,
+    load,
+    prefetch,
+    splat,
+    store,
+    total,
+)
+
+TILE = 64
+EXTRA = TILE + 3  # a query's scratch row: its sums, a tile's weights, then PEAK, MASS and FADE
+PEAK, MASS, FADE = TILE, TILE + 1, TILE + 2
+
+
+def _accumulator(lanes: int) -> Callable[..., Pointer]:
+    @routine
+    def accumulate(
+        sums: Pointer,
+        weights: Pointer,
+        pitch: int,
+        rows: int,
+        values: Pointer,
+        stride: int,
+        count: int,
+        upcoming: Pointer,
+        pace: int,
+    ) -> Pointer:
+        """sums[r] = fade[r]·sums[r] + Σ_s weights[r, s]·values[s], over `lanes` columns."""
+        for r in range(0, rows, 2):
+            first, second = weights + r * pitch, weights + (r + 1) * pitch
+            a = load(sums + r * pitch, lanes) * splat(first[FADE], lanes)
+            if r + 1 < rows:
+                b = load(sums + (r + 1) * pitch, lanes) * splat(second[FADE], lanes)
+                for s in range(count):
+                    prefetch(upcoming)
+                    upcoming = upcoming + 2 * pace
+                    if pace > 8:
+                        prefetch(upcoming + -pace)
+                    value = load(values + s * stride, lanes)
+                    a = a + splat(first[s], lanes) * value
+                    b = b + splat(second[s], lanes) * value
+                store(sums + (r + 1) * pitch, b)
+            else:
+                for s in range(count):
+                    prefetch(upcoming)
+                    prefetch(upcoming + pace)
+                    upcoming = upcoming + 2 * pace
+                    a = a + splat(first[s], lanes) * load(values + s * stride, lanes)
+            store(sums + r * pitch, a)
+        return upcoming
+
+    return accumulate
+
+
+_accumulate_32, _accumulate_16, _accumulate_1 = map(_accumulator, (32, 16, 1))
+
+
+@routine
+def _soften(row: Pointer, count: int, scale: float) -> None:
+    """Turn a tile's scores into weights, relative to the highest score so far."""
+    for s in range(count, TILE):
+        row[s] = -np.inf
+    scores = load(row, TILE) * splat(scale, TILE)
+    peak = max(row[PEAK], largest(scores))
+    row[FADE] = 1.0 if peak == row[PEAK] else math.exp(row[PEAK] - peak)
+    weights = exp(scores - splat(peak, TILE))
+    store(row, weights)
+    row[PEAK], row[MASS] = peak, row[MASS] * row[FADE] + total(weights)
+
+
+@routine
+def _scan(query: Array, keys: Array, values: Array, scale: float, scratch: Array) -> None:
+    """One group's queries [rows, dim] against a stretch of its cache."""
+    (rows, pitch), width = scratch.shape, values.shape[1]
+    key_stride, value_stride = keys.strides[0] // 4, values.strides[0] // 4
+    sums, weights = address(scratch), address(scratch) + width
+    scratch[:] = 0
+    scratch[:, width + PEAK] = -np.inf
+    # While scoring, fetch the next keys; while summing, the next values or the rest of the keys.
+    shared = keys.ctypes.data == values.ctypes.data
+    key_size = TILE * key_stride // (2 if shared else 1)
+    value_size = key_size if shared else TILE * value_stride
+    pace = value_size // (2 * TILE * ((rows + 1) // 2) * ((width + 31) // 32))
+    for start in range(0, len(keys), TILE):
+        count = min(TILE, len(keys) - start)
+        key_tile = address(keys) + start * key_stride
+        value_tile = address(values) + start * value_stride
+        dots(
+            address(query), query.strides[0] // 4, rows, key_tile, key_stride, count,
+            keys.shape[1], weights, pitch, key_tile + TILE * key_stride, key_size,
+        )  # fmt: skip
+        for r in range(rows):
+            _soften(weights + r * pitch, count, scale)
+        upcoming = value_tile + (TILE * value_stride + (key_size if shared else 0))
+        column = 0
+        while column < width:
+            tile = (sums + column, weights, pitch, rows, value_tile + column, value_stride, count)
+            if column + 32 <= width:
+                upcoming, column = _accumulate_32(*tile, upcoming, pace), column + 32
+            elif column + 16 <= width:
+                upcoming, column = _accumulate_16(*tile, upcoming, pace), column + 16
+            else:
+                upcoming, column = _accumulate_1(*tile, upcoming, 0), column + 1
+
+
+@routine
+def _merge(scratch: Array, out: Array) -> None:
+    """Join the stretches' sums [splits, rows, pitch] into one softmax's output [rows, dim]."""
+    rows, width = out.shape
+    for r in range(rows):
+        peak, mass, row = np.float32(-np.inf), np.float32(0), address(out[r])
+        for split in range(len(scratch)):
+            peak = max(peak, scratch[split, r, width + PEAK])
+        for split in range(len(scratch)):
+            share = math.exp(scratch[split, r, width + PEAK] - peak)
+            scratch[split, r, width + FADE] = share
+            mass += share * scratch[split, r, width + MASS]
+        for i in range(width):
+            row[i] = 0
+        for split in range(len(scratch)):
+            sums = address(scratch[split, r])
+            share = sums[width + FADE] / mass
+            for i in range(width):
+                row[i] += share * sums[i]
+
+
+@kernel(
+    "f4[:, :, :, :], f4[:, :, :, :], f4[:, :, :, :], i8[::1], f4, f4[:, :, :, ::1], "
+    "f4[:, :, ::1], i8",
+    parallel=True,
+)
+def attend(
+    query: Array,
+    keys: Array,
+    values: Array,
+    position: Indices,
+    scale: float,
+    scratch: Array,
+    out: Array,
+    threads: int,
+) -> None:
+    """query [batch, kv_heads, group, dim] -> out [batch * kv_heads, group, value dim]
+
+    scratch is [batch * kv_heads, splits, group, value dim + EXTRA]. Splitting the context gives
+    every thread work when there are few sequences and heads.
+    """
+    groups, splits = scratch.shape[:2]
+    length = min(position[0] + 1, keys.shape[2])
+    for part in prange(threads):
+        first, last = share_of(groups * splits, part, threads)
+        for item in range(first, last):
+            group, split = divmod(item, splits)
+            b, g = divmod(group, keys.shape[1])
+            start, end = share_of(length, split, splits)
+            stretch = keys[b, g, start:end], values[b, g, start:end]
+            _scan(query[b, g], stretch[0], stretch[1], scale, scratch[group, split])
+    for group in range(groups):
+        _merge(scratch[group], out[group])

@@ -1,0 +1,1 @@
+"""Decode kernels for NVIDIA GPUs, in Triton."""

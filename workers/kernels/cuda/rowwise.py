@@ -1,0 +1,69 @@
+"""The small kernels of a decode step. Each program takes one head, or a piece of one row."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def rotate(
+    x, turn, out, direction, x_batch, x_head,
+    WIDTH: tl.constexpr, TURNED: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    b, h, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
+    row, turned = x + b * x_batch + h * x_head, columns < TURNED
+    own = tl.load(row + columns, columns < WIDTH).to(tl.float32)
+    partner = tl.load(row + (columns ^ 1), turned, other=0.0).to(tl.float32)
+    cos = tl.load(turn + columns // 2 * 2, turned, other=1.0)
+    sin = tl.load(turn + columns // 2 * 2 + 1, turned, other=0.0) * direction
+    result = own * cos + partner * tl.where(columns % 2 == 0, -sin, sin)
+    tl.store(out + (b * tl.num_programs(1) + h) * WIDTH + columns, result, columns < WIDTH)
+
+
+@triton.jit
+def append(
+    rows, position, slot, capacity, rows_batch, rows_head, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    b, h, columns = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
+    row = tl.load(rows + b * rows_batch + h * rows_head + columns, columns < WIDTH)
+    place = (b * tl.num_programs(1) + h) * capacity + tl.load(position) % capacity
+    tl.store(slot + place * WIDTH + columns, row, columns < WIDTH)
+
+
+@triton.jit
+def swiglu(gate, x, out, width, gate_row, x_row, BLOCK: tl.constexpr):
+    r, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    g = tl.load(gate + r * gate_row + columns, inside, other=0.0).to(tl.float32)
+    result = g * tl.sigmoid(g) * tl.load(x + r * x_row + columns, inside, other=0.0)
+    tl.store(out + r * width + columns, result, inside)
+
+
+@triton.jit
+def recur(
+    state, query, key, value, log_decay, beta, out,
+    query_batch, query_head, key_batch, key_head, value_batch, value_head,
+    decay_batch, decay_head, decay_channel, beta_batch, beta_head,
+    KEY: tl.constexpr, VALUE: tl.constexpr, DELTA: tl.constexpr,
+    BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
+):  # fmt: skip
+    """The state's columns do not interact, so each program updates a block of them."""
+    b, h = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    rows, columns = (
+        tl.arange(0, BLOCK_KEY),
+        tl.program_id(2) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE),
+    )
+    is_row, is_column, head = rows < KEY, columns < VALUE, b * tl.num_programs(1) + h
+    q = tl.load(query + b * query_batch + h * query_head + rows, is_row, other=0.0).to(tl.float32)
+    k = tl.load(key + b * key_batch + h * key_head + rows, is_row, other=0.0).to(tl.float32)
+    u = tl.load(value + b * value_batch + h * value_head + columns, is_column, other=0.0)
+    u = u.to(tl.float32)
+    decays = log_decay + b * decay_batch + h * decay_head + rows * decay_channel
+    decay = tl.exp(tl.load(decays, is_row, other=0.0).to(tl.float32))
+    block = state + (head * KEY + rows[:, None]) * VALUE + columns[None, :]
+    mask = is_row[:, None] & is_column[None, :]
+    s = tl.load(block, mask, other=0.0) * decay[:, None]
+    if DELTA:
+        u = tl.load(beta + b * beta_batch + h * beta_head) * (u - tl.sum(s * k[:, None], 0))
+    s += k[:, None] * u[None, :]
+    tl.store(block, s, mask)
+    tl.store(out + head * VALUE + columns, tl.sum(s * q[:, None], 0), is_column)

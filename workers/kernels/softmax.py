@@ -1,0 +1,74 @@
+"""Causal softmax attention in plain torch. Shared heads are never expanded.
+
+Queries are [batch, heads, time, dim]. Keys and values are [batch, kv_heads, rows, dim], in the
+order of time, and their last rows belong to the queries' own tokens.
+"""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+MIN_BLOCK = 64
+
+
+def fold_groups(query: Tensor, kv_heads: int) -> Tensor:
+    """Treat the heads that share a cache entry as its queries, so the entry is read once."""
+    return query.reshape(query.shape[0], kv_heads, -1, query.shape[-1])  # group * time rows
+
+
+def causal_mask(time: int, rows: int, window: int | None, device: torch.device) -> Tensor:
+    """[time, rows]: whether each query may see each row."""
+    distance = torch.arange(rows - time, rows, device=device)[:, None]
+    distance = distance - torch.arange(rows, device=device)
+    return (distance >= 0) & (distance < (window or rows))
+
+
+def query_blocks(time: int, rows: int, block: int) -> Iterator[tuple[slice, int]]:
+    """Each block of queries, and how many rows its last query can look back on."""
+    for start in range(0, time, block):
+        end = min(start + block, time)
+        yield slice(start, end), rows - time + end
+
+
+def _sdpa(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    width = values.shape[-1]
+    if width < keys.shape[-1] and not query.is_cuda:  # the CPU's flash kernel takes one width
+        values = F.pad(values, (0, keys.shape[-1] - width))
+    grouped = query.shape[1] != keys.shape[1]
+    return F.scaled_dot_product_attention(
+        query, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=grouped
+    )[..., :width]
+
+
+def attend_masked(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:
+    """Attention where `mask` [..., time, rows] is true, or everywhere."""
+    group = query.shape[1] // keys.shape[1]
+    if mask is not None and group > 1:
+        mask = mask.tile((group, 1))
+    out = _sdpa(fold_groups(query, keys.shape[1]), keys, values, mask, False, scale)
+    return out.reshape(*query.shape[:-1], -1)
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float) -> Tensor:
+    time, rows = query.shape[2], keys.shape[2]
+    if window is None or window >= rows:
+        if time == 1:
+            return attend_masked(query, keys, values, None, scale)
+        if time == rows:  # only then: `is_causal` aligns its mask with the first row
+            return _sdpa(query, keys, values, None, True, scale)
+    reach = window or rows
+    outputs = []
+    for block, end in query_blocks(time, rows, max(MIN_BLOCK, min(reach, 1024))):
+        length = block.stop - block.start
+        seen = slice(max(0, end - length - reach + 1), end)
+        mask = causal_mask(length, end - seen.start, window, query.device)
+        outputs.append(
+            attend_masked(query[:, :, block], keys[:, :, seen], values[:, :, seen], mask, scale)
+        )
+    return torch.cat(outputs, dim=2)

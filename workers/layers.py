@@ -1,0 +1,50 @@
+"""Parts that the model and its mixers share."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+RMS_EPSILON = 1e-6
+
+
+class Projections(nn.Linear):
+    """Several named linear maps of one input, computed as one matrix product."""
+
+    def __init__(self, width: int, parts: dict[str, int], bias: bool = False) -> None:
+        super().__init__(width, sum(parts.values()), bias=bias)
+        self.parts = parts
+
+    def split(self, x: Tensor) -> dict[str, Tensor]:
+        return self.named(self(x), dim=-1)
+
+    def named(self, joined: Tensor, dim: int = 0) -> dict[str, Tensor]:
+        """Views of the parts of an output, of the weight or of the bias."""
+        views = joined.split_with_sizes(list(self.parts.values()), dim)
+        return dict(zip(self.parts, views, strict=True))
+
+
+def rms_normalise(x: Tensor, gain: Tensor | None = None) -> Tensor:
+    gain = None if gain is None else gain.to(x.dtype)
+    return F.rms_norm(x, x.shape[-1:], gain, RMS_EPSILON)
+
+
+class RMSNorm(nn.Module):
+    """With `zero_centred` the gain is 1 + weight, and the weight starts at 0."""
+
+    def __init__(self, width: int, zero_centred: bool = False) -> None:
+        super().__init__()
+        self.zero_centred = zero_centred
+        self.weight = nn.Parameter(torch.zeros(width) if zero_centred else torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_normalise(x, 1 + self.weight if self.zero_centred else self.weight)
+
+
+def split_heads(x: Tensor, head_dim: int) -> Tensor:
+    """[batch, time, heads * dim] -> [batch, heads, time, dim]"""
+    return x.reshape(*x.shape[:2], -1, head_dim).transpose(1, 2)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    """[batch, heads, time, dim] -> [batch, time, heads * dim]"""
+    return x.transpose(1, 2).flatten(2)

@@ -1,0 +1,1 @@
+"""The token mixers. Their settings and cache layouts are in `workers.spec`."""

@@ -1,0 +1,57 @@
+"""Softmax attention. MHA, GQA, MQA, shared projections, windows and gates are its settings.
+
+Shared projections are from Kayyam, Madan Gopal and Lewis (arXiv 2606.04032). Under RoPE, K=V
+caches u = R_t·W·x as both key and value and turns the output back by the query's position, as
+DeepSeek-V4 does: o_t = Σ_s a_ts·R_(s−t)·W·x_s. So nothing is rotated when the cache is read.
+"""
+
+from torch import Tensor, nn
+
+from workers.layers import Projections, RMSNorm, merge_heads, split_heads
+from workers.mixers.base import Mixer
+from workers.spec.attention import AttentionSpec, own_projections
+from workers.spec.shape import Shape
+from workers.step import Step
+
+
+class Attention(Mixer):
+    def __init__(self, spec: AttentionSpec, shape: Shape) -> None:
+        super().__init__()
+        self.spec = spec
+        self.head_dim = shape.head_dim
+        self.rope_width = spec.rope_width(shape)
+        self.replayable = not spec.unrotated_value
+        inner = shape.heads * shape.head_dim
+        kv_inner = (spec.kv_heads or shape.heads) * shape.head_dim
+        parts = {
+            name: inner if name == "query" else kv_inner for name in own_projections(spec.share)
+        }
+        normed = [name for name in parts if spec.qk_norm and name != "value"]
+        self.norms = nn.ModuleDict({n: RMSNorm(shape.head_dim, zero_centred=True) for n in normed})
+        if spec.gate:
+            parts["gate"] = inner
+        self.project = Projections(shape.width, parts, shape.bias)
+        self.out = nn.Linear(inner, shape.width, shape.bias)
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        spec = self.spec
+        heads = {name: split_heads(y, self.head_dim) for name, y in self.project.split(x).items()}
+        for name, norm in self.norms.items():
+            heads[name] = norm(heads[name])
+
+        key = step.rotate(heads["key"], self.rope_width)
+        query = step.rotate(heads["query"], self.rope_width) if "query" in heads else key
+        if spec.unrotated_value:
+            values = step.append("key", heads["key"])
+            keys = step.rotate_history(values, self.rope_width)
+        else:
+            keys = step.append("key", key)
+            values = keys if spec.key_is_value else step.append("value", heads["value"])
+
+        out = step.attend(query, keys, values, spec.window)
+        if values is keys:
+            out = step.rotate(out, self.rope_width, inverse=True)
+        if spec.gate:
+            out = out * heads["gate"].sigmoid()
+        y: Tensor = self.out(merge_heads(out))
+        return y

@@ -1,0 +1,25 @@
+"""What a model asks of the module that mixes its tokens."""
+
+from torch import Tensor, nn
+
+from workers.step import Step
+
+
+class Mixer(nn.Module):
+    replayable: bool = False
+    """Whether a decode step may be recorded once and replayed with the fast kernels.
+
+    Such a step sees whole preallocated slots, in ring order. So set this only if what
+    `step.append` returns goes to `step.attend` or `step.select` and nowhere else, and nothing
+    branches on a position or on a tensor's value.
+    """
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        """[batch, time, width] -> [batch, time, width]"""
+        raise NotImplementedError
+
+    def initialise(self) -> None:
+        """Called once every linear layer has been drawn from N(0, 0.02), to overrule that."""
+
+    def begin_step(self, progress: float) -> None:
+        """Called before each optimiser step, with the share of the steps that is done."""

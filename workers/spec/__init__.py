@@ -1,0 +1,1 @@
+"""Frozen, serialisable descriptions of models, caches and jobs. Importing them needs no torch."""

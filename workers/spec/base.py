@@ -1,0 +1,94 @@
+"""What every spec shares: strict parsing with readable errors, and a stable digest."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from workers.errors import InputError, suggest
+
+
+def _read_exponent(value: object) -> object:
+    """People write large counts as 1e6."""
+    if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d{1,2}", value):
+        return float(value)
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_read_exponent), Field(ge=0, le=10**12)]
+Count = Annotated[Whole, Field(ge=1)]
+Size = Annotated[int, BeforeValidator(_read_exponent), Field(ge=1, le=2**24)]
+Dtype = Literal["float32", "bfloat16"]
+DeviceKind = Literal["cpu", "cuda"]
+
+ELEMENT_BYTES: dict[Dtype, int] = {"float32": 4, "bfloat16": 2}
+
+
+class Spec(BaseModel):
+    """An immutable record.
+
+    A field's default must be its neutral value and must never change: `digest` leaves defaults
+    out, so that a new setting does not orphan stored results.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        for key in data if isinstance(data, Mapping) else ():
+            if key not in cls.model_fields:
+                context = {"key": key, "way_out": suggest(key, cls.model_fields)}
+                raise PydanticCustomError("unknown_key", "unknown key; {way_out}", context)
+        return data
+
+    @classmethod
+    def parse(cls, data: object) -> Self:
+        """Validate a user's data, reporting the first mistake as an `InputError`."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise InputError(_describe(error.errors()[0])) from None
+
+    def replace(self, **changes: object) -> Self:
+        """A copy with other values, which are trusted to be valid."""
+        # `model_copy` would also copy a job's cached id.
+        fields: dict[str, Any] = {name: getattr(self, name) for name in type(self).model_fields}
+        return self.model_construct(**(fields | changes))
+
+
+def _describe(error: ErrorDetails) -> str:
+    path = [part for part in error["loc"] if part != "[key]"]
+    found = "nothing" if error["input"] is None else f"{error['input']!r:.60}"
+    match error["type"]:
+        case "unknown_key":
+            path.append(error["ctx"]["key"])
+            problem = error["msg"]
+        case "missing":
+            problem = "this key is required; add it"
+        case "value_error":
+            problem = str(error["ctx"]["error"])
+        case "model_type" | "dict_type":
+            problem = f"write `key: value` pairs here, not {found}"
+        case _:
+            problem = f"{error['msg'].replace('Input should', 'must')}, but found {found}"
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
+    return f"{key.removeprefix('.')}: {problem}" if key else problem
+
+
+def _essentials(spec: Spec) -> dict[str, object]:
+    return {
+        name: value
+        for name, field in type(spec).__pydantic_fields__.items()
+        if (value := getattr(spec, name)) != field.default or name == "kind"
+    }
+
+
+def digest(*parts: object) -> str:
+    """A short content hash of specs and plain data."""
+    text = json.dumps(parts, default=_essentials, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:20]

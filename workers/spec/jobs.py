@@ -1,0 +1,107 @@
+"""What determines a job's result, and, kept apart from that, where the job runs."""
+
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from workers.spec.base import Count, DeviceKind, Dtype, Spec, Whole, digest
+from workers.spec.model import ModelSpec
+
+# Raise one when the same spec would give another result, so that stored results are not served.
+TRAIN_NUMERICS = 1
+TIMING_METHOD = 1
+
+Rate = Annotated[float, Field(gt=0, le=1e30)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Holdout(Spec):
+    """How much of a corpus's end stands in for each split that is not given."""
+
+    fraction: Annotated[float, Field(gt=0, lt=0.5)] = 0.05
+    max_bytes: Count = 1_000_000
+
+
+class LanguageData(Spec):
+    """A prepared corpus, known by its content and not by its path."""
+
+    kind: Literal["language"] = "language"
+    tokenizer: str
+    vocab: int
+    fingerprint: str
+
+
+class Optimiser(Spec):
+    """AdamW under a linear warm-up and a cosine decay."""
+
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    weight_decay: Annotated[float, Field(ge=0)] = 0.1
+    clip: Rate | None = 1.0
+    final_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.1
+    dropout: Fraction = 0.0
+
+
+class Recipe(Optimiser):
+    steps: Count
+    batch: Count
+    warmup: Whole
+    dtype: Dtype
+
+
+class TrainJob(Spec):
+    kind: Literal["train"] = "train"
+    model: ModelSpec
+    data: LanguageData
+    recipe: Recipe
+    lr: Rate
+    seed: int
+
+    @cached_property
+    def id(self) -> str:
+        return digest(self, TRAIN_NUMERICS)
+
+    @property
+    def tokens(self) -> int:
+        return self.recipe.steps * self.recipe.batch * self.model.shape.context
+
+
+class Hardware(Spec):
+    """All of a machine that a speed depends on."""
+
+    device: DeviceKind
+    name: str
+    threads: int
+    torch: str
+
+
+class TimingJob(Spec):
+    """One round: every model in turns, at every context and batch."""
+
+    kind: Literal["timing"] = "timing"
+    models: tuple[ModelSpec, ...]
+    contexts: tuple[int, ...]
+    batches: tuple[int, ...]
+    hardware: Hardware
+    dtype: Dtype
+    turns: int
+    prefill: bool
+    plain_kernels: bool = False
+
+    @cached_property
+    def id(self) -> str:
+        return digest(self, TIMING_METHOD)
+
+
+Job = TrainJob | TimingJob
+
+
+class Placement(Spec):
+    """How a job is run. It is recorded, but is no part of the job's id."""
+
+    device: DeviceKind = "cpu"
+    threads: int = 1
+    shared: bool = False
+    """Whether other jobs may be using the device, which makes training speed meaningless."""
+    micro_batch: int | None = None
+    compile: bool | None = None

@@ -1,0 +1,98 @@
+"""A user's mixer, carried as source text: so it reaches any worker and is part of the job's id."""
+
+import inspect
+import linecache
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import ModuleType
+from typing import TYPE_CHECKING, Literal, Self
+
+from workers.errors import InputError
+from workers.spec.base import digest
+from workers.spec.cache import Slot
+from workers.spec.mixer import MixerSpec
+from workers.spec.shape import Shape
+
+if TYPE_CHECKING:
+    from workers.mixers.base import Mixer
+
+_PREFIX = "qkvbench_plugin_"
+
+
+def describe_fault(error: Exception) -> str:
+    """An exception in one line, with the plug-in's line that led to it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if _PREFIX in frame.filename]
+    if isinstance(error, SyntaxError):
+        return f"line {error.lineno}: SyntaxError: {error.msg}"
+    place = f"line {lines[-1]}: " if lines else ""
+    return f"{place}{type(error).__name__}: {error}"
+
+
+@contextmanager
+def _users_code() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"the plug-in failed: {describe_fault(error)}") from error
+
+
+@cache
+def plugin_classes(source: str) -> dict[str, type[MixerSpec]]:
+    """Run a plug-in, and find the specs that it defines, by their `kind`."""
+    module = ModuleType(_PREFIX + digest(source))
+    filename = f"{module.__name__}.py"
+    sys.modules[module.__name__] = module
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    with _users_code():
+        exec(compile(source, filename, "exec"), module.__dict__)
+    classes = {
+        found.model_fields["kind"].default.lower(): found
+        for _, found in inspect.getmembers(module, inspect.isclass)
+        if issubclass(found, MixerSpec)
+        and found.__module__ == module.__name__
+        and isinstance(found.model_fields["kind"].default, str)
+    }
+    if not classes:
+        raise InputError('defines no variant; subclass MixerSpec with `kind: str = "my-name"`')
+    return classes
+
+
+class PluginSpec(MixerSpec):
+    kind: Literal["plugin"] = "plugin"
+    name: str
+    source: str
+    settings: str
+    """The fields of the user's spec, as JSON."""
+
+    @classmethod
+    def wrap(cls, spec: MixerSpec, source: str) -> Self:
+        return cls(name=spec.kind.lower(), source=source, settings=spec.model_dump_json())
+
+    def _unwrap(self) -> MixerSpec:
+        return plugin_classes(self.source)[self.name].model_validate_json(self.settings)
+
+    def sized(self, shape: Shape) -> Self:
+        with _users_code():
+            return self.wrap(self._unwrap().sized(shape), self.source)
+
+    def slots(self, shape: Shape) -> tuple[Slot, ...]:
+        with _users_code():
+            return tuple(Slot.model_validate(slot) for slot in self._unwrap().slots(shape))
+
+    def mixing_macs(self, shape: Shape, context: int) -> int:
+        with _users_code():
+            return int(self._unwrap().mixing_macs(shape, context))
+
+    def decode_macs(self, shape: Shape, context: int) -> int:
+        with _users_code():
+            return int(self._unwrap().decode_macs(shape, context))
+
+    def build(self, shape: Shape, layer: int) -> "Mixer":
+        with _users_code():
+            return self._unwrap().build(shape, layer)

@@ -1,0 +1,197 @@
+"""From a variant as a user writes it, a name or a mapping, to a model."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import cycle, groupby, islice
+from typing import get_args
+
+from workers.errors import InputError, located, suggest
+from workers.spec.base import Size, Spec
+from workers.spec.mixer import MixerSpec
+from workers.spec.model import BuiltinMixer, ModelSpec
+from workers.spec.plugin import PluginSpec, plugin_classes
+from workers.spec.shape import Shape
+
+Settings = dict[str, object]
+Layer = tuple[str, MixerSpec]  # with the name that the user knows it by
+
+KINDS: dict[str, type[MixerSpec]] = {
+    kind: spec
+    for spec in get_args(BuiltinMixer)
+    for kind in get_args(spec.model_fields["kind"].annotation)
+}
+NAMED: dict[str, Settings] = {
+    "mha": {},
+    "mqa": {"kv_heads": 1},
+    "q-k=v": {"share": "kv"},
+    "q=k-v": {"share": "qk"},
+    "q=k=v": {"share": "qkv"},
+    "q-mqa": {"share": "kv", "kv_heads": 1},
+    "gated": {"gate": True, "qk_norm": True, "rope_fraction": 0.25},
+    "gated-mla": {"kind": "mla", "gate": True},
+}
+ALIASES = {"qkv": "mha", "k=v": "q-k=v", "q≠k=v": "q-k=v", "q=k": "q=k-v", "q=k≠v": "q=k-v"}
+# The cheap layer, how many of it come before each full layer, and the full layer.
+PATTERNS = {
+    "local-global": ("swa", 3, "mha"),
+    "hybrid-deltanet": ("gated-deltanet", 3, "gated"),
+    "hybrid-kda": ("kda", 3, "gated-mla"),
+    "hybrid-lightning": ("lightning", 7, "mla"),
+    "hybrid-mamba2": ("mamba2", 7, "gqa"),
+}
+BUILTIN_NAMES = [*NAMED, "gqa", "gqa-2", "q-gqa-2", "swa", *KINDS, *PATTERNS]
+
+
+class _Ratio(Spec):
+    ratio: Size
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    model: ModelSpec
+    pattern: str
+    """The layers in words, such as "3×kda, mla"."""
+
+
+def canonical_name(name: str) -> str:
+    """Built-in names in any case or alias become one spelling. Other names stay as they are."""
+    lower = ALIASES.get(name.lower(), name.lower())
+    return lower if lower in BUILTIN_NAMES or _grouped(lower) else name
+
+
+def _grouped(name: str) -> re.Match[str] | None:
+    return re.fullmatch(r"(q-)?gqa-(\d{1,6})", name)
+
+
+def _named_settings(name: str, shape: Shape) -> Settings | None:
+    if grouped := _grouped(name):
+        return {"kv_heads": grouped[2], "share": "kv" if grouped[1] else None}
+    if name == "gqa":  # four query heads to a group, or fewer if that would leave only one group
+        group = next((n for n in (4, 2) if shape.heads % n == 0 and shape.heads > n), 1)
+        return {"kv_heads": shape.heads // group}
+    if name == "swa":
+        return {"window": max(1, shape.context // 4)}
+    return {"kind": name} if name in KINDS else NAMED.get(name)
+
+
+def _split(entry: object) -> tuple[str | None, Settings]:
+    """A variant's own name, if it has one, and its other keys."""
+    if isinstance(entry, str):
+        return canonical_name(entry), {"kind": entry}
+    if not isinstance(entry, Mapping):
+        raise InputError("write a name such as mha, or a mapping such as {name: x, kv_heads: 2}")
+    settings = dict(entry)
+    name = settings.pop("name", None)
+    if name is not None and not isinstance(name, str):
+        raise InputError("name: must be text")
+    return name and canonical_name(name), settings
+
+
+@dataclass
+class Catalogue:
+    """The built-in variants and those of a suite's plug-ins."""
+
+    plugin_sources: dict[str, str] = field(default_factory=dict)
+
+    def add_plugin(self, source: str) -> None:
+        for kind, spec in plugin_classes(source).items():
+            if self._knows(kind) and self.plugin_sources.get(kind) != source:
+                raise InputError(f'the name "{kind}" is taken; give the plug-in another `kind`')
+            if inspect.isabstract(spec):
+                missing = ", ".join(sorted(spec.__abstractmethods__))
+                raise InputError(f"{spec.__name__} must also define {missing}")
+            self.plugin_sources[kind] = source
+
+    def resolve(self, entry: object, shape: Shape) -> Variant:
+        name, settings = _split(entry)
+        if not name:
+            raise InputError("name: this key is required; add it")
+        with located(name):
+            layers = self._layers(name, settings, shape)
+            model = ModelSpec.of(shape, [mixer for _, mixer in layers])
+        labels = [label for label, _ in layers]
+        if shape.layers % len(labels):  # the last repeat is cut short, so show every layer
+            labels = list(islice(cycle(labels), shape.layers))
+        runs = [(len(list(run)), label) for label, run in groupby(labels)]
+        return Variant(name, model, ", ".join(f"{n}×{x}" if n > 1 else x for n, x in runs))
+
+    def _knows(self, name: str) -> bool:
+        name = canonical_name(name).lower()
+        return name in BUILTIN_NAMES or name in self.plugin_sources or bool(_grouped(name))
+
+    def _kind(self, name: str | None, settings: Settings) -> str:
+        """Take out what the settings start from: `kind`, else a known name, else attention."""
+        implied = name if name and (self._knows(name) or not settings) else "attention"
+        kind = str(settings.pop("kind", implied))
+        if not self._knows(kind):
+            choices = [*BUILTIN_NAMES, *self.plugin_sources]
+            raise InputError(f'unknown variant "{kind}"; {suggest(kind, choices)}')
+        return canonical_name(kind).lower()
+
+    def _layers(self, name: str, settings: Settings, shape: Shape) -> list[Layer]:
+        if "layers" in settings:
+            return self._written_pattern(settings, shape)
+        kind = self._kind(name, settings)
+        if kind in PATTERNS:
+            return self._preset_pattern(kind, settings, shape)
+        return [(kind, self._mixer(kind, settings, shape))]
+
+    def _written_pattern(self, settings: Settings, shape: Shape) -> list[Layer]:
+        entries = settings.pop("layers")
+        if settings:
+            raise InputError(f"{next(iter(settings))}: beside `layers`, set this on each layer")
+        if not isinstance(entries, list) or not entries:
+            raise InputError("layers: write a list of mixers, such as [kda, kda, kda, mla]")
+        _require_depth(len(entries), shape)
+        layers = []
+        for index, entry in enumerate(entries):
+            with located(f"layers[{index}]"):
+                name, own = _split(entry)
+                kind = self._kind(name, own)
+                if kind in PATTERNS:
+                    raise InputError(f"{kind} is a pattern itself; list its layers instead")
+                layers.append((name or kind, self._mixer(kind, own, shape)))
+        return layers
+
+    def _preset_pattern(self, kind: str, settings: Settings, shape: Shape) -> list[Layer]:
+        """Settings go to the cheap layers; `local-global` gives all but the window to both."""
+        cheap, ratio, full = PATTERNS[kind]
+        if "ratio" in settings:
+            ratio = _Ratio.parse({"ratio": settings.pop("ratio")}).ratio
+        else:
+            ratio = max(1, min(ratio, shape.layers - 1))
+        _require_depth(ratio + 1, shape)
+        shared = {**settings, "window": None} if kind == "local-global" else {}
+        first = (cheap, self._mixer(cheap, settings, shape))
+        return [*[first] * ratio, (full, self._mixer(full, shared, shape))]
+
+    def _mixer(self, kind: str, settings: Settings, shape: Shape) -> MixerSpec:
+        if source := self.plugin_sources.get(kind):
+            return PluginSpec.wrap(plugin_classes(source)[kind].parse(settings), source)
+        merged = {"kind": "attention", **(_named_settings(kind, shape) or {}), **settings}
+        spec = KINDS[str(merged["kind"])]
+        for key in settings:
+            owners = [other for other, cls in KINDS.items() if key in cls.model_fields]
+            if owners and key not in spec.model_fields:
+                raise InputError(f"{key}: {_why_not(key, kind)}; it applies to {', '.join(owners)}")
+        return spec.parse(merged)
+
+
+def _why_not(key: str, kind: str) -> str:
+    latent = kind.endswith(("mla", "dsa"))
+    if key in ("kv_heads", "share") and latent:
+        return f"{kind} already has one latent as the key and value of all heads"
+    if key == "window" and not latent:
+        return f"{kind} keeps a fixed state, with no tokens for a window to drop"
+    return f"{kind} has no such part"
+
+
+def _require_depth(pattern_length: int, shape: Shape) -> None:
+    if pattern_length > shape.layers:
+        raise InputError(
+            f"the pattern has {pattern_length} layers, but the scale only {shape.layers}; "
+            "shorten the pattern or deepen the scale"
+        )

@@ -1,0 +1,81 @@
+"""One model, set up at one context and batch, ready to be timed."""
+
+import torch
+from torch import Tensor
+
+from workers.cache import storage_bytes
+from workers.costs import costs
+from workers.decoding import Decoding, prefill
+from workers.hardware import TORCH_DTYPES, clock, free_memory_bytes
+from workers.model import Decoder
+from workers.spec.base import ELEMENT_BYTES, DeviceKind, Dtype
+from workers.spec.model import ModelSpec
+
+WARM_UP_STEPS = 2
+RANDOM_BLOCK = 2**18 + 7
+
+
+def fill_randomly(tensor: Tensor) -> None:
+    """Zeros can run faster than real data. A repeated block is as good as fresh numbers."""
+    block = torch.randn(min(RANDOM_BLOCK, tensor.numel()), device=tensor.device).to(tensor.dtype)
+    flat, whole = tensor.view(-1), tensor.numel() // len(block) * len(block)
+    flat[:whole].view(-1, len(block)).copy_(block)
+    flat[whole:] = block[: len(flat) - whole]
+
+
+class Bench:
+    """Fresh weights, with a position table as long as the context, and a cache of that size."""
+
+    def __init__(
+        self, spec: ModelSpec, context: int, batch: int, device: DeviceKind, dtype: Dtype
+    ) -> None:
+        spec = spec.reshaped(context=context)
+        cache_bytes = batch * spec.cache_layout().stored_bytes(context, ELEMENT_BYTES[dtype])
+        needed = 4 * costs(spec).parameters + cache_bytes
+        if device == "cpu" and needed > (free := free_memory_bytes()):
+            raise MemoryError(f"weights and cache need {needed:,} bytes, but {free:,} are free")
+        with torch.device(device):
+            self.model = Decoder(spec).to(TORCH_DTYPES[dtype]).eval()
+        self.device, self.cache = device, self.model.new_cache(batch, context)
+
+    @property
+    def weight_bytes(self) -> int:
+        return storage_bytes(self.model.parameters())
+
+    @property
+    def read_bytes(self) -> int:
+        """What a step must read: the cache's declared reads, and all weights but the positions'."""
+        model, cache = self.model, self.cache
+        unread = model.position_table.weight.nbytes if model.position_table else 0
+        element_bytes = model.embedding.weight.element_size()
+        from_cache = model.spec.cache_layout().read_bytes(cache.capacity, element_bytes)
+        return self.weight_bytes - unread + cache.batch * from_cache
+
+    def start_decoding(self, plain: bool = False) -> None:
+        """Record the step and take it once: all that decoding allocates beside the cache."""
+        self.cache.length = 0
+        self.decoding = Decoding(self.model, self.cache, plain)
+        self.time_step()
+
+    def prepare_decoding(self, plain: bool = False) -> None:
+        self.start_decoding(plain)
+        for tensor in self.cache.tensors:
+            fill_randomly(tensor)
+        for _ in range(WARM_UP_STEPS):
+            self.time_step()
+
+    def time_step(self) -> float:
+        """Every step is the one for the context's last token, so the depth never drifts."""
+        self.cache.length = self.cache.capacity - 1
+        start = clock(self.device)
+        self.decoding.step()
+        return clock(self.device) - start
+
+    def time_prefill(self) -> float:
+        """From a prompt as long as the context to each sequence's first token."""
+        shape = (self.cache.batch, self.cache.capacity)
+        prompts = torch.randint(self.model.spec.shape.vocab, shape, device=self.device)
+        self.cache.clear()
+        start = clock(self.device)
+        prefill(self.model, self.cache, prompts).argmax(-1)
+        return clock(self.device) - start

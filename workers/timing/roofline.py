@@ -1,0 +1,67 @@
+"""A device's measured ceilings, and how near a decode step comes to them.
+
+A ceiling is the best of many tries, since noise only ever slows one down.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from workers.hardware import TORCH_DTYPES, clock, free_memory_bytes
+from workers.spec.base import DeviceKind, Dtype
+from workers.spec.events import Bound, Ceilings
+
+OVERHEAD_BELOW = 0.5  # the floor then explains less than half of the step
+STREAM_BYTES = 2**30  # far more than any processor's cache
+MEASURE_SECONDS = 0.25
+
+
+def _best_seconds(work: Callable[[], object], device: DeviceKind) -> float:
+    work()
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < MEASURE_SECONDS:
+        start = clock(device)
+        work()
+        times.append(clock(device) - start)
+    return min(times)
+
+
+def bandwidth(device: DeviceKind) -> float:
+    """Bytes read a second, with the threads that torch has now."""
+    if device == "cuda":
+        size = min(8 * STREAM_BYTES, torch.cuda.mem_get_info()[0] // 2)
+        data = torch.rand(size // 4, device=device)
+        return data.nbytes / _best_seconds(data.sum, device)
+
+    from workers.kernels.cpu.jit import use_torch_threads
+    from workers.kernels.cpu.products import stream
+
+    threads = use_torch_threads()
+    size = min(STREAM_BYTES, free_memory_bytes() // 2)
+    data = torch.rand(1024).repeat(threads, size // 4096 // threads)
+    array, sums = data.numpy(), torch.empty(threads).numpy()
+    readers = (lambda: stream(array, sums), data.sum)
+    return data.nbytes / min(_best_seconds(read, device) for read in readers)
+
+
+@cache
+def matrix_rate(device: DeviceKind, dtype: Dtype, threads: int) -> float:
+    """Operations a second in a large matrix product. `threads` must be torch's current count."""
+    assert threads == torch.get_num_threads()
+    size = 8192 if device == "cuda" else 256 * round(2 * threads ** (1 / 3))
+    left, right, out = torch.randn(3, size, size, device=device).to(TORCH_DTYPES[dtype])
+    return 2 * size**3 / _best_seconds(lambda: torch.mm(left, right, out=out), device)
+
+
+def measure_ceilings(device: DeviceKind, dtype: Dtype) -> Ceilings:
+    return Ceilings(bandwidth(device), matrix_rate(device, dtype, torch.get_num_threads()))
+
+
+def roofline(ceilings: Ceilings, read_bytes: int, macs: int, seconds: float) -> tuple[float, Bound]:
+    """The step's floor over its time, and what bounds it."""
+    memory, compute = read_bytes / ceilings.bytes_per_second, 2 * macs / ceilings.flops_per_second
+    fraction = max(memory, compute) / seconds
+    if fraction < OVERHEAD_BELOW:
+        return fraction, "overhead"
+    return fraction, "memory" if memory >= compute else "compute"

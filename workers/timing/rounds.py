@@ -1,0 +1,133 @@
+"""A timing job: a suite's models take turns on one device, so that all meet the same noise.
+
+Only one model is in memory at a time. So each turn has a fresh allocation, a model that does not
+fit fails alone, and no model has to fit beside the others.
+"""
+
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, product
+
+import numpy as np
+
+from workers.costs import costs
+from workers.hardware import is_out_of_memory, probe
+from workers.soundness import require_sound
+from workers.spec.base import digest
+from workers.spec.events import Ceilings, Event, Finished, Progress, TimedCell, Timing
+from workers.spec.jobs import Placement, TimingJob
+from workers.spec.model import ModelSpec
+from workers.timing.bench import Bench
+from workers.timing.memory import peak_allocated_bytes
+from workers.timing.roofline import measure_ceilings, roofline
+
+TURN_SECONDS = 0.1
+MIN_STEPS, MAX_STEPS = 5, 200  # in a turn
+PREFILL_TURNS = 3
+
+
+@dataclass
+class Cell:
+    job: TimingJob
+    spec: ModelSpec
+    context: int
+    batch: int
+    steps: list[list[float]] = field(default_factory=list)
+    prefills: list[list[float]] = field(default_factory=list)
+    failure: TimedCell | None = None
+    prefill_error: str | None = None
+
+    def take_turn(self, turn: int) -> None:
+        """Turn 0 is not timed: it compiles, warms up and measures memory."""
+        try:
+            job = self.job
+            require_sound(self.spec, job.hardware.device)
+            bench = Bench(self.spec, self.context, self.batch, job.hardware.device, job.dtype)
+            if turn == 0:
+                self._measure_memory(bench)
+            else:
+                self._time_steps(bench)
+            if job.prefill and turn <= PREFILL_TURNS and not self.prefill_error:
+                self._time_prefill(bench, keep=turn > 0)
+        except Exception as error:
+            key = digest(self.spec), self.context, self.batch
+            if is_out_of_memory(error):
+                self.failure = TimedCell(*key, "out_of_memory", error=str(error))
+            else:
+                self.failure = TimedCell(*key, "failed", error=traceback.format_exc())
+
+    def _measure_memory(self, bench: Bench) -> None:
+        plain = self.job.plain_kernels
+        bench.start_decoding(plain)  # so that loading the kernels is not counted
+        extra = peak_allocated_bytes(lambda: bench.start_decoding(plain), bench.device)
+        self.kernel, self.read_bytes = bench.decoding.kernel, bench.read_bytes
+        self.weight_bytes, self.cache_bytes = bench.weight_bytes, bench.cache.measured_bytes()
+        self.peak_bytes = self.weight_bytes + self.cache_bytes + extra
+
+    def _time_steps(self, bench: Bench) -> None:
+        bench.prepare_decoding(self.job.plain_kernels)
+        seconds = [bench.time_step() for _ in range(MIN_STEPS)]
+        while sum(seconds) < TURN_SECONDS and len(seconds) < MAX_STEPS:
+            seconds.append(bench.time_step())
+        self.steps.append(seconds)
+
+    def _time_prefill(self, bench: Bench, keep: bool) -> None:
+        try:
+            seconds = bench.time_prefill()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self.prefill_error, self.prefills = f"the prefill does not fit: {error}", []
+        else:
+            self.prefills += [[seconds]] if keep else []
+
+    def result(self, ceilings: Ceilings) -> TimedCell:
+        if self.failure:
+            return self.failure
+        low, median, high, tail = np.percentile(list(chain(*self.steps)), [25, 50, 75, 95]).tolist()
+        first_token = float(np.median(self.prefills)) if self.prefills else None
+        macs = self.batch * costs(self.spec).decode_macs(self.context)
+        fraction, bound = roofline(ceilings, self.read_bytes, macs, median)
+        timing = Timing(
+            kernel=self.kernel,
+            tokens_per_second=self.batch / median,
+            spread=(high - low) / median,
+            step_seconds_p50=median,
+            step_seconds_p95=tail,
+            prefill_tokens_per_second=first_token and self.batch * self.context / first_token,
+            first_token_seconds=first_token,
+            cache_bytes=self.cache_bytes,
+            weight_bytes=self.weight_bytes,
+            peak_bytes=self.peak_bytes,
+            read_bytes=self.read_bytes,
+            roofline_fraction=fraction,
+            bound=bound,
+            samples={"step": self.steps, "prefill": self.prefills},
+        )
+        key = digest(self.spec), self.context, self.batch
+        return TimedCell(*key, "done", timing, self.prefill_error)
+
+
+def time_round(job: TimingJob, placement: Placement) -> Iterator[Event]:
+    if (found := probe(placement.device, placement.threads)) != job.hardware:
+        raise RuntimeError(f"this round is for ({job.hardware}), but was placed on ({found})")
+    ceilings = measure_ceilings(placement.device, job.dtype)
+    yield ceilings
+    grid = list(product(job.contexts, job.batches))
+    # A turn's cost grows with the cell's tokens; half of the estimate is per cell.
+    mean_tokens = sum(context * batch for context, batch in grid) / len(grid)
+    done, errors = 0.0, []
+    for context, batch in grid:
+        cells = [Cell(job, spec, context, batch) for spec in job.models]
+        share = (1 + context * batch / mean_tokens) / 2 / len(grid) / (job.turns + 1) / len(cells)
+        for turn in range(job.turns + 1):
+            for cell in cells if turn % 2 else reversed(cells):
+                if not cell.failure:
+                    cell.take_turn(turn)
+                done += share
+                yield Progress(min(done, 1.0))
+        for result in (cell.result(ceilings) for cell in cells):
+            errors += [result.error] if result.status == "failed" else []
+            yield result
+    yield Finished("failed", error=errors[0]) if errors else Finished("done")

@@ -1,0 +1,51 @@
+"""Initial weights, drawn so that comparisons are paired.
+
+Each matrix has a random stream of its own, named by the seed and the matrix. So for one seed,
+the weights that two variants have in common start equal, on any device.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from workers.layers import Projections
+from workers.model import Decoder
+from workers.spec.base import digest
+from workers.spec.model import ModelSpec
+
+STD = 0.02
+
+
+def derive_seed(*parts: object) -> int:
+    return int(digest(*parts)[:15], 16)
+
+
+def _reseed(*parts: object) -> None:
+    torch.default_generator.manual_seed(derive_seed(*parts))
+
+
+def _matrices(name: str, module: nn.Linear | nn.Embedding) -> dict[str, Tensor]:
+    if isinstance(module, Projections):
+        return {f"{name}.{part}": rows for part, rows in module.named(module.weight).items()}
+    return {name: module.weight}
+
+
+@torch.no_grad()
+def initial_model(spec: ModelSpec, seed: int, dropout: float = 0.0) -> Decoder:
+    """A model on the CPU, in float32."""
+    with torch.random.fork_rng(devices=[]):
+        mixers = []
+        for layer, settings in enumerate(spec.mixers):
+            _reseed(seed, "mixer", layer)  # for what a constructor draws, such as decay rates
+            mixers.append(settings.build(spec.shape, layer))
+        model = Decoder(spec, dropout, mixers)
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                for key, matrix in _matrices(name, module).items():
+                    _reseed(seed, key)
+                    matrix.normal_(0, STD)
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                module.bias.zero_()
+        for layer, mixer in enumerate(model.mixers):
+            _reseed(seed, "initialise", layer)
+            mixer.initialise()
+    return model
