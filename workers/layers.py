@@ -1,8 +1,9 @@
 """Parts that the model and its mixers share."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+from workers.kernels import fused
 
 RMS_EPSILON = 1e-6
 
@@ -24,8 +25,7 @@ class Projections(nn.Linear):
 
 
 def rms_normalise(x: Tensor, gain: Tensor | None = None) -> Tensor:
-    gain = None if gain is None else gain.to(x.dtype)
-    return F.rms_norm(x, x.shape[-1:], gain, RMS_EPSILON)
+    return fused.rms_norm(x, gain, RMS_EPSILON)
 
 
 class RMSNorm(nn.Module):

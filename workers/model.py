@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workers.cache import Cache
+from workers.kernels import fused
 from workers.layers import Projections, RMSNorm
 from workers.mixers.base import Mixer
 from workers.spec.model import ModelSpec
@@ -26,10 +27,13 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(shape.ffn, shape.width, shape.bias)
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        if "gate" in self.project.parts:
-            hidden = step.swiglu(*self.project.split(x).values())
+        hidden = self.project(x)
+        if "gate" not in self.project.parts:
+            hidden = F.gelu(hidden, approximate="tanh")
+        elif step.decoding:
+            hidden = step.swiglu(*hidden.chunk(2, dim=-1))
         else:
-            hidden = F.gelu(self.project(x), approximate="tanh")
+            hidden = fused.swiglu(hidden)
         y: Tensor = self.down(hidden)
         return y
 

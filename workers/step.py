@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels import recurrence, rope, selection, softmax
+from workers.kernels import fused, recurrence, rope, selection
 
 
 class Positions:
@@ -92,7 +92,7 @@ class Step:
 
         They may have fewer heads than the query. `values` may be `keys`, or its leading columns.
         """
-        return softmax.attend(query, keys, values, window, scale or query.shape[-1] ** -0.5)
+        return fused.attend(query, keys, values, window, scale or query.shape[-1] ** -0.5)
 
     def select(
         self, query: Tensor, weights: Tensor, keys: Tensor, entries: Tensor, count: int

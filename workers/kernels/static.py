@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from workers.kernels.layout import dense_rows
 from workers.step import Positions, Step
 
 
@@ -83,17 +84,3 @@ class StaticStep(Step):
 def _require_shape(name: str, x: Tensor, shape: tuple[int, ...]) -> None:
     if x.shape != shape:
         raise ValueError(f"{name} must have the shape {shape}, not {tuple(x.shape)}")
-
-
-def dense_rows(x: Tensor) -> Tensor:
-    """Kernels take any strides but the last."""
-    return x if x.stride(-1) == 1 else x.contiguous()
-
-
-def as_matrix(x: Tensor) -> Tensor:
-    return dense_rows(x.reshape(-1, x.shape[-1]))
-
-
-def shares_rows(keys: Tensor, values: Tensor) -> bool:
-    """Whether the values are the keys, or their leading columns."""
-    return values.data_ptr() == keys.data_ptr() and values.stride() == keys.stride()

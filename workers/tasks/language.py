@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from workers.kernels import fused
 from workers.model import Decoder
 from workers.tasks.corpus import Corpus, Split
 
@@ -64,7 +65,8 @@ class LanguageTask:
 
     @staticmethod
     def loss(model: Decoder, hidden: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(model.logits(hidden).flatten(0, 1).float(), targets.flatten())
+        features = model.norm(hidden).flatten(0, 1)
+        return fused.linear_cross_entropy(features, model.embedding.weight, targets.flatten())
 
     def held_out(self, split: Split, size: int) -> Iterator[Tensor]:
         """Batches in which each token is a target once. The short last window is not padded."""

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from workers.kernels.cpu.jit import Array, Indices, kernel
-from workers.kernels.cpu.simd import address, exp, load, splat, store
+from workers.kernels.cpu.jit import Array, Indices, kernel, routine
+from workers.kernels.cpu.simd import Pointer, address, exp, load, splat, store
 
 
 @kernel("f4[:, :], f4[::1], f4[::1], f4, b1, f4[:, ::1]")
@@ -52,13 +52,18 @@ def append(rows: Array, position: Indices, slot: Array) -> None:
                 target[i] = source[i]
 
 
+@routine
+def sigmoid(x: Pointer, width: int, out: Pointer) -> None:
+    for i in range(0, width - 31, 32):
+        store(out + i, splat(1, 32) / (splat(1, 32) + exp(splat(0, 32) - load(x + i, 32))))
+    for i in range(width - width % 32, width):
+        out[i] = 1 / (1 + math.exp(-x[i]))
+
+
 @kernel("f4[:, :], f4[:, :], f4[:, ::1]")
 def swiglu(gate: Array, x: Array, out: Array) -> None:
-    width = x.shape[1]
     for r in range(len(x)):
         gates, row, result = address(gate[r]), address(x[r]), address(out[r])
-        for i in range(0, width - 31, 32):
-            g = load(gates + i, 32)
-            store(result + i, g * load(row + i, 32) / (splat(1, 32) + exp(splat(0, 32) - g)))
-        for i in range(width - width % 32, width):
-            result[i] = gates[i] * row[i] / (1 + math.exp(-gates[i]))
+        sigmoid(gates, x.shape[1], result)
+        for i in range(x.shape[1]):
+            result[i] *= gates[i] * row[i]

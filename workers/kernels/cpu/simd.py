@@ -175,6 +175,11 @@ def total(_, vector):
 
 
 @intrinsic
+def larger(_, left, right):
+    return left(left, right), lambda _, builder, __, args: _larger(builder, *args)
+
+
+@intrinsic
 def largest(_, vector):
     def emit(context, builder, signature, args):
         return _halve(builder, args[0], lambda a, b: _larger(builder, a, b))

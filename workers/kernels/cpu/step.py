@@ -10,8 +10,9 @@ from torch import Tensor
 
 from workers.kernels.cpu import attention, rowwise
 from workers.kernels.cpu.tape import Tape
+from workers.kernels.layout import as_matrix, dense_rows
 from workers.kernels.softmax import fold_groups
-from workers.kernels.static import StaticStep, as_matrix, dense_rows
+from workers.kernels.static import StaticStep
 from workers.step import Positions
 
 

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from workers.kernels.cpu import products, rowwise
 from workers.kernels.cpu.jit import use_torch_threads
-from workers.kernels.static import as_matrix
+from workers.kernels.layout import as_matrix
 
 aten = torch.ops.aten
 NOTHING = torch.empty(0)

@@ -5,8 +5,9 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from workers.kernels.cuda import attention, rowwise
+from workers.kernels.layout import as_matrix, dense_rows, shares_rows
 from workers.kernels.softmax import fold_groups
-from workers.kernels.static import StaticStep, as_matrix, dense_rows, shares_rows
+from workers.kernels.static import StaticStep
 
 # Chosen on an H100: enough programs to keep its memory busy, and tiles that pipeline well.
 PROGRAMS = 256

@@ -1,0 +1,250 @@
+"""Causal attention for training on a CPU.
+
+Torch's kernel works in blocks of 512 keys, so at the contexts that a CPU can train it computes
+the masked half too. This one takes 16 queries at a time, with just the keys that they can see,
+and recomputes their weights on the way back.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from workers.kernels.cpu.jit import Array, kernel, routine, use_torch_threads
+from workers.kernels.cpu.simd import (
+    Pointer,
+    address,
+    exp,
+    larger,
+    largest,
+    load,
+    splat,
+    store,
+    total,
+)
+from workers.kernels.layout import dense_rows
+
+BLOCK = 16
+HEADS = "f4[:, :, :, :], "
+
+
+def _multiplier(lanes: int) -> Callable[..., None]:
+    @routine
+    def multiply(
+        out: Pointer,
+        pitch: int,
+        left: Pointer,
+        row: int,
+        column: int,
+        right: Pointer,
+        stride: int,
+        rows: int,
+        depth: int,
+        keep: bool,
+    ) -> None:
+        """out[rows, lanes] = left[rows, depth]·right[depth, lanes], plus `out` if `keep`."""
+        for r in range(0, rows, 4):
+            x, y = left + r * row, out + r * pitch
+            a = b = c = d = splat(0, lanes)
+            if keep:
+                a, b = load(y, lanes), load(y + pitch, lanes)
+                c, d = load(y + 2 * pitch, lanes), load(y + 3 * pitch, lanes)
+            for k in range(depth):
+                vector, at = load(right + k * stride, lanes), x + k * column
+                a, b = a + splat(at[0], lanes) * vector, b + splat(at[row], lanes) * vector
+                c = c + splat(at[2 * row], lanes) * vector
+                d = d + splat(at[3 * row], lanes) * vector
+            store(y, a)
+            store(y + pitch, b)
+            store(y + 2 * pitch, c)
+            store(y + 3 * pitch, d)
+
+    return multiply
+
+
+_multiply_16, _multiply_8 = map(_multiplier, (16, 8))
+
+
+@routine
+def _product(left: Array, right: Array, out: Array, keep: bool) -> None:
+    """out = left·right, plus `out` if `keep`. `left` may be a transposed view."""
+    (rows, depth), pitch, stride = left.shape, out.strides[0] // 4, right.strides[0] // 4
+    x = address(left), left.strides[0] // 4, left.strides[1] // 4
+    for i in range(0, out.shape[1], 16):
+        if i + 16 <= out.shape[1]:
+            _multiply_16(address(out) + i, pitch, *x, address(right) + i, stride, rows, depth, keep)
+        else:
+            _multiply_8(address(out) + i, pitch, *x, address(right) + i, stride, rows, depth, keep)
+
+
+@routine
+def _packed(x: Array) -> tuple[Array, Array]:
+    """A head [time, dim] copied densely, and again as transposed blocks [blocks, dim, BLOCK]."""
+    time, width = x.shape
+    dense = np.empty((time, width), np.float32)
+    blocks = np.empty((time // BLOCK, width, BLOCK), np.float32)
+    for t in range(time):
+        row, column = address(x[t]), address(blocks[t // BLOCK]) + t % BLOCK
+        for i in range(width):
+            dense[t, i] = row[i]
+        for i in range(width):
+            column[i * BLOCK] = row[i]
+    return dense, blocks
+
+
+@routine
+def _against(x: Array, blocks: Array, first: int, end: int, out: Array) -> None:
+    """out[r, s − first] = x[r]·(the packed row s), for first ≤ s < end."""
+    left = address(x), x.strides[0] // 4, 1
+    for s in range(first, end, BLOCK):
+        right, target = address(blocks[s // BLOCK]), address(out) + (s - first)
+        _multiply_16(target, out.shape[1], *left, right, BLOCK, BLOCK, x.shape[1], False)
+
+
+@routine
+def _weights(
+    query: Array, blocks: Array, start: int, window: int, scale: float, out: Array
+) -> tuple[int, int]:
+    """The softmax weights of the queries from `start` on. Returns the range of keys they cover."""
+    first, end = max(0, start - window + 1) // BLOCK * BLOCK, start + BLOCK
+    _against(query, blocks, first, end, out)
+    for r in range(BLOCK):
+        row, low, high = (
+            address(out[r]),
+            max(0, start + r - window + 1 - first),
+            start + r + 1 - first,
+        )
+        _hide(row, low, high, end - first, -np.inf)
+        peaks, sums = load(row, 16), splat(0, 16)
+        for s in range(0, end - first, 16):
+            peaks = larger(peaks, load(row + s, 16))
+        peak = splat(largest(peaks), 16)
+        for s in range(0, end - first, 16):
+            weights = exp((load(row + s, 16) - peak) * splat(scale, 16))
+            store(row + s, weights)
+            sums = sums + weights
+        share = splat(1 / total(sums), 16)
+        for s in range(0, end - first, 16):
+            store(row + s, load(row + s, 16) * share)
+        _hide(row, low, high, end - first, 0.0)  # `exp` never quite returns 0
+    return first, end
+
+
+@routine
+def _hide(row: Pointer, low: int, high: int, length: int, value: float) -> None:
+    for s in range(low):
+        row[s] = value
+    for s in range(high, length):
+        row[s] = value
+
+
+@routine
+def _forward_group(
+    query: Array, key: Array, value: Array, window: int, scale: float, out: Array
+) -> None:
+    blocks, values = _packed(key)[1], _packed(value)[0]
+    weights = np.empty((BLOCK, len(key) + 16), np.float32)  # a pitch that is no power of two
+    for head in range(len(query)):
+        for start in range(0, len(key), BLOCK):
+            rows = slice(start, start + BLOCK)
+            first, end = _weights(query[head, rows], blocks, start, window, scale, weights)
+            _product(weights[:, : end - first], values[first:end], out[head, rows], False)
+
+
+@routine
+def _backward_group(
+    query: Array,
+    key: Array,
+    value: Array,
+    grad: Array,
+    window: int,
+    scale: float,
+    grad_query: Array,
+    grad_key: Array,
+    grad_value: Array,
+) -> None:
+    (keys, key_blocks), value_blocks = _packed(key), _packed(value)[1]
+    weights = np.empty((BLOCK, len(key) + 16), np.float32)
+    slopes = np.empty_like(weights)
+    for head in range(len(query)):
+        for start in range(0, len(key), BLOCK):
+            rows = slice(start, start + BLOCK)
+            asking, incoming = query[head, rows], grad[head, rows]
+            first, end = _weights(asking, key_blocks, start, window, scale, weights)
+            _against(incoming, value_blocks, first, end, slopes)
+            for r in range(BLOCK):  # through the softmax
+                p, slope, sums = address(weights[r]), address(slopes[r]), splat(0, 16)
+                for s in range(0, end - first, 16):
+                    sums = sums + load(p + s, 16) * load(slope + s, 16)
+                mean = splat(total(sums), 16)
+                for s in range(0, end - first, 16):
+                    store(
+                        slope + s, load(p + s, 16) * (load(slope + s, 16) - mean) * splat(scale, 16)
+                    )
+            _product(slopes[:, : end - first], keys[first:end], grad_query[head, rows], False)
+            _product(slopes[:, : end - first].T, asking, grad_key[first:end], True)
+            _product(weights[:, : end - first].T, incoming, grad_value[first:end], True)
+
+
+@kernel(3 * HEADS + "i8, f4, f4[:, :, :, :]", parallel=True)
+def _forward(query: Array, key: Array, value: Array, window: int, scale: float, out: Array) -> None:
+    group = query.shape[1] // key.shape[1]
+    for item in prange(len(key) * key.shape[1]):
+        b, g = divmod(np.int64(item), key.shape[1])
+        heads = slice(g * group, (g + 1) * group)
+        _forward_group(query[b, heads], key[b, g], value[b, g], window, scale, out[b, heads])
+
+
+@kernel(7 * HEADS + "i8, f4", parallel=True)
+def _backward(
+    query: Array,
+    key: Array,
+    value: Array,
+    grad: Array,
+    grad_query: Array,
+    grad_key: Array,
+    grad_value: Array,
+    window: int,
+    scale: float,
+) -> None:
+    group = query.shape[1] // key.shape[1]
+    for item in prange(len(key) * key.shape[1]):
+        b, g = divmod(np.int64(item), key.shape[1])
+        heads = slice(g * group, (g + 1) * group)
+        _backward_group(
+            query[b, heads], key[b, g], value[b, g], grad[b, heads], window, scale,
+            grad_query[b, heads], grad_key[b, g], grad_value[b, g],
+        )  # fmt: skip
+
+
+def _arrays(*tensors: Tensor) -> list[Array]:
+    return [dense_rows(tensor.detach()).numpy() for tensor in tensors]
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float
+    ) -> Tensor:
+        batch, heads, time, _ = query.shape
+        out = query.new_empty(batch, time, heads, value.shape[3]).transpose(1, 2)  # as it is merged
+        use_torch_threads()
+        _forward(*_arrays(query, key, value), window, scale, out.numpy())
+        context.save_for_backward(query, key, value)
+        context.settings = window, scale
+        return out
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [x.new_zeros(x.shape) for x in context.saved_tensors]
+        _backward(*_arrays(*context.saved_tensors, grad, *grads), *context.settings)
+        return *grads, None, None
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float) -> Tensor:
+    """The time must be a multiple of 16, and the widths multiples of 8."""
+    out: Tensor = _Attention.apply(query, key, value, window or key.shape[2], scale)
+    return out

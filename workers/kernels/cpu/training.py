@@ -1,0 +1,181 @@
+"""Training's memory-bound operations on a CPU, each in one pass forwards and one backwards.
+
+Eager torch takes three to ten passes for each, and `torch.compile` would need a C++ compiler.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from workers.kernels.cpu.jit import Array, Indices, kernel, routine, share_of, use_torch_threads
+from workers.kernels.cpu.rowwise import sigmoid
+from workers.kernels.cpu.simd import Pointer, address, exp, largest, load, splat, store, total
+
+MATRIX = "f4[:, ::1]"
+
+
+@routine
+def _mean_product(left: Array, right: Array) -> np.float32:
+    summed = np.float32(0)
+    for i in range(len(left)):
+        summed += left[i] * right[i]
+    return summed / np.float32(len(left))
+
+
+@routine
+def _softmax_loss(row: Pointer, width: int, target: int) -> float:
+    wide, chosen = width - width % 32, row[target]
+    peak, sums = chosen, splat(0, 32)
+    for i in range(0, wide, 32):
+        peak = max(peak, largest(load(row + i, 32)))
+    for i in range(wide, width):
+        peak = max(peak, row[i])
+    for i in range(0, wide, 32):
+        weights = exp(load(row + i, 32) - splat(peak, 32))
+        store(row + i, weights)
+        sums = sums + weights
+    mass = total(sums)
+    for i in range(wide, width):
+        row[i] = math.exp(row[i] - peak)
+        mass += row[i]
+    for i in range(width):
+        row[i] /= mass
+    row[target] -= 1
+    return float(math.log(mass) + peak - chosen)
+
+
+@kernel(f"{MATRIX}, f4[::1], f4, {MATRIX}, f4[::1]", parallel=True)
+def _rms_forward(x: Array, gain: Array, epsilon: float, out: Array, factors: Array) -> None:
+    for r in prange(len(x)):
+        factor = np.float32(1 / math.sqrt(_mean_product(x[r], x[r]) + epsilon))
+        factors[r] = factor
+        for i in range(len(gain)):
+            out[r, i] = x[r, i] * factor * gain[i]
+
+
+@kernel(f"{MATRIX}, {MATRIX}, f4[::1], f4[::1], {MATRIX}, {MATRIX}", parallel=True)
+def _rms_backward(
+    grad: Array, x: Array, gain: Array, factors: Array, grad_x: Array, grad_gains: Array
+) -> None:
+    """`grad_gains` has a row of partial sums for each thread."""
+    for part in prange(len(grad_gains)):
+        first, end = share_of(len(x), part, len(grad_gains))
+        for r in range(first, end):
+            factor = factors[r]
+            for i in range(len(gain)):
+                grad_x[r, i] = grad[r, i] * gain[i]
+                grad_gains[part, i] += grad[r, i] * x[r, i] * factor
+            along = _mean_product(grad_x[r], x[r]) * factor * factor
+            for i in range(len(gain)):
+                grad_x[r, i] = (grad_x[r, i] - x[r, i] * along) * factor
+
+
+@kernel(f"{MATRIX}, {MATRIX}", parallel=True)
+def _swiglu_forward(joined: Array, out: Array) -> None:
+    width = out.shape[1]
+    for r in prange(len(out)):
+        gate, result = address(joined[r]), address(out[r])
+        sigmoid(gate, width, result)
+        for i in range(width):
+            result[i] *= gate[i] * gate[width + i]
+
+
+@kernel(f"{MATRIX}, {MATRIX}, {MATRIX}", parallel=True)
+def _swiglu_backward(grad: Array, joined: Array, out: Array) -> None:
+    width = grad.shape[1]
+    for r in prange(len(grad)):
+        incoming, gate, result = address(grad[r]), address(joined[r]), address(out[r])
+        sigmoid(gate, width, result)
+        for i in range(width):
+            result[width + i] = incoming[i] * gate[i] * result[i]
+        for i in range(width):
+            slope = result[i] * (np.float32(1) + gate[i] * (np.float32(1) - result[i]))
+            result[i] = incoming[i] * gate[width + i] * slope
+
+
+@kernel(f"{MATRIX}, i8[::1], f4[::1]", parallel=True)
+def _cross_entropy(logits: Array, targets: Indices, losses: Array) -> None:
+    """It overwrites the logits with their gradient, softmax − one-hot."""
+    for r in prange(len(logits)):
+        losses[r] = _softmax_loss(address(logits[r]), logits.shape[1], targets[r])
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        x = x.contiguous()
+        out, factors = torch.empty_like(x), x.new_empty(x.numel() // len(gain))
+        use_torch_threads()
+        _rms_forward(_rows(x), _rows(gain)[0], epsilon, _rows(out), factors.numpy())
+        context.save_for_backward(x, gain, factors)
+        return out
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, gain, factors = context.saved_tensors
+        grad_x, grad_gains = torch.empty_like(x), x.new_zeros(use_torch_threads(), len(gain))
+        _rms_backward(
+            _rows(grad), _rows(x), _rows(gain)[0], factors.numpy(), _rows(grad_x), _rows(grad_gains)
+        )
+        return grad_x, grad_gains.sum(0), None
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, joined: Tensor) -> Tensor:
+        out = joined.new_empty(*joined.shape[:-1], joined.shape[-1] // 2)
+        use_torch_threads()
+        _swiglu_forward(_rows(joined), _rows(out))
+        context.save_for_backward(joined)
+        return out
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> Tensor:
+        (joined,) = context.saved_tensors
+        out: Tensor = joined.new_empty(joined.shape)
+        _swiglu_backward(_rows(grad), _rows(joined), _rows(out))
+        return out
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        if targets.min() < 0 or targets.max() >= len(weight):
+            raise IndexError("a target is outside the vocabulary")
+        logits, losses = x @ weight.T, x.new_empty(len(x))
+        use_torch_threads()
+        _cross_entropy(_rows(logits), targets.contiguous().numpy(), losses.numpy())
+        context.save_for_backward(x, weight, logits)
+        return losses.mean()
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, grad_logits = context.saved_tensors
+        scale = grad / len(x)
+        return (grad_logits @ weight).mul_(scale), grad_logits.T @ (x * scale), None
+
+
+def _rows(x: Tensor) -> Array:
+    array: Array = x.detach().contiguous().view(-1, x.shape[-1]).numpy()
+    return array
+
+
+def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    out: Tensor = _RMSNorm.apply(x, gain, epsilon)
+    return out
+
+
+def swiglu(joined: Tensor) -> Tensor:
+    """SiLU of the first half of the last dimension, times the second half."""
+    out: Tensor = _SwiGLU.apply(joined)
+    return out
+
+
+def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The mean cross-entropy of the logits x·weightᵀ."""
+    out: Tensor = _LinearCrossEntropy.apply(x, weight, targets)
+    return out

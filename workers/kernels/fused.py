@@ -1,0 +1,59 @@
+"""Operations that have a fused form for float32 training on a CPU, and torch's form elsewhere."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from workers.kernels import softmax
+
+MAX_REACH = 2048  # beyond it, torch's blocks waste little and use the processor's cache better
+
+
+def trains_on_cpu(x: Tensor) -> bool:
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return False
+    return x.is_cpu and x.dtype == torch.float32 and x.requires_grad and torch.is_grad_enabled()
+
+
+def rms_norm(x: Tensor, gain: Tensor | None, epsilon: float) -> Tensor:
+    if gain is not None and trains_on_cpu(x):
+        from workers.kernels.cpu import training
+
+        return training.rms_norm(x, gain, epsilon)
+    return F.rms_norm(x, x.shape[-1:], None if gain is None else gain.to(x.dtype), epsilon)
+
+
+def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The mean cross-entropy of the logits x·weightᵀ, for x [tokens, width]."""
+    if trains_on_cpu(x):
+        from workers.kernels.cpu import training
+
+        return training.linear_cross_entropy(x, weight, targets)
+    return F.cross_entropy(F.linear(x, weight).float(), targets)
+
+
+def swiglu(joined: Tensor) -> Tensor:
+    """SiLU of the first half of the last dimension, times the second half."""
+    if trains_on_cpu(joined):
+        from workers.kernels.cpu import training
+
+        return training.swiglu(joined)
+    gate, x = joined.chunk(2, dim=-1)
+    return F.silu(gate) * x
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float) -> Tensor:
+    """`softmax.attend`."""
+    time = query.shape[2]
+    fits = (
+        keys.shape == (len(query), keys.shape[1], time, query.shape[3])
+        and values.shape[:3] == keys.shape[:3]
+        and not (
+            query.shape[1] % keys.shape[1] or time % 16 or keys.shape[3] % 8 or values.shape[3] % 8
+        )
+    )
+    if trains_on_cpu(query) and fits and min(time, window or time) <= MAX_REACH:
+        from workers.kernels.cpu import causal
+
+        return causal.attend(query, keys, values, window, scale)
+    return softmax.attend(query, keys, values, window, scale)
