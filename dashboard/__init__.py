@@ -1,0 +1,1 @@
+"""The pages and their charts. They only read the store."""

@@ -28,6 +28,12 @@ def _tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def _sized_by_values(op: Any, args: Sequence[Any]) -> bool:
+    if op is aten.index.Tensor:
+        return any(index.dtype == torch.bool for index in _tensors(args[1]))
+    return torch.Tag.dynamic_output_shape in op.tags
+
+
 class Tape(TorchDispatchMode):
     """Record under `torch.inference_mode`, where composite operations arrive whole."""
 
@@ -57,19 +63,18 @@ class Tape(TorchDispatchMode):
             return lowered
         result = op(*args, **kwargs)
         outputs = _tensors(result)
-        if torch.Tag.dynamic_output_shape in op.tags or not isinstance(
-            result, Tensor | list | tuple
-        ):
-            if op is not aten.index.Tensor:
-                raise RuntimeError(f"{op} depends on a tensor's values, so it cannot be replayed")
+        if not outputs or _sized_by_values(op, args):
+            raise RuntimeError(f"{op} depends on a tensor's values, so it cannot be replayed")
         inputs = {tensor.untyped_storage().data_ptr() for tensor in _tensors((args, kwargs))}
         call = partial(op, *args, **kwargs)
         if op._schema.is_mutable:
             self._calls.append(call)
+        elif op is aten.lift_fresh.default:  # a literal, which a later call may write to
+            self._calls.append(partial(result.copy_, result.clone()))
         elif all(out.untyped_storage().data_ptr() in inputs for out in outputs):
             pass  # a view follows its base
         elif op.overloadpacket in (aten.empty, aten.new_empty):
-            pass
+            pass  # a kernel's output
         elif isinstance(result, Tensor):
             self._calls.append(lambda: result.copy_(call()))
         else:

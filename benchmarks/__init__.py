@@ -1,0 +1,1 @@
+"""qkvbench's own speed. Run each with `python -m benchmarks.NAME` on an otherwise idle machine."""

@@ -1,0 +1,100 @@
+"""Models, trainers and timing rounds for the benchmarks, made as a suite's jobs would make them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from statistics import median
+from typing import TypeVar
+
+import torch
+
+from orchestrator.suite import Scale
+from qkvbench.formats import Format, print_records
+from workers.hardware import clock, probe
+from workers.run import run_job
+from workers.spec.base import DeviceKind, Dtype, digest
+from workers.spec.events import Ceilings, Finished, TimedCell, Timing
+from workers.spec.jobs import Holdout, Placement, Recipe, TimingJob, TrainJob
+from workers.spec.model import ModelSpec
+from workers.spec.variants import Catalogue
+from workers.tasks.corpus import BUILTIN, BYTES_VOCAB, Corpus, load_corpus
+from workers.training import Trainer
+
+MEDIUM = Scale(layers=8, width=512, heads=8, ffn=1408, vocab=8192, context=2048)
+TINY = Scale(layers=2, width=64, heads=4, context=128)
+PAPER = Scale.parse("paper-300m")
+DTYPES: dict[DeviceKind, Dtype] = {"cpu": "float32", "cuda": "bfloat16"}
+
+Key = TypeVar("Key")
+
+
+def model(variant: str, scale: Scale) -> ModelSpec:
+    return Catalogue().resolve(variant, scale.shape(BYTES_VOCAB)).model
+
+
+@cache
+def corpus() -> Corpus:
+    return load_corpus({"corpus": BUILTIN}, Path(), Holdout(max_bytes=131_072))
+
+
+def train_job(
+    spec: ModelSpec, batch: int, steps: int = 400, lr: float = 1e-3, device: DeviceKind = "cpu"
+) -> TrainJob:
+    recipe = Recipe(steps=steps, batch=batch, warmup=steps // 20, dtype=DTYPES[device])
+    return TrainJob(model=spec, data=corpus().data, recipe=recipe, lr=lr, seed=0)
+
+
+def trainer(job: TrainJob) -> Trainer:
+    return Trainer(job, Placement(threads=torch.get_num_threads()), corpus())
+
+
+def interleaved(contenders: Mapping[Key, Callable[[], object]], turns: int) -> dict[Key, float]:
+    """The median seconds of each, taken in turns after one that warms up."""
+    seconds = defaultdict(list)
+    for _ in range(turns + 1):
+        for key, work in contenders.items():
+            start = clock("cpu")
+            work()
+            seconds[key].append(clock("cpu") - start)
+    return {key: median(values[1:]) for key, values in seconds.items()}
+
+
+def timing_round(
+    models: Mapping[str, ModelSpec],
+    contexts: Sequence[int],
+    batches: Sequence[int],
+    device: DeviceKind = "cpu",
+    turns: int = 5,
+) -> dict[tuple[str, int, int], Timing]:
+    """The product's own timing job. The keys are a model's name, the context and the batch."""
+    hardware = probe(device, torch.get_num_threads())
+    job = TimingJob(
+        models=list(models.values()),
+        contexts=contexts,
+        batches=batches,
+        hardware=hardware,
+        dtype=DTYPES[device],
+        turns=turns,
+        prefill=False,
+    )
+    names, timings = {digest(spec): name for name, spec in models.items()}, {}
+    for event in run_job(job, Placement(device=device, threads=hardware.threads), None):
+        if isinstance(event, Ceilings):
+            show_ceilings(hardware.name, event)
+        elif isinstance(event, TimedCell) and event.timing:
+            timings[names[event.model_id], event.context, event.batch] = event.timing
+        elif isinstance(event, TimedCell | Finished) and event.status != "done":
+            raise RuntimeError(event.error)
+    return timings
+
+
+def show_ceilings(name: str, ceilings: Ceilings) -> None:
+    bandwidth, rate = ceilings.bytes_per_second / 1e9, ceilings.flops_per_second / 1e9
+    print(f"{name}: {bandwidth:,.1f} GB/s, {rate:,.0f} GFLOP/s", flush=True)
+
+
+def show(title: str, rows: Sequence[Mapping[str, object]]) -> None:
+    print(f"\n{title}\n")
+    print_records(rows, Format.MARKDOWN)
+    print(flush=True)

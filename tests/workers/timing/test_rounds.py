@@ -1,0 +1,130 @@
+import statistics
+
+import pytest
+import torch
+
+from tests.support import model_spec
+from workers.cache import storage_bytes
+from workers.costs import costs
+from workers.hardware import probe
+from workers.run import run_job
+from workers.spec.base import digest
+from workers.spec.events import Ceilings, TimedCell
+from workers.spec.jobs import Placement, TimingJob
+from workers.timing import rounds
+from workers.timing.bench import Bench
+from workers.timing.memory import peak_allocated_bytes
+from workers.timing.roofline import roofline
+
+
+@pytest.fixture(autouse=True)
+def _short_turns(monkeypatch):
+    monkeypatch.setattr(rounds, "TURN_SECONDS", 0)
+
+
+def run_round(models, device="cpu", **changes):
+    settings = {"contexts": [200], "batches": [3], "dtype": "float32", "turns": 2, "prefill": True}
+    job = TimingJob(models=models, **{**settings, "hardware": probe(device, 1), **changes})
+    events = list(run_job(job, Placement(device=device), None))
+    return [event for event in events if isinstance(event, TimedCell)], events[-1]
+
+
+def test_measured_cache_bytes_equal_each_family_s_formula(device):
+    # Elements for a layer and a sequence, with H = 4, d = 16, T = 200, a window and top-k of 20,
+    # a latent of 8, and d_r = d_I = 8. The position table, made for 80 tokens, must grow.
+    stored = {
+        "mha": 2 * 4 * 16 * 200,
+        "q-k=v": 4 * 16 * 200,
+        "q=k-v": 2 * 4 * 16 * 200,
+        "q-mqa": 16 * 200,
+        "swa": 2 * 4 * 16 * 20,
+        "mla": (8 + 8) * 200,
+        "dsa": (8 + 8 + 8) * 200,
+        "kda": 4 * 16 * 16 + 3 * 3 * 4 * 16,
+        "linear": 4 * 16 * 16 + 4 * 16,
+    }
+    read = stored | {"dsa": 8 * 200 + 20 * (8 + 8)}
+    models = {name: model_spec(name, style="gpt2") for name in stored}
+    cells, finished = run_round(list(models.values()), device)
+    assert finished.status == "done", finished.error
+    timings = {cell.model_id: cell.timing for cell in cells}
+    for name, model in models.items():
+        timing, weights = timings[digest(model)], 4 * (costs(model).parameters - 80 * 32)
+        assert timing.cache_bytes == 4 * 3 * 2 * stored[name]
+        assert timing.read_bytes == weights + 4 * 3 * 2 * read[name]
+        assert timing.peak_bytes > timing.cache_bytes + weights
+
+
+def test_the_figures_follow_from_the_kept_samples():
+    (cell,), _ = run_round([model_spec()])
+    timing, steps = cell.timing, [s for turn in cell.timing.samples["step"] for s in turn]
+    low, median, high = statistics.quantiles(steps, method="inclusive")
+    first_token = statistics.median(turn[0] for turn in timing.samples["prefill"])
+    assert len(timing.samples["step"]) == 2
+    assert timing.tokens_per_second == pytest.approx(3 / median)
+    assert timing.spread == pytest.approx((high - low) / median)
+    assert median < timing.step_seconds_p95 <= max(steps)
+    assert timing.prefill_tokens_per_second == pytest.approx(3 * 200 / first_token)
+
+
+def test_variants_take_turns(monkeypatch):
+    order, real = [], rounds.Bench
+    monkeypatch.setattr(
+        rounds, "Bench", lambda spec, *rest: order.append(spec) or real(spec, *rest)
+    )
+    a, b = model_spec("mha"), model_spec("mqa")
+    run_round([a, b], turns=3)
+    assert order[2:] == [a, b, b, a, a, b]
+
+
+def test_a_cell_that_does_not_fit_is_stored_as_such_and_the_rest_go_on(device):
+    models = [model_spec("mha"), model_spec("swa")]
+    cells, finished = run_round(models, device, contexts=[2**24, 64], batches=[256], prefill=False)
+    assert [cell.status for cell in cells] == ["out_of_memory", "done", "done", "done"]
+    assert finished.status == "done"
+
+
+def test_a_round_refuses_other_hardware_than_its_id_names():
+    cells, finished = run_round([model_spec()], hardware=probe("cpu", 1).replace(name="another"))
+    assert (cells, finished.status) == ([], "failed")
+
+
+def test_steps_are_timed_at_the_stated_depth_on_random_contents():
+    bench = Bench(model_spec(), 300, 2, "cpu", "float32")
+    bench.prepare_decoding()
+    keys = bench.cache.layers[0]["key"]
+    assert keys.std().item() == pytest.approx(1, abs=0.1)
+    keys.zero_()
+    bench.time_step()
+    bench.time_step()
+    assert keys.any(dim=(0, 1, 3)).nonzero().flatten().tolist() == [299]
+
+
+@pytest.mark.parametrize("variant", ["mqa", "q-k=v", "mla"])
+def test_a_step_never_expands_or_copies_the_cache(variant, device):
+    bench = Bench(model_spec(variant), 32768, 2, device, "float32")
+    bench.start_decoding()
+    extra = peak_allocated_bytes(bench.start_decoding, device)
+    assert extra < 0.1 * bench.cache.measured_bytes()
+
+
+def test_the_peak_sees_a_temporary(device):
+    def work():
+        kept = torch.ones(1024, device=device)
+        torch.ones(2**20, device=device)
+        return kept
+
+    assert peak_allocated_bytes(work, device) == 4 * (1024 + 2**20)
+
+
+def test_a_view_counts_as_its_whole_storage_and_a_storage_counts_once():
+    buffer = torch.zeros(1000)
+    assert storage_bytes([buffer[:1], buffer[5:7], torch.zeros(10)]) == 4040
+
+
+@pytest.mark.parametrize(
+    ("read_bytes", "macs", "expected"),
+    [(80, 100, (0.8, "memory")), (10, 450, (0.9, "compute")), (20, 50, (0.2, "overhead"))],
+)
+def test_the_floor_is_the_larger_of_reading_and_computing(read_bytes, macs, expected):
+    assert roofline(Ceilings(50, 500), read_bytes, macs, seconds=2) == expected
