@@ -7,5 +7,5 @@ scales:
   tiny: {layers: 2, width: 64, heads: 4, context: 128}
 tasks:
   code: {kind: language, corpus: "builtin:python", tokenizer: bytes, holdout: {max_bytes: 131072}}
-train: {steps: 400, batch: 16, lr: 5e-3}
+train: {steps: 300, batch: 16, lr: 5e-3}
 decode: {contexts: [512, 2048], batches: [1, 8], turns: 3}

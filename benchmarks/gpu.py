@@ -8,26 +8,42 @@ from workers.spec.events import Finished
 from workers.spec.jobs import Placement
 
 CONTEXT, BATCH = 8192, 16
-DECODED = "mha q-k=v gqa-4 mqa q-mqa mla swa local-global dsa gated-deltanet hybrid-kda".split()
+DECODED = [
+    "mha",
+    "q-k=v",
+    "gqa-4",
+    "mqa",
+    "q-mqa",
+    "mla",
+    "swa",
+    "local-global",
+    "dsa",
+    "gated-deltanet",
+    "hybrid-kda",
+]
 TRAINED = ["mha", "q-k=v"]
 
 
 def decoding() -> None:
     models = {name: model(name, PAPER) for name in DECODED}
     timings = timing_round(models, [CONTEXT], [BATCH], "cuda", turns=3)
+    mha = timings["mha", CONTEXT, BATCH]
     rows = [
         {
             "variant": name,
             "tokens/s": f"{timing.tokens_per_second:,.0f}",
-            "against MHA": f"{timing.tokens_per_second / timings['mha', CONTEXT, BATCH].tokens_per_second:.2f}×",
+            "against MHA": f"{timing.tokens_per_second / mha.tokens_per_second:.2f}×",
             "GB read": f"{timing.read_bytes / 1e9:.2f}",
             "roofline": f"{timing.roofline_fraction:.2f}",
-            "peak over weights and cache": f"{timing.peak_bytes / (timing.weight_bytes + timing.cache_bytes):.2f}",
+            "peak": f"{timing.peak_bytes / (timing.weight_bytes + timing.cache_bytes):.2f}",
             "spread": f"{timing.spread:.1%}",
         }
         for (name, _, _), timing in timings.items()
     ]
-    show(f"Decoding in bfloat16 at context {CONTEXT}, batch {BATCH}", rows)
+    show(
+        f"Decoding at context {CONTEXT}, batch {BATCH}; peak is over weights plus cache",
+        rows,
+    )
 
 
 def training() -> None:

@@ -1,5 +1,6 @@
 """Models, trainers and timing rounds for the benchmarks, made as a suite's jobs would make them."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -29,7 +30,7 @@ DTYPES: dict[DeviceKind, Dtype] = {"cpu": "float32", "cuda": "bfloat16"}
 Key = TypeVar("Key")
 
 
-def model(variant: str, scale: Scale) -> ModelSpec:
+def model(variant: object, scale: Scale) -> ModelSpec:
     return Catalogue().resolve(variant, scale.shape(BYTES_VOCAB)).model
 
 
@@ -70,9 +71,9 @@ def timing_round(
     """The product's own timing job. The keys are a model's name, the context and the batch."""
     hardware = probe(device, torch.get_num_threads())
     job = TimingJob(
-        models=list(models.values()),
-        contexts=contexts,
-        batches=batches,
+        models=tuple(models.values()),
+        contexts=tuple(contexts),
+        batches=tuple(batches),
         hardware=hardware,
         dtype=DTYPES[device],
         turns=turns,
@@ -91,7 +92,7 @@ def timing_round(
 
 def show_ceilings(name: str, ceilings: Ceilings) -> None:
     bandwidth, rate = ceilings.bytes_per_second / 1e9, ceilings.flops_per_second / 1e9
-    print(f"{name}: {bandwidth:,.1f} GB/s, {rate:,.0f} GFLOP/s", flush=True)
+    print(f"{name}: {bandwidth:,.1f} GB/s, {rate:,.0f} GFLOP/s", file=sys.stderr)
 
 
 def show(title: str, rows: Sequence[Mapping[str, object]]) -> None:

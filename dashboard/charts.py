@@ -102,10 +102,14 @@ def _cache_encoding(across: Axis, title: str) -> alt.X:
     )
 
 
-def tradeoff_chart(comparison: Comparison, quality: Quality, dark: bool = False) -> alt.LayerChart | None:
-    """Quality against cache, with intervals, direct labels and the front. None if there is no point."""
+def tradeoff_chart(
+    comparison: Comparison, quality: Quality, dark: bool = False
+) -> alt.LayerChart | None:
+    """Quality against cache, with intervals, labels and the front; None if there is no point."""
     paired = quality is Quality.CHANGE
-    estimates = ((each, each.change if paired else each.perplexity) for each in comparison.standings)
+    estimates = (
+        (each, each.change if paired else each.perplexity) for each in comparison.standings
+    )
     points = [(standing, estimate) for standing, estimate in estimates if estimate]
     if not points:
         return None
@@ -117,11 +121,18 @@ def tradeoff_chart(comparison: Comparison, quality: Quality, dark: bool = False)
     title = f"Perplexity against {setting.baseline} (%)" if paired else "Test perplexity"
     x_title = f"Cache of one sequence at context {setting.context:,} (log scale)"
     x = _cache_encoding(across, x_title)
-    y = alt.Y("mean:Q", title=title, scale=alt.Scale(domain=[up.low, up.high], nice=False, zero=False))
+    y = alt.Y(
+        "mean:Q", title=title, scale=alt.Scale(domain=[up.low, up.high], nice=False, zero=False)
+    )
     base = alt.Chart(alt.InlineData(values=_rows(points, across, up))).encode(x=x, y=y)
     colour = alt.Color("variant:N", scale=alt.Scale(domain=names, range=COLOURS), legend=None)
     shape = alt.Shape("variant:N", scale=alt.Scale(domain=names, range=SHAPES), legend=None)
-    tooltip = [alt.Tooltip("mean:Q", title=title, format=".3f"), "interval:N", "verdict:N", "seeds:Q"]
+    tooltip = [
+        alt.Tooltip("mean:Q", title=title, format=".3f"),
+        "interval:N",
+        "verdict:N",
+        "seeds:Q",
+    ]
     chart: alt.LayerChart = alt.LayerChart(
         layer=[
             base.transform_filter("datum.front").mark_line(
@@ -134,8 +145,12 @@ def tradeoff_chart(comparison: Comparison, quality: Quality, dark: bool = False)
             base.mark_point(filled=True, size=120, opacity=1).encode(
                 color=colour, shape=shape, tooltip=["variant:N", "cache:N", *tooltip]
             ),
-            base.mark_text(align="left", dx=2, fontSize=13, color="#eee" if dark else "#222").encode(
-                x=alt.X("label_x:Q", title=x_title), y=alt.Y("label_y:Q", title=title), text="variant:N"
+            base.mark_text(
+                align="left", dx=2, fontSize=13, color="#eee" if dark else "#222"
+            ).encode(
+                x=alt.X("label_x:Q", title=x_title),
+                y=alt.Y("label_y:Q", title=title),
+                text="variant:N",
             ),
         ],
         height=height + AXIS_HEIGHT,

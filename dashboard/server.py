@@ -21,10 +21,11 @@ OPTIONS = {
 
 
 def stop_address_lookups() -> None:
-    """A request from a foreign origin makes Streamlit ask the internet for this machine's address."""
+    """On a request from a foreign origin, Streamlit would ask the internet for its own address."""
     from streamlit import net_util
 
-    net_util.get_external_ip = net_util.get_internal_ip = lambda: HOST
+    for lookup in ("get_external_ip", "get_internal_ip"):
+        setattr(net_util, lookup, lambda: HOST)
 
 
 def serve(db: str, port: int) -> None:

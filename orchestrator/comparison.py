@@ -42,7 +42,7 @@ class Standing:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The variants of one suite, task and scale that had the same data, budget, dtype and device."""
+    """The variants of a suite, task and scale that had the same data, budget, dtype and device."""
 
     standings: list[Standing]
 
@@ -112,16 +112,22 @@ def _exp(loss: float) -> float:
     return math.exp(min(loss, 700))  # two far-apart seeds can give an enormous upper bound
 
 
+def _front(variants: dict[str, list[Run]], losses: dict[str, dict[int, float]]) -> set[str]:
+    """On the seeds that all have, if any, so that missing an unlucky seed is no advantage."""
+    finished = {name: own for name, own in losses.items() if own}
+    common = set.intersection(*map(set, finished.values())) if finished else set()
+    return pareto_front(
+        {
+            name: (variants[name][0].cache_bytes, fmean(own[seed] for seed in common or own))
+            for name, own in finished.items()
+        }
+    )
+
+
 def _comparison(variants: dict[str, list[Run]], cells: Sequence[Cell]) -> Comparison:
     setting = next(iter(variants.values()))[0]
     losses = {name: _losses(runs) for name, runs in variants.items()}
-    front = pareto_front(
-        {
-            name: (variants[name][0].cache_bytes, fmean(own.values()))
-            for name, own in losses.items()
-            if own
-        }
-    )
+    front = _front(variants, losses)
     speeds, standings = _headline_cells(cells, setting), []
     for name, runs in variants.items():
         selected, speed = [run for run in runs if run.selected] or runs[:1], speeds.get(name)

@@ -128,7 +128,7 @@ def _corpus(file: SuiteFile, name: str, task: LanguageSettings) -> Corpus:
         for scale, settings in file.suite.scales.items():
             if len(corpus.train.tokens) <= settings.context:
                 raise InputError(
-                    f"corpus: {task.corpus} leaves {len(corpus.train.tokens):,} tokens to train on, "
+                    f"corpus: {task.corpus} leaves {len(corpus.train.tokens):,} training tokens, "
                     f'but scale "{scale}" needs more than its context of {settings.context:,}; '
                     "add text or shorten the context"
                 )

@@ -79,9 +79,9 @@ def _runs(entry: Entry, suite: Suite, hardware: Hardware) -> list[PlannedRun]:
 def _round(entries: list[Entry], decode: DecodeSettings, hardware: Hardware) -> PlannedRound:
     # Sorted, so that reordering a suite's lists gives the same job.
     job = TimingJob(
-        models=sorted({entry.model for entry in entries}, key=digest),
-        contexts=sorted(decode.contexts),
-        batches=sorted(decode.batches),
+        models=tuple(sorted({entry.model for entry in entries}, key=digest)),
+        contexts=tuple(sorted(decode.contexts)),
+        batches=tuple(sorted(decode.batches)),
         hardware=hardware,
         dtype=_dtype(decode.precision, hardware),
         turns=decode.turns,

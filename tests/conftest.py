@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -25,3 +26,18 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def program():
+    """Find a program, or skip. In CI nothing may be skipped for want of one."""
+
+    def find(*names):
+        path = next(filter(None, map(shutil.which, names)), None)
+        if path is None:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(
+                f"install {names[0]} to run this"
+            )
+        return path
+
+    return find

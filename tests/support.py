@@ -12,7 +12,24 @@ from workers.tasks.corpus import Corpus, Split
 from workers.weights import initial_model
 
 PAPER_VARIANTS = ["mha", "gqa-2", "mqa", "q-k=v", "q=k-v", "q=k=v", "q-gqa-2", "q-mqa"]
-WORDS = "the quick brown fox jumps over a lazy dog and then runs far away from home".split()
+WORDS = [
+    "the",
+    "quick",
+    "brown",
+    "fox",
+    "jumps",
+    "over",
+    "a",
+    "lazy",
+    "dog",
+    "and",
+    "then",
+    "runs",
+    "far",
+    "away",
+    "from",
+    "home",
+]
 
 
 def shape(**changes):

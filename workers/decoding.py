@@ -55,7 +55,7 @@ class Decoding:
 
     @torch.inference_mode()
     def step(self, tokens: Tensor | None = None) -> Tensor:
-        """Feed `tokens` [batch, 1], or else the last step's choice. The next step reuses the logits."""
+        """Feed `tokens` [batch, 1], or the last step's choice. The next overwrites the logits."""
         if tokens is not None:
             self.tokens.copy_(tokens)
         if self._replay is None:

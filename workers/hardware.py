@@ -28,7 +28,8 @@ def cpu_count() -> int:
     """The physical cores that this process may use. A second thread on a core adds only noise."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quota = _cgroup("cpu.max")
-    limits = [allowed, psutil.cpu_count(logical=False), quota and max(1, quota[0] // quota[1])]
+    share = max(1, quota[0] // quota[1]) if quota else None
+    limits = [allowed, psutil.cpu_count(logical=False), share]
     return min(limit for limit in limits if limit)
 
 

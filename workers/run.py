@@ -9,7 +9,7 @@ import torch
 
 from workers.hardware import device_name, is_out_of_memory, versions
 from workers.soundness import UnsoundError, require_sound
-from workers.spec.events import Event, Finished, Started
+from workers.spec.events import Event, Finished, Started, Status
 from workers.spec.jobs import Job, Placement, TrainJob
 from workers.tasks.corpus import Corpus
 from workers.timing.rounds import time_round
@@ -36,7 +36,7 @@ def run_job(job: Job, placement: Placement, corpus: Corpus | None) -> Generator[
     except UnsoundError as error:
         yield Finished("failed", error=f"the plug-in failed its check: {error}")
     except Exception as error:
-        status = "out_of_memory" if is_out_of_memory(error) else "failed"
+        status: Status = "out_of_memory" if is_out_of_memory(error) else "failed"
         yield Finished(status, error=traceback.format_exc())
     finally:
         torch.set_num_threads(threads)

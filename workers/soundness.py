@@ -54,7 +54,7 @@ class Subject:
         with torch.no_grad():
             for weight in self.model.parameters():
                 size = weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.1
-                weight += min(size, 0.15) * torch.randn(weight.shape, generator=random)
+                weight.add_(torch.randn(weight.shape, generator=random), alpha=min(size, 0.15))
         self.model.to(device)
         self.tokens, self.other = torch.randint(
             VOCAB, (2, BATCH, self.length), generator=random

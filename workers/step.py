@@ -107,7 +107,7 @@ class Step:
         return torch.arange(rows.shape[2], device=rows.device) <= self.positions
 
     def convolve(self, slot: str, x: Tensor, weight: Tensor) -> Tensor:
-        """Convolve [batch, time, channels] causally with [taps, channels]; the slot has taps - 1."""
+        """Causally convolve [batch, time, channels] by [taps, channels], keeping taps - 1 rows."""
         kept = len(weight) - 1
         if self.cache is None:
             return recurrence.convolve(F.pad(x, (0, 0, kept, 0)), weight)

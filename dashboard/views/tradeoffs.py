@@ -7,7 +7,13 @@ import streamlit as st
 
 from dashboard.charts import Quality, tradeoff_chart
 from orchestrator.comparison import Comparison, compare
-from orchestrator.display import cell_row, comparison_notes, comparison_rows, format_interval, format_number
+from orchestrator.display import (
+    cell_row,
+    comparison_notes,
+    comparison_rows,
+    format_interval,
+    format_number,
+)
 from orchestrator.store.reader import Cell, Reader
 
 TABLE_STYLE = """<style>
@@ -53,11 +59,13 @@ def _show_comparison(comparison: Comparison, quality: Quality) -> None:
     if chart := tradeoff_chart(comparison, quality, dark):
         st.altair_chart(chart, width="stretch")
     elif any(standing.seeds for standing in comparison.standings):
-        st.info("The baseline has no finished run to compare with. Choose Perplexity to see the rest.")
+        st.info(
+            "The baseline has no finished run to compare with. Choose Perplexity to see the rest."
+        )
     else:
         st.info("No run has finished with a result yet. The notes below say where each one stands.")
     # `st.text` interprets no markup, and these lines hold users' names.
-    st.text(f"Lower and further left is better; the dashed line is the Pareto front. {comparison.caption}")
+    st.text(f"Lower left is better; the dashed line is the Pareto front. {comparison.caption}")
     rows = [
         row
         | {
@@ -79,7 +87,7 @@ def _show_timings(cells: Sequence[Cell]) -> None:
 
 
 def _table(rows: list[dict[str, str]]) -> None:
-    """Plain HTML: `st.table` reads cells as Markdown, and `st.dataframe` would sort "10" before "9"."""
+    """Plain HTML: `st.table` reads cells as Markdown, and `st.dataframe` sorts "10" before "9"."""
     head = "".join(f"<th>{escape(name)}</th>" for name in rows[0])
     body = "".join(
         f"<tr>{''.join(f'<td>{escape(text)}</td>' for text in row.values())}</tr>" for row in rows

@@ -82,11 +82,11 @@ class Reader:
     def statuses(self) -> dict[str, Status]:
         with self._engine.connect() as connection:
             return {
-                row.id: row.status for row in connection.execute(select(jobs.c["id", "status"]))
+                row.id: row.status for row in connection.execute(select(jobs.c.id, jobs.c.status))
             }
 
     def errors(self) -> dict[str, str]:
-        failed = select(jobs.c["id", "error"]).where(jobs.c.error.is_not(None))
+        failed = select(jobs.c.id, jobs.c.error).where(jobs.c.error.is_not(None))
         with self._engine.connect() as connection:
             return {row.id: row.error for row in connection.execute(failed)}
 

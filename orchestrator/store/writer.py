@@ -148,12 +148,12 @@ class Writer:
             self._insert(tables.timed_cells, cells)
 
     def _add_labels(self, plan: Plan) -> None:
-        runs = [
+        runs: list[Row] = [
             {"run_id": run.job.id, "comparison": run.comparison, "task": run.entry.task}
             | {"variant": run.entry.variant, "scale": run.entry.scale}
             for run in plan.runs
         ]
-        timings = [
+        timings: list[Row] = [
             {"round_id": each.job.id, "model_id": digest(entry.model), "vocab": entry.shape.vocab}
             | {"variant": entry.variant, "scale": entry.scale}
             for each in plan.rounds

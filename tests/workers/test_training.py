@@ -13,14 +13,27 @@ from workers.weights import initial_model
 
 # Test loss after 8 steps. If these move, stored results no longer follow from their specs:
 # raise TRAIN_NUMERICS, and add the new losses under the new number.
-GOLDEN = {1: {}}
+GOLDEN = {
+    1: {
+        "attention": 4.42633,
+        "mla": 4.40525,
+        "dsa": 4.40519,
+        "gated-deltanet": 4.38454,
+        "kda": 4.70817,
+        "lightning": 4.73681,
+        "mamba2": 4.5744,
+        "linear": 4.42596,
+        "q-mqa": 4.44293,
+        "gated": 4.41063,
+        "gpt2": 4.40972,
+    }
+}
 
 
 @pytest.mark.parametrize("name", [*KINDS, "q-mqa", "gated", "gpt2"])
 def test_numerics_change_only_with_their_version(name):
     model = model_spec("mha", style="gpt2") if name == "gpt2" else model_spec(name)
     loss = result_of(train_job(model=model)).loss
-    print("GOLD", repr(name), round(loss, 5))
     assert loss == pytest.approx(GOLDEN[TRAIN_NUMERICS][name], abs=3e-4)
 
 

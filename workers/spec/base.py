@@ -58,7 +58,8 @@ class Spec(BaseModel):
         """A copy with other values, which are trusted to be valid."""
         # `model_copy` would also copy a job's cached id.
         fields: dict[str, Any] = {name: getattr(self, name) for name in type(self).model_fields}
-        return self.model_construct(**(fields | changes))
+        fields.update(changes)
+        return self.model_construct(**fields)
 
 
 def _describe(error: ErrorDetails) -> str:

@@ -30,7 +30,7 @@ class ModelSpec(Spec):
         """Size the mixers and keep their shortest period, so that equal models have equal specs."""
         layers = list(islice(cycle(mixer.sized(shape) for mixer in pattern), shape.layers))
         period = next(n for n in range(1, shape.layers + 1) if layers[n:] == layers[:-n])
-        return cls(shape=shape, pattern=layers[:period])
+        return cls.model_validate({"shape": shape, "pattern": layers[:period]})
 
     @property
     def mixers(self) -> list[MixerSpec]:

@@ -127,7 +127,8 @@ def load_corpus(
                 cut -= 1
             text, texts[key] = text[:cut], text[cut:]
     parts = (text, texts["validation"], texts["test"])
-    return Corpus(*(Split(np.frombuffer(part, np.uint8), len(part)) for part in parts))
+    train, validation, test = (Split(np.frombuffer(part, np.uint8), len(part)) for part in parts)
+    return Corpus(train, validation, test)
 
 
 def _refuse_overlap(held_out: str, corpus: str, folder: Path) -> None:

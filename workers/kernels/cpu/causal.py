@@ -13,7 +13,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from workers.kernels.cpu.jit import Array, kernel, routine, use_torch_threads
+from workers.kernels.cpu.jit import Array, kernel, routine, signed, use_torch_threads
 from workers.kernels.cpu.simd import (
     Pointer,
     address,
@@ -193,7 +193,7 @@ def _backward_group(
 def _forward(query: Array, key: Array, value: Array, window: int, scale: float, out: Array) -> None:
     group = query.shape[1] // key.shape[1]
     for item in prange(len(key) * key.shape[1]):
-        b, g = divmod(np.int64(item), key.shape[1])
+        b, g = divmod(signed(item), key.shape[1])
         heads = slice(g * group, (g + 1) * group)
         _forward_group(query[b, heads], key[b, g], value[b, g], window, scale, out[b, heads])
 
@@ -212,7 +212,7 @@ def _backward(
 ) -> None:
     group = query.shape[1] // key.shape[1]
     for item in prange(len(key) * key.shape[1]):
-        b, g = divmod(np.int64(item), key.shape[1])
+        b, g = divmod(signed(item), key.shape[1])
         heads = slice(g * group, (g + 1) * group)
         _backward_group(
             query[b, heads], key[b, g], value[b, g], grad[b, heads], window, scale,
@@ -220,8 +220,8 @@ def _backward(
         )  # fmt: skip
 
 
-def _arrays(*tensors: Tensor) -> list[Array]:
-    return [dense_rows(tensor.detach()).numpy() for tensor in tensors]
+def _array(x: Tensor) -> Array:
+    return dense_rows(x.detach()).numpy()
 
 
 class _Attention(torch.autograd.Function):
@@ -232,7 +232,7 @@ class _Attention(torch.autograd.Function):
         batch, heads, time, _ = query.shape
         out = query.new_empty(batch, time, heads, value.shape[3]).transpose(1, 2)  # as it is merged
         use_torch_threads()
-        _forward(*_arrays(query, key, value), window, scale, out.numpy())
+        _forward(_array(query), _array(key), _array(value), window, scale, _array(out))
         context.save_for_backward(query, key, value)
         context.settings = window, scale
         return out
@@ -240,11 +240,15 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads = [x.new_zeros(x.shape) for x in context.saved_tensors]
-        _backward(*_arrays(*context.saved_tensors, grad, *grads), *context.settings)
+        arguments: list[Any] = [
+            *map(_array, (*context.saved_tensors, grad, *grads)),
+            *context.settings,
+        ]
+        _backward(*arguments)
         return *grads, None, None
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float) -> Tensor:
     """The time must be a multiple of 16, and the widths multiples of 8."""
-    out: Tensor = _Attention.apply(query, key, value, window or key.shape[2], scale)
+    out: Tensor = _Attention.apply(query, key, value, window or key.shape[2], scale)  # type: ignore[no-untyped-call]
     return out

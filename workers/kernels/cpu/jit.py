@@ -51,6 +51,12 @@ def use_torch_threads() -> int:
 
 
 @routine
+def signed(index: int) -> int:
+    """`prange` counts without a sign, and Numba makes a float of a sum with a signed number."""
+    return np.int64(index)  # type: ignore[return-value]
+
+
+@routine
 def share_of(count: int, part: int, parts: int) -> tuple[int, int]:
     """The range of `count` items that falls to one of `parts` equal parts."""
-    return count * np.int64(part) // parts, count * (np.int64(part) + 1) // parts
+    return count * signed(part) // parts, count * (signed(part) + 1) // parts

@@ -8,7 +8,7 @@ own running time.
 import numpy as np
 from numba import prange
 
-from workers.kernels.cpu.jit import Array, kernel, routine, share_of
+from workers.kernels.cpu.jit import Array, kernel, routine, share_of, signed
 from workers.kernels.cpu.simd import (
     Pointer,
     address,
@@ -94,14 +94,14 @@ def linear(x: Array, weight: Array, bias: Array, out: Array, threads: int) -> No
         _linear_part(x, weight, bias, out, 0, 1)
     else:
         for part in prange(threads):
-            _linear_part(x, weight, bias, out, np.int64(part), threads)
+            _linear_part(x, weight, bias, out, signed(part), threads)
 
 
 @kernel("f4[:, ::1], f4[::1]", parallel=True)
 def stream(data: Array, sums: Array) -> None:
     """Only read, one row for each thread: the yardstick of memory bandwidth."""
     for part in prange(len(data)):
-        row, running = address(data) + np.int64(part) * data.shape[1], splat(0.0, 32)
+        row, running = address(data) + signed(part) * data.shape[1], splat(0.0, 32)
         for i in range(0, data.shape[1] - 31, 32):
             prefetch(row + (i + PREFETCH_DISTANCE))
             prefetch(row + (i + PREFETCH_DISTANCE + 16))

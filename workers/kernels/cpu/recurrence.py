@@ -1,7 +1,5 @@
 """One token of the recurrence, updating each head's state in place."""
 
-import math
-
 import numpy as np
 from numba import prange
 
@@ -22,7 +20,7 @@ def _head(
     # o = S̃ᵀq + (k·q)·u, so one pass over the state gives both S̃ᵀq and S̃ᵀk.
     for i in range(rows):
         if i == 0 or log_decay[i] != log_decay[i - 1]:
-            decay = math.exp(log_decay[i])
+            decay = np.exp(log_decay[i])
         row, q, k = address(state) + i * width, query[i], key[i]
         overlap += q * k
         for j in range(0, width, 16):

@@ -8,6 +8,7 @@ Each function takes Numba's types and returns a signature with the code that emi
 
 import math
 import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -16,37 +17,42 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 Pointer: TypeAlias = Any
+Type: TypeAlias = Any
+Values: TypeAlias = Sequence[ir.Value]
+Definition: TypeAlias = tuple[Any, Callable[..., ir.Value]]
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 FUSED = ("contract",)
 
 
-class Vector(types.Type):
-    def __init__(self, lanes):
+class Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, lanes: int) -> None:
         self.lanes = lanes
         super().__init__(name=f"float32x{lanes}")
 
 
 @register_model(Vector)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager, vector):
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: object, vector: Vector) -> None:
         super().__init__(manager, vector, ir.VectorType(FLOAT, vector.lanes))
 
 
-def _shuffle(builder, first, second, order):
+def _shuffle(
+    builder: ir.IRBuilder, first: ir.Value, second: ir.Value, order: Iterable[int]
+) -> ir.Value:
     order = list(order)
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT, len(order)), order))
 
 
-def _load(builder, pointer, lanes):
+def _load(builder: ir.IRBuilder, pointer: ir.Value, lanes: int) -> ir.Value:
     kind = ir.VectorType(FLOAT, lanes)
     return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=4, typ=kind)
 
 
-def _larger(builder, first, second):
+def _larger(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_ordered(">", first, second), first, second)
 
 
-def _halve(builder, value, combine):
+def _halve(builder: ir.IRBuilder, value: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
     """Combine the lanes, half with half, down to one."""
     while (lanes := value.type.count) > 1:
         low = _shuffle(builder, value, value, range(lanes // 2))
@@ -55,34 +61,34 @@ def _halve(builder, value, combine):
 
 
 @intrinsic
-def address(_, array):
+def address(_: object, array: Type) -> Definition:
     """A pointer to an array's first element. Adding to it counts in elements."""
 
-    def emit(context, builder, signature, args):
+    def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
         return context.make_array(array)(context, builder, args[0]).data
 
     return types.CPointer(array.dtype)(array), emit
 
 
 @intrinsic
-def _advance(_, pointer, count):
+def _advance(_: object, pointer: Type, count: Type) -> Definition:
     return pointer(pointer, types.int64), lambda _, builder, __, args: builder.gep(
         args[0], args[1:]
     )
 
 
-@overload(operator.add)
-def _pointer_plus(pointer, count):
+@overload(operator.add, strict=False)  # or Numba wants the same annotations on the lambda
+def _pointer_plus(pointer: Type, count: Type) -> Callable[..., Any] | None:
     if isinstance(pointer, types.CPointer) and isinstance(count, types.Integer):
         return lambda pointer, count: _advance(pointer, count)
     return None
 
 
 @intrinsic
-def prefetch(_, pointer):
+def prefetch(_: object, pointer: Type) -> Definition:
     """Start to load a cache line. Any address is harmless."""
 
-    def emit(context, builder, signature, args):
+    def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT, INT, INT])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         read, keep_close, data = INT(0), INT(3), INT(1)
@@ -93,18 +99,18 @@ def prefetch(_, pointer):
 
 
 @intrinsic(prefer_literal=True)
-def load(_, pointer, lanes):
-    def emit(context, builder, signature, args):
+def load(_: object, pointer: Type, lanes: Type) -> Definition:
+    def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
         return _load(builder, args[0], lanes.literal_value)
 
     return Vector(lanes.literal_value)(pointer, lanes), emit
 
 
 @intrinsic
-def load_rows(_, pointer, stride):
+def load_rows(_: object, pointer: Type, stride: Type) -> Definition:
     """Eight columns of each of four rows; with a stride of 0, the same eight four times."""
 
-    def emit(context, builder, signature, args):
+    def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
         steps = (builder.mul(args[1], args[1].type(row)) for row in range(4))
         a, b, c, d = (_load(builder, builder.gep(args[0], [step]), 8) for step in steps)
         halves = _shuffle(builder, a, b, range(16)), _shuffle(builder, c, d, range(16))
@@ -114,32 +120,32 @@ def load_rows(_, pointer, stride):
 
 
 @intrinsic
-def store(_, pointer, vector):
-    def emit(context, builder, signature, args):
+def store(_: object, pointer: Type, vector: Type) -> Definition:
+    def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
         builder.store(args[1], builder.bitcast(args[0], args[1].type.as_pointer()), align=4)
 
     return types.void(pointer, vector), emit
 
 
 @intrinsic(prefer_literal=True)
-def splat(_, value, lanes):
-    def emit(context, builder, signature, args):
+def splat(_: object, value: Type, lanes: Type) -> Definition:
+    def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
         one = builder.insert_element(ir.VectorType(FLOAT, 1)(ir.Undefined), args[0], INT(0))
         return _shuffle(builder, one, one, [0] * lanes.literal_value)
 
     return Vector(lanes.literal_value)(types.float32, lanes), emit
 
 
-def _define(python_operator, instruction):
+def _define(python_operator: object, instruction: str) -> None:
     @intrinsic
-    def apply(_, left, right):
-        def emit(context, builder, signature, args):
+    def apply(_: object, left: Type, right: Type) -> Definition:
+        def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
             return getattr(builder, instruction)(*args, flags=FUSED)
 
         return left(left, right), emit
 
-    @overload(python_operator)
-    def _(left, right):
+    @overload(python_operator, strict=False)
+    def _(left: Type, right: Type) -> Callable[..., Any] | None:
         if isinstance(left, Vector) and left == right:
             return lambda left, right: apply(left, right)
         return None
@@ -152,11 +158,11 @@ _define(operator.truediv, "fdiv")
 
 
 @intrinsic
-def row_sums(_, vector):
+def row_sums(_: object, vector: Type) -> Definition:
     """The four sums of what `load_rows` laid out."""
 
-    def emit(context, builder, signature, args):
-        def add_lanes(value, low, high):
+    def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
+        def add_lanes(value: ir.Value, low: Iterable[int], high: Iterable[int]) -> ir.Value:
             return builder.fadd(*(_shuffle(builder, value, value, side) for side in (low, high)))
 
         # In this order, most shuffles stay within the 128-bit halves of a register.
@@ -170,34 +176,36 @@ def row_sums(_, vector):
 
 
 @intrinsic
-def total(_, vector):
-    return types.float32(vector), lambda _, builder, __, args: _halve(builder, *args, builder.fadd)
+def total(_: object, vector: Type) -> Definition:
+    return types.float32(vector), lambda _, builder, __, args: _halve(
+        builder, args[0], builder.fadd
+    )
 
 
 @intrinsic
-def larger(_, left, right):
+def larger(_: object, left: Type, right: Type) -> Definition:
     return left(left, right), lambda _, builder, __, args: _larger(builder, *args)
 
 
 @intrinsic
-def largest(_, vector):
-    def emit(context, builder, signature, args):
+def largest(_: object, vector: Type) -> Definition:
+    def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
         return _halve(builder, args[0], lambda a, b: _larger(builder, a, b))
 
     return types.float32(vector), emit
 
 
 @intrinsic
-def exp(_, vector):
-    """e^x to about one part in a million. x is held within ±60, which keeps subnormal numbers away."""
+def exp(_: object, vector: Type) -> Definition:
+    """e^x to about one part in a million. x is held within ±60, to keep subnormals away."""
 
-    def emit(context, builder, signature, args):
+    def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
         floats, ints = args[0].type, ir.VectorType(INT, vector.lanes)
 
-        def constant(value, kind=floats):
+        def constant(value: float, kind: ir.Type = floats) -> ir.Value:
             return ir.Constant(kind, [value] * vector.lanes)
 
-        def multiply_add(a, b, c):
+        def multiply_add(a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
             return builder.fadd(builder.fmul(a, b, flags=FUSED), c, flags=FUSED)
 
         x = _larger(builder, constant(-60.0), args[0])

@@ -89,7 +89,8 @@ class Tape(TorchDispatchMode):
         if op is aten.rms_norm.default and len(args[1]) == 1 and len(args) == 4:
             return self._normalise(args[0], args[2], None, args[3], centre=False)
         if op is aten.layer_norm.default and len(args[1]) == 1:
-            gain, bias, epsilon = (*args[2:], *(None, None, 1e-5)[len(args) - 2 :])[:3]
+            defaults: list[Any] = [None, None, 1e-5]  # arguments that equal these are left off
+            gain, bias, epsilon, *_ = *args[2:], *defaults[len(args) - 2 :]
             return self._normalise(args[0], gain, bias, epsilon, centre=True)
         if op in UFUNCS and len(_tensors(args)) == 2:
             out = torch.empty(torch.broadcast_shapes(args[0].shape, args[1].shape))

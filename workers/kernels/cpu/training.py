@@ -165,17 +165,17 @@ def _rows(x: Tensor) -> Array:
 
 
 def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    out: Tensor = _RMSNorm.apply(x, gain, epsilon)
+    out: Tensor = _RMSNorm.apply(x, gain, epsilon)  # type: ignore[no-untyped-call]
     return out
 
 
 def swiglu(joined: Tensor) -> Tensor:
     """SiLU of the first half of the last dimension, times the second half."""
-    out: Tensor = _SwiGLU.apply(joined)
+    out: Tensor = _SwiGLU.apply(joined)  # type: ignore[no-untyped-call]
     return out
 
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """The mean cross-entropy of the logits x·weightᵀ."""
-    out: Tensor = _LinearCrossEntropy.apply(x, weight, targets)
+    out: Tensor = _LinearCrossEntropy.apply(x, weight, targets)  # type: ignore[no-untyped-call]
     return out

@@ -10,8 +10,9 @@ import triton.language as tl
 
 @triton.jit
 def _tile(
-    base, rows, stride, row_mask, start: tl.constexpr, width: tl.constexpr, block: tl.constexpr
-):
+    base: tl.tensor, rows: tl.tensor, stride: tl.tensor, row_mask: tl.tensor, start: tl.constexpr,
+    width: tl.constexpr, block: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     columns = tl.arange(0, block)
     mask = row_mask[:, None] & (columns < width)[None, :]
     return tl.load(base + rows[:, None] * stride + start + columns[None, :], mask, other=0.0)
@@ -19,14 +20,14 @@ def _tile(
 
 @triton.jit
 def attend_stretch(
-    query, keys, values, position, out, log_mass,
-    scale, kv_heads, capacity,
-    query_batch, query_head, query_row, key_batch, key_head, key_row,
-    value_batch, value_head, value_row,
-    GROUP: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, VALUE: tl.constexpr,
-    SHARED: tl.constexpr, BLOCK_GROUP: tl.constexpr, BLOCK_MAIN: tl.constexpr,
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor, position: tl.tensor, out: tl.tensor,
+    log_mass: tl.tensor, scale: tl.tensor, kv_heads: tl.tensor, capacity: tl.tensor,
+    query_batch: tl.tensor, query_head: tl.tensor, query_row: tl.tensor, key_batch: tl.tensor,
+    key_head: tl.tensor, key_row: tl.tensor, value_batch: tl.tensor, value_head: tl.tensor,
+    value_row: tl.tensor, GROUP: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    VALUE: tl.constexpr, SHARED: tl.constexpr, BLOCK_GROUP: tl.constexpr, BLOCK_MAIN: tl.constexpr,
     BLOCK_REST: tl.constexpr, BLOCK_VALUE: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """A key has MAIN + REST columns. `out` is [batch * heads, splits, VALUE]."""
     group, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     b, g = group // kv_heads, group % kv_heads
@@ -69,9 +70,9 @@ def attend_stretch(
 
 @triton.jit
 def merge_stretches(
-    partial, log_mass, out, splits,
-    VALUE: tl.constexpr, BLOCK_VALUE: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
-):  # fmt: skip
+    partial: tl.tensor, log_mass: tl.tensor, out: tl.tensor, splits: tl.tensor, VALUE: tl.constexpr,
+    BLOCK_VALUE: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
+) -> None:  # fmt: skip
     head = tl.program_id(0).to(tl.int64)
     places, is_split = (
         head * splits + tl.arange(0, BLOCK_SPLITS),

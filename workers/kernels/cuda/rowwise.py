@@ -6,9 +6,9 @@ import triton.language as tl
 
 @triton.jit
 def rotate(
-    x, turn, out, direction, x_batch, x_head,
-    WIDTH: tl.constexpr, TURNED: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, turn: tl.tensor, out: tl.tensor, direction: tl.tensor, x_batch: tl.tensor,
+    x_head: tl.tensor, WIDTH: tl.constexpr, TURNED: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     b, h, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     row, turned = x + b * x_batch + h * x_head, columns < TURNED
     own = tl.load(row + columns, columns < WIDTH).to(tl.float32)
@@ -21,8 +21,9 @@ def rotate(
 
 @triton.jit
 def append(
-    rows, position, slot, capacity, rows_batch, rows_head, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-):
+    rows: tl.tensor, position: tl.tensor, slot: tl.tensor, capacity: tl.tensor,
+    rows_batch: tl.tensor, rows_head: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     b, h, columns = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
     row = tl.load(rows + b * rows_batch + h * rows_head + columns, columns < WIDTH)
     place = (b * tl.num_programs(1) + h) * capacity + tl.load(position) % capacity
@@ -30,7 +31,10 @@ def append(
 
 
 @triton.jit
-def swiglu(gate, x, out, width, gate_row, x_row, BLOCK: tl.constexpr):
+def swiglu(
+    gate: tl.tensor, x: tl.tensor, out: tl.tensor, width: tl.tensor, gate_row: tl.tensor,
+    x_row: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     r, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
     g = tl.load(gate + r * gate_row + columns, inside, other=0.0).to(tl.float32)
@@ -40,12 +44,13 @@ def swiglu(gate, x, out, width, gate_row, x_row, BLOCK: tl.constexpr):
 
 @triton.jit
 def recur(
-    state, query, key, value, log_decay, beta, out,
-    query_batch, query_head, key_batch, key_head, value_batch, value_head,
-    decay_batch, decay_head, decay_channel, beta_batch, beta_head,
-    KEY: tl.constexpr, VALUE: tl.constexpr, DELTA: tl.constexpr,
+    state: tl.tensor, query: tl.tensor, key: tl.tensor, value: tl.tensor, log_decay: tl.tensor,
+    beta: tl.tensor, out: tl.tensor, query_batch: tl.tensor, query_head: tl.tensor,
+    key_batch: tl.tensor, key_head: tl.tensor, value_batch: tl.tensor, value_head: tl.tensor,
+    decay_batch: tl.tensor, decay_head: tl.tensor, decay_channel: tl.tensor, beta_batch: tl.tensor,
+    beta_head: tl.tensor, KEY: tl.constexpr, VALUE: tl.constexpr, DELTA: tl.constexpr,
     BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """The state's columns do not interact, so each program updates a block of them."""
     b, h = tl.program_id(0).to(tl.int64), tl.program_id(1)
     rows, columns = (

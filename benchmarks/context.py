@@ -1,0 +1,86 @@
+"""How a CPU's decode step follows the cache: bytes against time, long contexts, and real memory."""
+
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+from benchmarks.setups import MEDIUM, TINY, model, show, timing_round
+from workers.timing.bench import Bench
+
+CONTEXTS = (2048, 8192, 32768)
+FAMILIES = [
+    "mha",
+    "q-k=v",
+    "mqa",
+    "mla",
+    "local-global",
+    "dsa",
+    "hybrid-deltanet",
+    "swa",
+    "gated-deltanet",
+]
+
+
+def shared_projection() -> None:
+    """Two rounds, which also shows how well a timing repeats."""
+    models, rows = {name: model(name, MEDIUM) for name in ("mha", "q-k=v")}, []
+    for number in (1, 2):
+        timings = timing_round(models, [4096], [8])
+        mha, shared = (timings[name, 4096, 8] for name in models)
+        rows.append(
+            {
+                "round": number,
+                "MHA, tokens/s": f"{mha.tokens_per_second:.1f}",
+                "K=V, tokens/s": f"{shared.tokens_per_second:.1f}",
+                "speed ratio": f"{shared.tokens_per_second / mha.tokens_per_second:.2f}×",
+                "ratio of bytes read": f"{mha.read_bytes / shared.read_bytes:.2f}×",
+            }
+        )
+    show("K=V against MHA at context 4096, batch 8", rows)
+
+
+def long_contexts() -> None:
+    timings = timing_round({name: model(name, MEDIUM) for name in FAMILIES}, CONTEXTS, [1])
+    rows, mha = [], timings["mha", CONTEXTS[-1], 1]
+    for name in FAMILIES:
+        cells = [timings[name, context, 1] for context in CONTEXTS]
+        rows.append(
+            {"variant": name}
+            | {
+                f"ms at {n}": f"{1e3 * c.step_seconds_p50:.1f}"
+                for n, c in zip(CONTEXTS, cells, strict=True)
+            }
+            | {
+                "against MHA": f"{mha.step_seconds_p50 / cells[-1].step_seconds_p50:.1f}×",
+                "ratio of bytes read": f"{mha.read_bytes / cells[-1].read_bytes:.1f}×",
+                "roofline": f"{cells[-1].roofline_fraction:.2f}",
+            }
+        )
+    show("A step at batch 1; the last three columns are at the longest context", rows)
+
+
+def _resident_bytes(key: str) -> int:
+    (line,) = (x for x in Path("/proc/self/status").read_text().splitlines() if x.startswith(key))
+    return 1024 * int(line.split()[1])
+
+
+def _resident_ratio(name: str) -> float:
+    """By Linux's count, which includes whatever torch's allocator does not see."""
+    Bench(model(name, TINY), 4096, 2, "cpu", "float32").prepare_decoding()  # loads the kernels
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    idle, bench = _resident_bytes("VmRSS"), Bench(model(name, MEDIUM), 8192, 4, "cpu", "float32")
+    bench.prepare_decoding()
+    return (_resident_bytes("VmHWM") - idle) / (bench.weight_bytes + bench.cache.measured_bytes())
+
+
+def resident_memory() -> None:
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        ratios = dict(zip(FAMILIES, pool.map(_resident_ratio, FAMILIES), strict=True))
+    title = "Peak resident memory above idle, over weights plus cache, at context 8192, batch 4"
+    show(title, [{name: f"{ratio:.2f}" for name, ratio in ratios.items()}])
+
+
+if __name__ == "__main__":
+    shared_projection()
+    long_contexts()
+    resident_memory()

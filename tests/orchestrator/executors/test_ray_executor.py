@@ -1,0 +1,133 @@
+"""Placement and faults, on one real cluster with two logical GPUs."""
+
+import os
+import socket
+from contextlib import closing
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from orchestrator.driver import MAX_ATTEMPTS, Driver
+from orchestrator.entries import resolve_entries
+from orchestrator.executors.ray_cluster import embedded_cluster
+from orchestrator.plan import make_plan
+from orchestrator.store.writer import open_for_writing
+from orchestrator.suite import load_suite
+from tests.suites import DECODE, cli, select, spawned, write_suite
+from workers.spec.events import Finished, Started
+from workers.spec.jobs import Hardware
+
+
+@pytest.fixture(scope="module")
+def address():
+    with embedded_cluster(cpus=3, gpus=2):
+        import ray
+
+        yield ray.get_runtime_context().gcs_address
+
+
+def drive(folder, device, work, **keys):
+    """Logical GPUs cannot compute, so `work` stands in for the job."""
+    from orchestrator.executors.ray_executor import RayExecutor
+
+    file = load_suite(write_suite(folder, **keys))
+    with (
+        closing(RayExecutor(device, work)) as executor,
+        open_for_writing(str(folder / "r.db")) as store,
+    ):
+        hardware = Hardware(device=executor.device, name="logical", threads=1, torch="any")
+        plan = make_plan(file.suite, resolve_entries(file), hardware)
+        store.save_plan(plan)
+        Driver(plan, executor, store, Mock()).run(plan.job_ids)
+
+
+@pytest.fixture
+def report_placement():
+    def work(job, placement, corpus):
+        import ray
+
+        held = ray.get_runtime_context().get_assigned_resources()
+        found = {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "pid": os.getpid(), **held}
+        yield Started(placement.device, "logical", found)
+        yield Finished("done")
+
+    return work
+
+
+def test_jobs_take_the_gpus_that_are_found_one_each_in_a_process_of_their_own(
+    address, tmp_path, report_placement
+):
+    drive(tmp_path, "auto", report_placement, variants="[mha]", decode=DECODE)
+    rows = select(
+        tmp_path, "SELECT device, dtype, provenance ->> 'GPU', provenance ->> 'pid' FROM jobs"
+    )
+    assert [row[:3] for row in rows] == [("cuda", "bfloat16", 1)] * 3
+    assert len({row[3] for row in rows}) == 3
+    assert set(select(tmp_path, "SELECT provenance ->> 'gpus' FROM jobs")) <= {"0", "1"}
+
+
+def test_on_cpus_a_timing_job_holds_its_whole_node(address, tmp_path, report_placement):
+    drive(tmp_path, "cpu", report_placement, decode=DECODE)
+    held = (
+        "SELECT DISTINCT kind, provenance ->> 'CPU', provenance ->> 'GPU' FROM jobs ORDER BY kind"
+    )
+    assert select(tmp_path, held) == [("timing", 3, None), ("train", 1, None)]
+
+
+def test_a_lost_worker_s_job_is_retried_a_bounded_number_of_times(address, tmp_path):
+    def work(job, placement, corpus):
+        attempts = tmp_path / f"attempts-{job.seed}"
+        with attempts.open("a") as file:
+            file.write("x")
+        yield Started("cpu", "logical", {})
+        if job.seed == 0 or (job.seed == 1 and attempts.read_text() == "x"):
+            os._exit(1)
+        yield Finished("done")
+
+    drive(tmp_path, "cpu", work, variants="[mha]", seeds="[0, 1, 2]")
+    assert select(tmp_path, "SELECT status FROM results") == ["failed", "done", "done"]
+    assert [len((tmp_path / f"attempts-{seed}").read_text()) for seed in range(3)] == [
+        MAX_ATTEMPTS,
+        2,
+        1,
+    ]
+
+
+def test_address_runs_on_a_cluster_and_leaves_it_up(address, tmp_path):
+    import ray
+
+    suite = write_suite(tmp_path, variants="[mqa]", seeds="0", decode=DECODE)
+    done = spawned("run", suite, "--address", address, "--db", tmp_path / "r.db", cwd=tmp_path)
+    assert done.status == 0, done.err
+    assert select(tmp_path, "SELECT status FROM jobs") == ["done", "done"]
+    assert ray.get(ray.put(7)) == 7
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that sees no GPU")
+def test_a_gpu_that_torch_cannot_use_is_refused_with_the_way_out(address, tmp_path):
+    done = spawned(
+        "run",
+        write_suite(tmp_path, resources="{}"),
+        "--address",
+        address,
+        "--db",
+        tmp_path / "r.db",
+    )
+    assert done.status == 2
+    assert "resources.device: cpu" in done.err
+    assert not (tmp_path / "r.db").exists()
+
+
+def test_an_address_that_cannot_work_is_refused_at_once(tmp_path):
+    with socket.socket() as ours:  # bound, so nobody else's, but not listening
+        ours.bind(("127.0.0.1", 0))
+        closed = f"127.0.0.1:{ours.getsockname()[1]}"
+        for bad, words in (
+            (closed, "head is up"),
+            (f"ray://{closed}", "HOST:PORT"),
+            ("head", "HOST:PORT"),
+        ):
+            done = cli("run", write_suite(tmp_path), "--address", bad, "--db", tmp_path / "r.db")
+            assert done.status == 2
+            assert words in done.err

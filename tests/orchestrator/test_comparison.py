@@ -1,0 +1,119 @@
+import math
+from dataclasses import fields
+
+import pytest
+from scipy import stats
+
+from orchestrator.comparison import compare
+from orchestrator.statistics import pareto_front
+from orchestrator.store.reader import Cell, Run
+
+
+def runs(variant, losses, cache=100, **changes):
+    """A loss of None is a diverged run."""
+    common = dict.fromkeys((field.name for field in fields(Run)), 1)
+    common |= {
+        "variant": variant,
+        "baseline": "mha",
+        "cache_bytes": cache,
+        "selected": True,
+    } | changes
+    return [
+        Run(**common | {"seed": seed, "loss": loss, "status": "done" if loss else "diverged"})
+        for seed, loss in enumerate(losses)
+    ]
+
+
+def standings(*groups, cells=()):
+    (comparison,) = compare([run for group in groups for run in group], cells)
+    return {each.run.variant: each for each in comparison.standings}
+
+
+def test_the_change_has_scipy_s_paired_interval():
+    mha, other = [2.0, 2.3, 1.8], [2.05, 2.36, 1.84]
+    found = standings(runs("mha", mha), runs("other", other))["other"]
+    interval = stats.ttest_rel(other, mha).confidence_interval()
+    expected = [100 * math.expm1(nats) for nats in (0.05, *interval)]
+    assert [found.change.mean, found.change.low, found.change.high] == pytest.approx(expected)
+    assert found.perplexity.mean == pytest.approx(stats.gmean([math.exp(x) for x in other]))
+    assert stats.ttest_ind(other, mha).pvalue > 0.5  # only the pairing shows the difference
+    assert found.verdict == "worse"
+
+
+@pytest.mark.parametrize(
+    ("losses", "verdict"),
+    [
+        ([1.9, 1.91, 1.89], "better"),
+        ([2.1, 1.95, 2.05], "not distinguishable"),
+        ([2.0, 2.0, 2.0], "not distinguishable"),
+        ([2.5], "one seed"),
+        ([None, None], "no result"),
+    ],
+)
+def test_a_difference_needs_an_interval_that_excludes_zero(losses, verdict):
+    assert standings(runs("mha", [2.0] * 3), runs("other", losses))["other"].verdict == verdict
+
+
+def test_diverged_runs_are_counted_and_kept_out_of_means_pairs_and_fronts():
+    found = standings(
+        runs("mha", [9.0, 2.0, 3.0]),
+        runs("some", [None, 2.1, 3.1]),
+        runs("all", [None] * 3, cache=1),
+    )
+    assert (found["some"].seeds, found["some"].notes) == (2, ("1 of 3 diverged",))
+    assert found["some"].perplexity.mean == pytest.approx(math.exp(2.6))
+    assert found["some"].change.mean == pytest.approx(100 * math.expm1(0.1))
+    assert (found["all"].perplexity, found["all"].on_front) == (None, False)
+
+
+def test_missing_an_unlucky_seed_does_not_put_a_variant_on_the_front():
+    found = standings(runs("mha", [9.0, 2.0, 3.0]), runs("some", [None, 2.1, 3.1]))
+    assert (found["mha"].on_front, found["some"].on_front) == (True, False)
+
+
+@pytest.mark.parametrize(("winner", "flagged"), [(0.1, True), (0.2, False), (0.3, True)])
+def test_only_the_selected_rate_counts_and_one_at_the_edge_is_flagged(winner, flagged):
+    sweep = [runs("mha", [1 + lr], lr=lr, selected=lr == winner) for lr in (0.1, 0.2, 0.3)]
+    found = standings(*sweep)["mha"]
+    assert found.perplexity.mean == pytest.approx(math.exp(1 + winner))
+    assert any("edge" in note for note in found.notes) == flagged
+
+
+def test_runs_of_unlike_comparisons_are_never_pooled():
+    found = compare(
+        runs("mha", [2.0], comparison_id="a-cpu") + runs("mqa", [2.1], comparison_id="a-cuda"), []
+    )
+    assert [[each.verdict for each in one.standings] for one in found] == [
+        ["baseline"],
+        ["no pair"],
+    ]
+
+
+def test_speeds_come_from_the_largest_cell_that_all_variants_finished():
+    def cell(variant, context, status="done"):
+        blank = dict.fromkeys((field.name for field in fields(Cell)), 1)
+        own = {
+            "variant": variant,
+            "context": context,
+            "status": status,
+            "kernel": "numba",
+            "noisy": False,
+        }
+        return Cell(**blank | own)
+
+    cells = [cell(name, context) for name in ("mha", "mqa") for context in (10, 20)]
+    cells += [cell("mha", 30, "out_of_memory"), cell("mqa", 30)]
+    found = standings(runs("mha", [2.0]), runs("mqa", [2.0]), cells=cells)
+    assert [each.speed.context for each in found.values()] == [20, 20]
+
+
+def test_the_front_keeps_ties_and_drops_what_is_no_better_on_either_axis():
+    points = {
+        "a": (1, 5),
+        "b": (2, 3),
+        "twin": (2, 3),
+        "same size": (2, 4),
+        "larger": (3, 3),
+        "c": (4, 1),
+    }
+    assert pareto_front(points) == {"a", "b", "twin", "c"}

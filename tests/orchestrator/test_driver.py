@@ -1,0 +1,126 @@
+"""Whole runs, in this process."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.suites import DECODE, cli, run_here, select
+from workers import run as run_module
+
+
+def test_a_run_fills_the_store_and_a_second_does_only_what_is_missing(tmp_path):
+    first = run_here(tmp_path, decode=DECODE)
+    assert first.status == 0, first.err
+    assert "Ran 5 of 5" in first.err
+    assert "left]" in first.err
+    assert select(
+        tmp_path, "SELECT variant, seed, status, selected, cache_bytes, train_tokens FROM results"
+    ) == [
+        (variant, seed, "done", 1, cache, 4 * 4 * 32)
+        for variant, cache in (("mha", 2 * 2 * 2 * 32 * 32), ("q-mqa", 2 * 2 * 8 * 32))
+        for seed in (0, 1)
+    ]
+    timed = "SELECT batch, cache_bytes, kernel FROM decode_results WHERE position = 1 ORDER BY 1"
+    assert select(tmp_path, timed) == [
+        (1, 4 * 2 * 8 * 64, "numba"),
+        (2, 2 * 4 * 2 * 8 * 64, "numba"),
+    ]
+    assert select(tmp_path, "SELECT COUNT(*) FROM curve_points") == [4 * 4]
+    assert select(tmp_path, "SELECT COUNT(provenance ->> '$.versions.torch') FROM jobs") == [5]
+
+    again = run_here(tmp_path, decode=DECODE)
+    assert "Ran 0 of 5" in again.err
+    assert again.out == first.out
+    assert select(tmp_path, "SELECT COUNT(*) FROM plans") == [1]
+    assert "Ran 2 of 7" in run_here(tmp_path, decode=DECODE, seeds="[0, 1, 2]").err
+    assert "Ran 0 of 2" in run_here(tmp_path, name="another", seeds="1").err
+
+
+def test_the_views_show_a_suite_s_latest_plan_and_history_keeps_the_rest(tmp_path):
+    for steps in (2, 3, 2):
+        run_here(tmp_path, seeds="0", train=f"{{steps: {steps}, batch: 1}}")
+        assert select(tmp_path, "SELECT train_tokens FROM results") == [32 * steps] * 2
+    assert select(tmp_path, "SELECT COUNT(DISTINCT run_id) FROM results_history") == [4]
+
+
+def test_two_names_for_one_model_share_its_jobs(tmp_path):
+    assert "Ran 3 of 3" in run_here(tmp_path, variants="[mha, gqa-4]", decode=DECODE).err
+    assert select(tmp_path, "SELECT COUNT(*), COUNT(DISTINCT run_id) FROM results") == [(4, 2)]
+    assert select(tmp_path, "SELECT COUNT(*) FROM decode_results WHERE status = 'done'") == [4]
+
+
+def test_the_rate_is_chosen_for_each_variant_on_validation_and_never_on_test(tmp_path):
+    done = run_here(tmp_path, train="{steps: 3, batch: 2, lr: [1e-3, 2e-3, 1e25]}")
+    assert done.status == 0
+    assert "2 of 6 diverged" in done.out
+    with closing(sqlite3.connect(tmp_path / "r.db")) as connection, connection:
+        connection.execute(
+            "UPDATE runs SET loss = 1 + (lr = 1e-3), validation_loss = 1 + (lr = 2e-3) "
+            "WHERE lr < 1 AND id IN (SELECT run_id FROM results WHERE variant = 'mha')"
+        )
+    chosen = select(
+        tmp_path, "SELECT DISTINCT variant, lr FROM results WHERE selected ORDER BY variant"
+    )
+    assert chosen == [("mha", 1e-3), ("q-mqa", 2e-3)]
+    assert select(tmp_path, "SELECT DISTINCT status, loss FROM results WHERE lr > 1") == [
+        ("diverged", None)
+    ]
+
+
+@pytest.fixture
+def fault(monkeypatch):
+    """Make the training of seed 1 raise, halfway through, whatever the list holds."""
+    errors, real = [], run_module.train
+
+    def train(job, *rest):
+        for index, event in enumerate(real(job, *rest)):
+            if errors and job.seed == 1 and index == 2:
+                raise errors[0]
+            yield event
+
+    monkeypatch.setattr(run_module, "train", train)
+    return errors
+
+
+def test_a_failed_job_stops_no_other_and_waits_for_retry_failed(tmp_path, fault):
+    fault.append(ZeroDivisionError("planted"))
+    done = run_here(tmp_path)
+    assert done.status == 1
+    assert "Failed: mha, text, tiny, seed 1: ZeroDivisionError: planted" in done.err
+    assert select(tmp_path, "SELECT status FROM results") == ["done", "failed"] * 2
+    assert "Traceback" in select(tmp_path, "SELECT error FROM results")[1]
+    fault.clear()
+    assert run_here(tmp_path).status == 1
+    assert "Ran 2 of 4" in run_here(tmp_path, "--retry-failed").err
+    assert select(tmp_path, "SELECT DISTINCT status, error FROM results") == [("done", None)]
+    assert select(tmp_path, "SELECT COUNT(*) FROM curve_points") == [4 * 4]
+
+
+def test_an_interrupt_keeps_what_finished_and_the_next_run_does_the_rest(tmp_path, fault):
+    fault.append(KeyboardInterrupt())
+    assert run_here(tmp_path).status == 130
+    assert select(tmp_path, "SELECT status FROM results") == [
+        "done",
+        "cancelled",
+        "pending",
+        "pending",
+    ]
+    assert "1 of 2 cancelled" in cli("results", "--db", tmp_path / "r.db").out
+    fault.clear()
+    planned = cli("plan", tmp_path / "suite.yaml", "--db", tmp_path / "r.db", "--format", "json")
+    assert [row["jobs_left"] for row in planned.rows()] == [1, 2]
+    assert "Ran 3 of 4" in run_here(tmp_path).err
+
+
+@pytest.mark.gpu
+def test_a_suite_finds_the_gpu_and_trains_and_decodes_there_in_bfloat16(tmp_path):
+    done = run_here(
+        tmp_path, resources="{}", decode=DECODE, variants="[mha, q-mqa, hybrid-kda, dsa]"
+    )
+    assert done.status == 0, done.err
+    for view in ("results", "decode_results"):
+        assert select(tmp_path, f"SELECT DISTINCT device, dtype, status FROM {view}") == [
+            ("cuda", "bfloat16", "done")
+        ]
+    assert select(tmp_path, "SELECT DISTINCT kernel FROM decode_results") == ["triton"]

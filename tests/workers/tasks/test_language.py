@@ -1,0 +1,58 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support import corpus, loud_model, prose, split
+from workers.tasks.corpus import Corpus
+from workers.tasks.language import LanguageTask
+
+CONTEXT = 16
+
+
+def evaluate(model, text, batch=2):
+    return LanguageTask(corpus(), CONTEXT, seed=0).evaluate(model, split(text), batch)
+
+
+@pytest.mark.parametrize("length", [1, 5, 16, 17, 50, 64])
+@pytest.mark.parametrize("batch", [1, 2, 100])
+def test_every_held_out_token_is_scored_once_and_no_padding_is(length, batch):
+    model, text = loud_model(), prose()[:length]
+    stream, nats, correct = torch.tensor(list(b"\n" + text.encode())), 0.0, 0
+    for index in range(length):  # each token alone, from what precedes it in its window
+        logits = model(stream[None, index - index % CONTEXT : index + 1])[0, -1]
+        nats += F.cross_entropy(logits, stream[index + 1]).item()
+        correct += int(logits.argmax() == stream[index + 1])
+    scores = evaluate(model, text, batch)
+    assert scores.tokens == length
+    assert scores.loss == pytest.approx(nats / length, rel=1e-5)
+    assert scores.accuracy == correct / length
+
+
+def test_bits_per_byte_counts_real_bytes():
+    model = loud_model(vocab=512)
+    model.embedding.weight.zero_()  # every token gets 1/512: nine bits
+    scores = evaluate(model, "😀é")
+    assert (scores.text_bytes, scores.tokens) == (6, 6)
+    assert scores.bits_per_byte == pytest.approx(9)
+    assert scores.loss == pytest.approx(math.log(512))
+
+
+def test_accuracy_counts_the_most_likely_token():
+    model = loud_model()
+    model.logits = lambda hidden: F.one_hot(torch.tensor(ord("a")), 256).expand(
+        *hidden.shape[:2], -1
+    )
+    assert evaluate(model, "abaa" * 9).accuracy == 0.75
+
+
+def test_an_epoch_repeats_no_target_and_batches_depend_only_on_seed_and_step():
+    numbers = split("".join(map(chr, range(1, 104))))
+    task = LanguageTask(Corpus(numbers, numbers, numbers), context=10, seed=0)
+    epoch = torch.cat([task.batch(step, 2) for step in range(5)])
+    assert (epoch.diff() == 1).all()
+    assert len(epoch[:, 1:].unique()) == 100
+    assert not torch.equal(task.batch(1, 10), epoch)
+    assert torch.equal(task.batch(0, 10), epoch)
+    assert not torch.equal(LanguageTask(task.corpus, 10, seed=1).batch(0, 10), epoch)
