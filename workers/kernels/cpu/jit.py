@@ -16,8 +16,9 @@ Array: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.int64]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Sums may be reordered and fused. Infinities keep their meaning, which `fastmath=True` would drop.
-_OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy"}
+# Multiply-adds may be fused, but sums not reordered: a kernel loaded from the cache would then
+# round differently from one just compiled, and a job would not repeat bit for bit.
+_OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
 # Numba notices edits to a kernel's own file only, so the folder is named after all of them.
 _SOURCES = digest(*(file.read_text("utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))))
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qkvbench" / _SOURCES

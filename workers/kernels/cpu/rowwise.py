@@ -5,7 +5,18 @@ import math
 import numpy as np
 
 from workers.kernels.cpu.jit import Array, Indices, kernel, routine
-from workers.kernels.cpu.simd import Pointer, address, exp, load, splat, store
+from workers.kernels.cpu.simd import Pointer, address, exp, load, splat, store, total
+
+
+@routine
+def mean_product(left: Array, right: Array) -> np.float32:
+    width, sums = len(left), splat(0, 16)
+    for i in range(0, width - 15, 16):
+        sums = sums + load(address(left) + i, 16) * load(address(right) + i, 16)
+    summed: np.float32 = total(sums)
+    for i in range(width - width % 16, width):
+        summed += left[i] * right[i]
+    return summed / np.float32(width)
 
 
 @kernel("f4[:, :], f4[::1], f4[::1], f4, b1, f4[:, ::1]")
@@ -13,16 +24,15 @@ def normalise(x: Array, gain: Array, bias: Array, epsilon: float, centre: bool, 
     """LayerNorm, or without `centre` RMSNorm. An empty gain or bias is none."""
     width = x.shape[1]
     for r in range(len(x)):
-        row, result = address(x[r]), address(out[r])
-        mean = squares = np.float32(0)
-        for i in range(width if centre else 0):
-            mean += row[i]
-        mean /= np.float32(width)
+        row, result, mean = address(x[r]), address(out[r]), np.float32(0)
+        if centre:
+            out[r] = 1
+            mean = mean_product(x[r], out[r])
         for i in range(width):
-            squares += (row[i] - mean) * (row[i] - mean)
-        factor = np.float32(1 / math.sqrt(squares / width + epsilon))
+            result[i] = row[i] - mean
+        factor = np.float32(1 / math.sqrt(mean_product(out[r], out[r]) + epsilon))
         for i in range(width):
-            result[i] = (row[i] - mean) * factor
+            result[i] *= factor
         for i in range(len(gain)):
             result[i] *= gain[i]
         for i in range(len(bias)):

@@ -12,18 +12,10 @@ from numba import prange
 from torch import Tensor
 
 from workers.kernels.cpu.jit import Array, Indices, kernel, routine, share_of, use_torch_threads
-from workers.kernels.cpu.rowwise import sigmoid
+from workers.kernels.cpu.rowwise import mean_product, sigmoid
 from workers.kernels.cpu.simd import Pointer, address, exp, largest, load, splat, store, total
 
 MATRIX = "f4[:, ::1]"
-
-
-@routine
-def _mean_product(left: Array, right: Array) -> np.float32:
-    summed = np.float32(0)
-    for i in range(len(left)):
-        summed += left[i] * right[i]
-    return summed / np.float32(len(left))
 
 
 @routine
@@ -42,8 +34,9 @@ def _softmax_loss(row: Pointer, width: int, target: int) -> float:
     for i in range(wide, width):
         row[i] = math.exp(row[i] - peak)
         mass += row[i]
+    share = np.float32(1) / mass
     for i in range(width):
-        row[i] /= mass
+        row[i] *= share
     row[target] -= 1
     return float(math.log(mass) + peak - chosen)
 
@@ -51,7 +44,7 @@ def _softmax_loss(row: Pointer, width: int, target: int) -> float:
 @kernel(f"{MATRIX}, f4[::1], f4, {MATRIX}, f4[::1]", parallel=True)
 def _rms_forward(x: Array, gain: Array, epsilon: float, out: Array, factors: Array) -> None:
     for r in prange(len(x)):
-        factor = np.float32(1 / math.sqrt(_mean_product(x[r], x[r]) + epsilon))
+        factor = np.float32(1 / math.sqrt(mean_product(x[r], x[r]) + epsilon))
         factors[r] = factor
         for i in range(len(gain)):
             out[r, i] = x[r, i] * factor * gain[i]
@@ -69,7 +62,7 @@ def _rms_backward(
             for i in range(len(gain)):
                 grad_x[r, i] = grad[r, i] * gain[i]
                 grad_gains[part, i] += grad[r, i] * x[r, i] * factor
-            along = _mean_product(grad_x[r], x[r]) * factor * factor
+            along = mean_product(grad_x[r], x[r]) * factor * factor
             for i in range(len(gain)):
                 grad_x[r, i] = (grad_x[r, i] - x[r, i] * along) * factor
 

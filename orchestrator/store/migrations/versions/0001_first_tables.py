@@ -30,6 +30,7 @@ FROM (
     {where}
     WINDOW rate AS (PARTITION BY p.suite, pr.plan_id, pr.variant, pr.task, pr.scale, r.lr)
 ) AS planned
+ORDER BY suite, plan_id, position
 """
 
 DECODE_RESULTS = """
@@ -46,6 +47,7 @@ JOIN timed_cells c ON c.round_id = pt.round_id AND c.model_id = pt.model_id
 JOIN rounds r ON r.id = c.round_id
 JOIN jobs j ON j.id = r.id
 {where}
+ORDER BY p.suite, pt.plan_id, c.context, c.batch, pt.position
 """
 
 
