@@ -50,7 +50,7 @@ def transformers_step_seconds(spec: ModelSpec, batch: int, static: bool) -> floa
     tokens, seconds = torch.zeros(batch, 1, dtype=torch.int64), []
     for _ in range(STEPS):
         start = clock("cpu")
-        tokens = model(tokens, past_key_values=cache).logits.argmax(-1)
+        tokens = model(tokens, cache=cache).logits.argmax(-1)
         seconds.append(clock("cpu") - start)
     assert cache.get_seq_length() == shape.context
     return median(seconds[2:])

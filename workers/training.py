@@ -127,7 +127,7 @@ def _evaluate(trainer: Trainer, placement: Placement, tokens_per_second: float |
         return Finished("diverged", error=error)
     utilisation = None
     if tokens_per_second:
-        ceiling = matrix_rate(placement.device, job.recipe.dtype, placement.threads)
+        ceiling = matrix_rate(placement.device, job.recipe.dtype)
         utilisation = 2 * trainer.macs_per_token * tokens_per_second / ceiling
     result = TrainResult(
         validation_loss=validation.loss,

@@ -10,6 +10,7 @@ from workers.hardware import TORCH_DTYPES, clock, free_memory_bytes
 from workers.model import Decoder
 from workers.spec.base import ELEMENT_BYTES, DeviceKind, Dtype
 from workers.spec.model import ModelSpec
+from workers.timing.memory import peak_allocated_bytes
 
 WARM_UP_STEPS = 2
 RANDOM_BLOCK = 2**18 + 7
@@ -52,10 +53,16 @@ class Bench:
         return self.weight_bytes - unread + cache.batch * from_cache
 
     def start_decoding(self, plain: bool = False) -> None:
-        """Record the step and take it once: all that decoding allocates beside the cache."""
+        """Record the step, and take it once."""
         self.cache.length = 0
         self.decoding = Decoding(self.model, self.cache, plain)
         self.time_step()
+
+    def decoding_bytes(self, plain: bool = False) -> int:
+        """The peak of what decoding allocates, on a second start: the first loads libraries."""
+        self.start_decoding(plain)
+        del self.decoding
+        return peak_allocated_bytes(lambda: self.start_decoding(plain), self.device)
 
     def prepare_decoding(self, plain: bool = False) -> None:
         self.start_decoding(plain)

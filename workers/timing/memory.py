@@ -1,5 +1,6 @@
 """Peak memory, from the allocator's own record, which also sees temporaries inside kernels."""
 
+import gc
 import os
 from collections.abc import Callable
 from itertools import accumulate
@@ -11,6 +12,7 @@ from workers.spec.base import DeviceKind
 
 def peak_allocated_bytes(work: Callable[[], object], device: DeviceKind) -> int:
     """The most that `work` held at once, beyond what was allocated before it."""
+    gc.collect()  # older garbage that was freed meanwhile would hide part of the peak
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -4,7 +4,6 @@ A ceiling is the best of many tries, since noise only ever slows one down.
 """
 
 from collections.abc import Callable
-from functools import cache
 
 import torch
 
@@ -45,17 +44,16 @@ def bandwidth(device: DeviceKind) -> float:
     return data.nbytes / min(_best_seconds(read, device) for read in readers)
 
 
-@cache
-def matrix_rate(device: DeviceKind, dtype: Dtype, threads: int) -> float:
-    """Operations a second in a large matrix product. `threads` must be torch's current count."""
-    assert threads == torch.get_num_threads()
+def matrix_rate(device: DeviceKind, dtype: Dtype) -> float:
+    """Operations a second in a large matrix product, with the threads that torch has now."""
+    threads = torch.get_num_threads()
     size = 8192 if device == "cuda" else 256 * round(2 * threads ** (1 / 3))
     left, right, out = torch.randn(3, size, size, device=device).to(TORCH_DTYPES[dtype])
     return 2 * size**3 / _best_seconds(lambda: torch.mm(left, right, out=out), device)
 
 
 def measure_ceilings(device: DeviceKind, dtype: Dtype) -> Ceilings:
-    return Ceilings(bandwidth(device), matrix_rate(device, dtype, torch.get_num_threads()))
+    return Ceilings(bandwidth(device), matrix_rate(device, dtype))
 
 
 def roofline(ceilings: Ceilings, read_bytes: int, macs: int, seconds: float) -> tuple[float, Bound]:

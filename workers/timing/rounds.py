@@ -19,7 +19,6 @@ from workers.spec.events import Ceilings, Event, Finished, Progress, TimedCell, 
 from workers.spec.jobs import Placement, TimingJob
 from workers.spec.model import ModelSpec
 from workers.timing.bench import Bench
-from workers.timing.memory import peak_allocated_bytes
 from workers.timing.roofline import measure_ceilings, roofline
 
 TURN_SECONDS = 0.1
@@ -58,9 +57,7 @@ class Cell:
                 self.failure = TimedCell(*key, "failed", error=traceback.format_exc())
 
     def _measure_memory(self, bench: Bench) -> None:
-        plain = self.job.plain_kernels
-        bench.start_decoding(plain)  # so that loading the kernels is not counted
-        extra = peak_allocated_bytes(lambda: bench.start_decoding(plain), bench.device)
+        extra = bench.decoding_bytes(self.job.plain_kernels)
         self.kernel, self.read_bytes = bench.decoding.kernel, bench.read_bytes
         self.weight_bytes, self.cache_bytes = bench.weight_bytes, bench.cache.measured_bytes()
         self.peak_bytes = self.weight_bytes + self.cache_bytes + extra

@@ -103,9 +103,7 @@ def test_steps_are_timed_at_the_stated_depth_on_random_contents():
 @pytest.mark.parametrize("variant", ["mqa", "q-k=v", "mla"])
 def test_a_step_never_expands_or_copies_the_cache(variant, device):
     bench = Bench(model_spec(variant), 32768, 2, device, "float32")
-    bench.start_decoding()
-    extra = peak_allocated_bytes(bench.start_decoding, device)
-    assert extra < 0.1 * bench.cache.measured_bytes()
+    assert 0 < bench.decoding_bytes() < 0.1 * bench.cache.measured_bytes()
 
 
 def test_the_peak_sees_a_temporary(device):
