@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test lint
+.PHONY: install run test lint gpu-check
 
 install: $(INSTALLED)
 
@@ -16,6 +16,13 @@ run: install
 
 test: install
 	$(BIN)/python -m pytest
+
+# For a machine that already has a CUDA build of torch: make gpu-check GPU_PYTHON=python3
+GPU_PYTHON ?= $(BIN)/python
+gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),install)
+	$(GPU_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
+	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -q -n logical --maxprocesses 12 -m gpu tests/workers tests/orchestrator/test_driver.py
+	$(GPU_PYTHON) -m benchmarks.gpu
 
 lint: install
 	$(BIN)/ruff check .

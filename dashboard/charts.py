@@ -85,7 +85,8 @@ def _rows(points: list[tuple[Standing, Estimate]], across: Axis, up: Axis) -> li
                 "seeds": standing.seeds,
             }
         )
-    for row, box in zip(rows, place_labels(labels, marks, up.pixels), strict=True):
+    front = [mark for mark, row in zip(marks, rows, strict=True) if row["front"]]
+    for row, box in zip(rows, place_labels(labels, marks, up.pixels, front), strict=True):
         row |= {"label_x": 2 ** across.value(box.left), "label_y": up.value(box.middle)}
     return rows
 
@@ -142,6 +143,9 @@ def tradeoff_chart(
             .mark_rule(strokeWidth=2, opacity=0.55, clip=True)
             .encode(y=alt.Y("low:Q", title=title), y2="high:Q", color=colour),
             base.mark_rule(strokeWidth=0.75, color="#888").encode(x2="label_x:Q", y2="label_y:Q"),
+            base.transform_filter("datum.front").mark_point(
+                size=380, strokeWidth=1.2, color="#888", aria=False
+            ),
             base.mark_point(filled=True, size=120, opacity=1).encode(
                 color=colour, shape=shape, tooltip=["variant:N", "cache:N", *tooltip]
             ),

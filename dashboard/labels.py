@@ -1,12 +1,12 @@
-"""Placing direct labels so that they cover neither each other nor a mark. All sizes are pixels."""
+"""Placing direct labels clear of each other, the marks and the front's steps. Sizes are pixels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, pairwise
 
 LINE_HEIGHT = 15
 CHARACTER_WIDTH = 7
-GAP = 11  # between a mark and its label
+GAP = 14  # between a mark and its label
 MARK = 12
 
 
@@ -23,10 +23,14 @@ class Box:
 
 
 def place_labels(
-    labels: Sequence[tuple[str, float, float]], marks: Sequence[tuple[float, float]], height: float
+    labels: Sequence[tuple[str, float, float]],
+    marks: Sequence[tuple[float, float]],
+    height: float,
+    front: Sequence[tuple[float, float]] = (),
 ) -> list[Box]:
     """For each text, x and y: the free box that starts at x and lies nearest to y."""
     taken = [Box(x - MARK / 2, x + MARK / 2, y, MARK) for x, y in marks]
+    taken += [Box(x, end, y, 2) for (x, y), (end, _) in pairwise(sorted(front))]
     placed = []
     for text, x, y in labels:
         for distance in count(0, 2):

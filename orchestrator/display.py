@@ -1,5 +1,7 @@
 """A comparison in words and rounded figures, for people: in the terminal and on the pages."""
 
+from collections.abc import Sequence
+
 from orchestrator.comparison import Comparison, Standing, speed_notes
 from orchestrator.statistics import Estimate
 from orchestrator.store.reader import Cell
@@ -25,12 +27,17 @@ def format_interval(estimate: Estimate | None, form: str) -> str:
     return f"{estimate.low:{form}} to {estimate.high:{form}}"
 
 
+def without_empty_columns(rows: Sequence[dict[str, str]]) -> list[dict[str, str]]:
+    used = {name for row in rows for name, text in row.items() if text}
+    return [{name: text for name, text in row.items() if name in used} for row in rows]
+
+
 def _standing_row(standing: Standing) -> dict[str, str]:
     perplexity, change, speed = standing.perplexity, standing.change, standing.speed
     is_baseline = standing.verdict == "baseline"
     return {
         "variant": standing.run.variant,
-        "front": "●" if standing.on_front else "",
+        "front": "*" if standing.on_front else "",
         "cache": format_bytes(standing.run.cache_bytes),
         "perplexity": f"{perplexity.mean:.3f}" if perplexity else "",
         "change %": f"{change.mean:+.1f}" if change and not is_baseline else "",

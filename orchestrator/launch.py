@@ -46,6 +46,7 @@ def run_suite(
     address: str | None = None,
     in_process: bool = False,
     retry_failed: bool = False,
+    retime: bool = False,
 ) -> Outcome:
     if address and in_process:
         raise InputError("--address and --in-process exclude each other; drop one")
@@ -72,6 +73,7 @@ def run_suite(
         store = stack.enter_context(open_for_writing(db))
         store.save_plan(plan)
         left = jobs_left(plan, Reader(db).statuses(), retry_failed)
+        left |= {each.job.id for each in plan.rounds if retime}
         if left:
             if in_process:
                 executor = InProcessExecutor(resources.device)

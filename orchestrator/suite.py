@@ -1,6 +1,7 @@
 """The suite file: its keys, their types and their defaults."""
 
 import io
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,13 +40,10 @@ def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
 
 
 def check_label(text: str) -> str:
-    if not (text.strip() and text.isprintable() and len(text) <= 100):
+    controls = any(unicodedata.category(character) in ("Cc", "Cs") for character in text)
+    if controls or not text.strip() or len(text) > 100:
         raise InputError(f"{text!r:.60} is no name; use 1 to 100 printable characters")
     return text
-
-
-def _lower(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
 
 
 Listed = Annotated[tuple[T, ...], BeforeValidator(_listed)]
@@ -78,7 +76,7 @@ class Scale(Spec):
     head_dim: Size | None = None
     ffn: Size | None = None
     vocab: Size = 1
-    style: Annotated[Style, BeforeValidator(_lower)] = "llama"
+    style: Style = "llama"
     train: TrainSettings | None = None
 
     @model_validator(mode="before")
@@ -113,11 +111,11 @@ class Scale(Spec):
 
 
 class LanguageSettings(Spec):
-    kind: Annotated[Literal["language"], BeforeValidator(_lower)] = "language"
+    kind: Literal["language"] = "language"
     corpus: str
     validation: str | None = None
     test: str | None = None
-    tokenizer: Annotated[Literal["bytes"], BeforeValidator(_lower)] = "bytes"
+    tokenizer: Literal["bytes"] = "bytes"
     encoding: str = "utf-8"
     holdout: Holdout = Holdout()
     train: TrainSettings | None = None

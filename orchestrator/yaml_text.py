@@ -58,8 +58,11 @@ def parse_yaml(text: bytes | str) -> object:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        tab = "'\\t'" in (error.problem or "")
-        way_out = "use spaces, not tabs" if tab else "check the indentation, quotes and brackets"
+        way_out = "check the indentation, quotes and brackets"
+        if "'\\t'" in (error.problem or ""):
+            way_out = "use spaces, not tabs"
+        elif mark and "\xa0" in (mark.buffer or ""):
+            way_out = "the file has no-break spaces, as pasted text often does; use plain ones"
         problem = ", ".join(part for part in (error.context, error.problem) if part)
         raise InputError(f"{place}not valid YAML ({problem}); {way_out}") from None
     except yaml.reader.ReaderError as error:

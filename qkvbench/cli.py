@@ -3,6 +3,7 @@
 Exit status: 0 done, 1 a job or check failed, 2 bad input, 130 interrupted.
 """
 
+import io
 import shlex
 import signal
 import sys
@@ -83,6 +84,7 @@ def run(
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Rerun failed jobs.")
     ] = False,
+    retime: Annotated[bool, typer.Option("--retime", help="Replace stored timings.")] = False,
     db: Db = DEFAULT_STORE,
     form: Form = Format.TABLE,
 ) -> None:
@@ -99,7 +101,7 @@ def run(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with closing(ProgressDisplay()) as display:
-            outcome = run_suite(file, db, display, address, in_process, retry_failed)
+            outcome = run_suite(file, db, display, address, in_process, retry_failed, retime)
     except KeyboardInterrupt:
         say("Interrupted. Finished jobs are stored; the same command runs the rest.")
         raise typer.Exit(130) from None
@@ -182,6 +184,8 @@ def dashboard(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every locale has every character
     try:
         app(prog_name="qkvbench")
     except InputError as error:

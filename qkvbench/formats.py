@@ -5,6 +5,7 @@ import json
 import math
 import re
 import sys
+import unicodedata
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 
@@ -38,7 +39,9 @@ class Format(StrEnum):
 
 def printable(text: str) -> str:
     """On one line, and unable to steer a terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
+    return "".join(
+        " " if unicodedata.category(character) == "Cc" else character for character in text
+    )
 
 
 def _text(value: object) -> str:
@@ -86,7 +89,7 @@ def print_rows(columns: Sequence[str], rows: Rows, form: Format) -> None:
     elif form is Format.JSON:
         names = _unique(columns)
         objects = [dict(zip(names, map(_json_safe, row), strict=True)) for row in rows]
-        print(json.dumps(objects, indent=1, ensure_ascii=False))
+        print(json.dumps(objects, indent=1))
     elif form is Format.CSV:
         writer = csv.writer(sys.stdout, lineterminator="\n")
         writer.writerows(map(_spreadsheet_safe, row) for row in (columns, *rows))

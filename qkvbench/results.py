@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from orchestrator.comparison import Standing, compare
-from orchestrator.display import cell_row, comparison_notes, comparison_rows
+from orchestrator.display import cell_row, comparison_notes, comparison_rows, without_empty_columns
 from orchestrator.statistics import Estimate
 from orchestrator.store.reader import Cell, Reader
 from qkvbench.formats import Format, print_records
@@ -38,7 +38,7 @@ def standing_record(standing: Standing) -> dict[str, object]:
 
 def _print_section(title: str, rows: Sequence[dict[str, str]], remarks: Sequence[str]) -> None:
     print(f"\n{title}\n")
-    print_records(rows, Format.TABLE)
+    print_records(without_empty_columns(rows), Format.TABLE)
     print()
     for remark in remarks:
         print(textwrap.fill(remark, min(100, shutil.get_terminal_size().columns)))
@@ -72,7 +72,7 @@ def print_results(reader: Reader, suites: Sequence[str], form: Format, decode: b
             continue
         for comparison in compare(runs, cells):
             run = comparison.setting
-            front = "● marks the Pareto front of perplexity and cache."
+            front = "* marks the Pareto front of perplexity and cache."
             remarks = [f"{front} {comparison.caption}", *comparison_notes(comparison)]
             title = f"{run.suite}: task {run.task} at scale {run.scale}"
             _print_section(title, comparison_rows(comparison), remarks)

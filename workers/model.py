@@ -51,12 +51,20 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, spec: ModelSpec, dropout: float = 0.0, mixers: Sequence[Mixer] = ()) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        dropout: float = 0.0,
+        mixers: Sequence[Mixer] = (),
+        positions: int | None = None,
+    ) -> None:
+        """`positions` sizes the position table, where there is one, for another context."""
         super().__init__()
         self.spec = spec
         shape = spec.shape
         self.embedding = nn.Embedding(shape.vocab, shape.width)
-        self.position_table = None if shape.rotary else nn.Embedding(shape.context, shape.width)
+        rows = positions or shape.context
+        self.position_table = None if shape.rotary else nn.Embedding(rows, shape.width)
         self.mixers = mixers or [each.build(shape, layer) for layer, each in enumerate(spec.mixers)]
         self.blocks = nn.ModuleList(Block(shape, mixer, dropout) for mixer in self.mixers)
         self.norm = _norm(shape)

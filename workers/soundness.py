@@ -45,12 +45,10 @@ class Subject:
         windows = [slot.limit for slot in slots if slot.growth == "window"]
         self.reach = max(n or 0 for n in (MIN_REACH, *windows, *(slot.reads for slot in slots)))
         self.length = 2 * self.reach + 17
-        # A position table must cover the text. The mixers keep the sizes that they have.
-        context = spec.shape.context if spec.shape.rotary else max(self.length, spec.shape.context)
         layers = max(2, len(spec.pattern))
-        small = spec.reshaped(layers=layers, vocab=VOCAB, ffn=spec.shape.width, context=context)
+        small = spec.reshaped(layers=layers, vocab=VOCAB, ffn=spec.shape.width)
         random = torch.Generator().manual_seed(seed)
-        self.model = initial_model(small, seed).eval()
+        self.model = initial_model(small, seed, positions=self.length).eval()
         with torch.no_grad():
             for weight in self.model.parameters():
                 size = weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.1
@@ -135,8 +133,8 @@ def _cache_size(subject: Subject) -> str:
         )
     for layer in cache.layers:
         for name, tensor in layer.items():
-            written = tensor != 0
-            if not (written.any(-1).all() and written.any(-2).all()):
+            written = (tensor != 0).any(0)  # [heads, rows, width]
+            if not all(written.any(others).all() for others in ((0, 1), (0, 2), (1, 2))):
                 raise UnsoundError(f'it misdeclares its cache: part of "{name}" is never written')
     return f"{declared:,} bytes declared, allocated and used"
 

@@ -30,14 +30,16 @@ def _matrices(name: str, module: nn.Linear | nn.Embedding) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def initial_model(spec: ModelSpec, seed: int, dropout: float = 0.0) -> Decoder:
+def initial_model(
+    spec: ModelSpec, seed: int, dropout: float = 0.0, positions: int | None = None
+) -> Decoder:
     """A model on the CPU, in float32."""
     with torch.random.fork_rng(devices=[]):
         mixers = []
         for layer, settings in enumerate(spec.mixers):
             _reseed(seed, "mixer", layer)  # for what a constructor draws, such as decay rates
             mixers.append(settings.build(spec.shape, layer))
-        model = Decoder(spec, dropout, mixers)
+        model = Decoder(spec, dropout, mixers, positions)
         for name, module in model.named_modules():
             if isinstance(module, nn.Linear | nn.Embedding):
                 for key, matrix in _matrices(name, module).items():

@@ -13,9 +13,14 @@ from orchestrator.display import (
     comparison_rows,
     format_interval,
     format_number,
+    without_empty_columns,
 )
 from orchestrator.store.reader import Cell, Reader
 
+HOW_TO_READ = (
+    "Lower left is better. Rings and the dashed line mark the Pareto front. "
+    "Variants of one size stand side by side."
+)
 TABLE_STYLE = """<style>
 .rows { overflow-x: auto; }
 .rows table { width: 100%; border-collapse: collapse; font-size: 0.875rem; }
@@ -65,7 +70,7 @@ def _show_comparison(comparison: Comparison, quality: Quality) -> None:
     else:
         st.info("No run has finished with a result yet. The notes below say where each one stands.")
     # `st.text` interprets no markup, and these lines hold users' names.
-    st.text(f"Lower left is better; the dashed line is the Pareto front. {comparison.caption}")
+    st.text(f"{HOW_TO_READ} {comparison.caption}")
     rows = [
         row
         | {
@@ -88,6 +93,7 @@ def _show_timings(cells: Sequence[Cell]) -> None:
 
 def _table(rows: list[dict[str, str]]) -> None:
     """Plain HTML: `st.table` reads cells as Markdown, and `st.dataframe` sorts "10" before "9"."""
+    rows = without_empty_columns(rows)
     head = "".join(f"<th>{escape(name)}</th>" for name in rows[0])
     body = "".join(
         f"<tr>{''.join(f'<td>{escape(text)}</td>' for text in row.values())}</tr>" for row in rows

@@ -13,6 +13,7 @@ from tests.suites import COMMAND, DECODE, cli, run_here
 from tests.support import PAPER_VARIANTS
 
 NAME = "<b>*mine*</b> $x$"
+MARKS = "g.mark-symbol.role-mark path[aria-label]"
 NO_CALLING_HOME = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -56,7 +57,7 @@ def test_the_chart_draws_a_mark_a_label_and_an_interval_for_every_variant(page, 
     page.on("request", lambda request: requests.append(request.url))
     with dashboard(tmp_path / "r.db") as url:
         page.goto(url)
-        marks = page.locator("g.mark-symbol.role-mark path")
+        marks = page.locator(MARKS)
         expect(marks).to_have_count(9)
         assert sorted(page.locator("g.mark-text.role-mark text").all_text_contents()) == sorted(
             [*PAPER_VARIANTS, NAME]
@@ -70,9 +71,7 @@ def test_the_chart_draws_a_mark_a_label_and_an_interval_for_every_variant(page, 
         assert "quality=Perplexity" in page.url
 
         def centre(name):
-            box = page.locator(
-                f'g.mark-symbol.role-mark path[aria-label*="variant: {name};"]'
-            ).bounding_box()
+            box = page.locator(f'{MARKS}[aria-label*="variant: {name};"]').bounding_box()
             return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
 
         best, *_, worst = sorted(rows[:8], key=lambda row: row["perplexity"])
@@ -95,7 +94,7 @@ def test_a_store_with_nothing_to_chart_gets_a_helpful_page(page, tmp_path):
         expect(page.locator(".rows tr")).to_have_count(5)
         run_here(tmp_path, seeds="0", variants="[linear]")
         page.reload()
-        expect(page.locator("g.mark-symbol.role-mark path")).to_have_count(1)
+        expect(page.locator(MARKS)).to_have_count(1)
 
 
 def test_a_foreign_origin_is_refused_without_asking_the_internet(monkeypatch):

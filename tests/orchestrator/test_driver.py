@@ -124,3 +124,12 @@ def test_a_suite_finds_the_gpu_and_trains_and_decodes_there_in_bfloat16(tmp_path
             ("cuda", "bfloat16", "done")
         ]
     assert select(tmp_path, "SELECT DISTINCT kernel FROM decode_results") == ["triton"]
+
+
+def test_retime_replaces_the_timings_and_trains_nothing(tmp_path):
+    run_here(tmp_path, seeds="0", decode=DECODE)
+    before = select(tmp_path, "SELECT samples FROM timed_cells")
+    assert "Ran 1 of 3" in run_here(tmp_path, "--retime", seeds="0", decode=DECODE).err
+    after = select(tmp_path, "SELECT samples FROM timed_cells")
+    assert len(after) == 4
+    assert not set(before) & set(after)

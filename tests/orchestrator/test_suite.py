@@ -33,6 +33,9 @@ def plan(path, *overrides):
         ({"train": "{lr: 0,001}"}, ["train.001", "unknown key"]),
         ({"train": "{lr: [1e-4, 0.0001]}"}, ["train.lr", "listed 2 times"]),
         ({"train": "\n\tsteps: 4"}, ["line 7", "spaces, not tabs"]),
+        ({"train": "{steps: 1.000}"}, ["train.steps", "digits only"]),
+        ({"decode": "{contexts: [4,096]}"}, ["decode.contexts[1]", "digits only"]),
+        ({"train": "\n  steps:\xa04\n  batch: 4"}, ["no-break spaces"]),
         ({"seeds": "[]"}, ["seeds", "empty"]),
         ({"variants": "[mha, gqa-3]"}, ["variants[1]", '"tiny"', "gqa-3", "use 1, 2, 4"]),
         ({"variants": "[mha, MHA]"}, ["variants[1]", "listed twice"]),
@@ -89,6 +92,7 @@ def test_a_suite_as_people_type_and_save_it_gives_the_same_jobs(tmp_path, encodi
         name="no",
         variants="[Q-MQA, MHA]",
         baseline="Mha",
+        resources="{device: CPU}",
         seeds="0",
         train="{<<: {steps: 1e3, lr: 5}, lr: 1e-4}",
         decode="{contexts: 64, batches: [2, 1], turns: 1}",
@@ -126,4 +130,4 @@ def test_a_task_overrides_its_scale_which_overrides_the_suite_and_set_reaches_th
     "path", sorted([*ROOT.glob("[!.]*/*.yaml"), *ROOT.glob("*.yaml")]), ids=lambda p: p.name
 )
 def test_every_shipped_suite_plans(path):
-    assert plan(path).job_ids
+    assert plan(path).entries

@@ -129,3 +129,9 @@ def test_a_leaking_plugin_fails_check_and_its_jobs_but_no_others(tmp_path):
     for view in ("results", "decode_results"):
         found = select(tmp_path, f"SELECT DISTINCT variant, status FROM {view} ORDER BY variant")
         assert found == [("mha", "done"), ("smeared-keys", "failed")]
+
+
+def test_any_name_prints_in_an_ascii_locale(tmp_path, monkeypatch):
+    assert "Zoë 👩\u200d🔬" in run_here(tmp_path, name="Zoë 👩\u200d🔬", seeds="0").out
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "Zo\\xeb" in spawned("results", "--db", tmp_path / "r.db").out

@@ -128,3 +128,13 @@ def test_compiled_training_follows_eager_training(variant):
     job = train_job(model=model_spec(variant), dtype="bfloat16")
     eager, compiled = (result_of(job, device="cuda", compile=on).loss for on in (False, True))
     assert compiled == pytest.approx(eager, abs=0.02)
+
+
+@pytest.mark.parametrize("variant", ["q-gqa-2", "hybrid-mamba2"])
+def test_the_traced_model_is_the_same_model(variant):
+    """What `torch.compile` sees, without the compiler that it would need on a CPU."""
+    job = train_job(variant, steps=3)
+    trainers = [Trainer(job, Placement(compile=on), corpus()) for on in (False, True)]
+    with torch.compiler.set_stance(force_backend="eager"):
+        eager, traced = ([each.step(step) for step in range(3)] for each in trainers)
+    torch.testing.assert_close(traced, eager, atol=1e-4, rtol=1e-4)

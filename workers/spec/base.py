@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
@@ -12,16 +12,22 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 from workers.errors import InputError, suggest
 
 
-def _read_exponent(value: object) -> object:
-    """People write large counts as 1e6."""
-    if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d{1,2}", value):
+def _read_count(value: object) -> object:
+    """People write 1e6. They also write [4,096] and 1.000, which must not become 4, 96 and 1."""
+    if isinstance(value, str) and re.fullmatch(r"0\d\d|\d+\.000", value):
+        raise ValueError(f"{value} looks like thousands with a separator; write digits only")
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", value):
         return float(value)
     return value
 
 
-Whole = Annotated[int, BeforeValidator(_read_exponent), Field(ge=0, le=10**12)]
+def _is_choice(annotation: object) -> bool:
+    return get_origin(annotation) is Literal or any(map(_is_choice, get_args(annotation)))
+
+
+Whole = Annotated[int, BeforeValidator(_read_count), Field(ge=0, le=10**12)]
 Count = Annotated[Whole, Field(ge=1)]
-Size = Annotated[int, BeforeValidator(_read_exponent), Field(ge=1, le=2**24)]
+Size = Annotated[int, BeforeValidator(_read_count), Field(ge=1, le=2**24)]
 Dtype = Literal["float32", "bfloat16"]
 DeviceKind = Literal["cpu", "cuda"]
 
@@ -39,11 +45,17 @@ class Spec(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, data: Any) -> Any:
-        for key in data if isinstance(data, Mapping) else ():
+    def _read_keys(cls, data: Any) -> Any:
+        """Refuse unknown keys, and take a choice among words in any letter case."""
+        if not isinstance(data, Mapping):
+            return data
+        data = dict(data)
+        for key, value in data.items():
             if key not in cls.model_fields:
                 context = {"key": key, "way_out": suggest(key, cls.model_fields)}
                 raise PydanticCustomError("unknown_key", "unknown key; {way_out}", context)
+            if isinstance(value, str) and _is_choice(cls.model_fields[key].annotation):
+                data[key] = value.lower()
         return data
 
     @classmethod

@@ -30,13 +30,13 @@ class Bench:
     def __init__(
         self, spec: ModelSpec, context: int, batch: int, device: DeviceKind, dtype: Dtype
     ) -> None:
-        spec = spec.reshaped(context=context)
         cache_bytes = batch * spec.cache_layout().stored_bytes(context, ELEMENT_BYTES[dtype])
-        needed = 4 * costs(spec).parameters + cache_bytes
+        table = 0 if spec.shape.rotary else context * spec.shape.width
+        needed = 4 * (costs(spec).parameters + table) + cache_bytes
         if device == "cpu" and needed > (free := free_memory_bytes()):
             raise MemoryError(f"weights and cache need {needed:,} bytes, but {free:,} are free")
         with torch.device(device):
-            self.model = Decoder(spec).to(TORCH_DTYPES[dtype]).eval()
+            self.model = Decoder(spec, positions=context).to(TORCH_DTYPES[dtype]).eval()
         self.device, self.cache = device, self.model.new_cache(batch, context)
 
     @property

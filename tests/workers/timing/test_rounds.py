@@ -1,9 +1,10 @@
 import statistics
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import model_spec
+from tests.support import model_spec, shape
 from workers.cache import storage_bytes
 from workers.costs import costs
 from workers.hardware import probe
@@ -11,6 +12,7 @@ from workers.run import run_job
 from workers.spec.base import digest
 from workers.spec.events import Ceilings, TimedCell
 from workers.spec.jobs import Placement, TimingJob
+from workers.spec.variants import Catalogue
 from workers.timing import rounds
 from workers.timing.bench import Bench
 from workers.timing.memory import peak_allocated_bytes
@@ -126,3 +128,11 @@ def test_a_view_counts_as_its_whole_storage_and_a_storage_counts_once():
 )
 def test_the_floor_is_the_larger_of_reading_and_computing(read_bytes, macs, expected):
     assert roofline(Ceilings(50, 500), read_bytes, macs, seconds=2) == expected
+
+
+def test_a_plugin_keeps_the_sizes_that_it_took_from_the_trained_context():
+    source = (Path(__file__).parents[3] / "examples" / "smeared_keys.py").read_text()
+    catalogue = Catalogue()
+    catalogue.add_plugin(source.replace("self.taps", "(shape.context // 20)"))
+    spec = catalogue.resolve("smeared-keys", shape(style="gpt2")).model
+    assert Bench(spec, 400, 1, "cpu", "float32").cache.layers[0]["recent"].shape[2] == 3

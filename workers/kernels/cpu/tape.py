@@ -84,8 +84,8 @@ class Tape(TorchDispatchMode):
     def _lower(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         if kwargs or any(tensor.dtype != torch.float32 for tensor in _tensors(args)):
             return None
-        if op is aten.linear.default and args[1].is_contiguous() and args[1].ndim == 2:
-            return self._linear(*args)
+        if op is aten.linear.default and args[1].shape[1:] == args[0].shape[-1:]:
+            return self._linear(*args) if args[1].is_contiguous() else None
         if op is aten.rms_norm.default and len(args[1]) == 1 and len(args) == 4:
             return self._normalise(args[0], args[2], None, args[3], centre=False)
         if op is aten.layer_norm.default and len(args[1]) == 1:
