@@ -4,7 +4,7 @@ All take turns in one run, and each peer is credited with its faster setting.
 """
 
 import shutil
-from collections import defaultdict
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks import peers
 from benchmarks.setups import MEDIUM, model, show, timing_round
+from workers.spec.events import Timing
 
 VARIANTS, BATCHES, TURNS = ("mha", "gqa-2", "mqa"), (1, 8), 3
 
@@ -20,24 +21,25 @@ def cell_row(variant: str, batch: int, llama_cpp: str | None, folder: Path) -> d
     spec, context, weights = model(variant, MEDIUM), MEDIUM.context, folder / f"{variant}.gguf"
     if llama_cpp and not weights.exists():
         peers.write_gguf(spec, weights)
-    ours, theirs = [], defaultdict(list)
-    for _ in range(TURNS):
-        ours.append(
-            timing_round({variant: spec}, [context], [batch], turns=2)[variant, context, batch]
+    settings = {"transformers": partial(peers.transformers_step_seconds, spec, batch)}
+    if llama_cpp:
+        settings["llama.cpp"] = partial(
+            peers.llama_cpp_step_seconds, llama_cpp, weights, context, batch
         )
-        for setting in (False, True):
-            theirs["transformers", setting].append(
-                peers.transformers_step_seconds(spec, batch, setting)
-            )
-            if llama_cpp:
-                seconds = peers.llama_cpp_step_seconds(llama_cpp, weights, context, batch, setting)
-                theirs["llama.cpp", setting].append(seconds)
+    ours: list[Timing] = []
+    theirs: dict[str, dict[bool, list[float]]] = {peer: {False: [], True: []} for peer in settings}
+    for _ in range(TURNS):
+        ours += timing_round({variant: spec}, [context], [batch], turns=2).values()
+        for peer, times in theirs.items():
+            for setting, seconds in times.items():
+                seconds.append(settings[peer](setting))
+            best = min(map(min, times.values()))  # a setting far behind is not tried again
+            theirs[peer] = {setting: s for setting, s in times.items() if min(s) < 1.3 * best}
     step = median(timing.step_seconds_p50 for timing in ours)
     row: dict[str, object] = {"batch": batch, "variant": variant, "tokens/s": f"{batch / step:.0f}"}
     row["roofline"] = f"{median(timing.roofline_fraction for timing in ours):.2f}"
-    for peer in dict.fromkeys(name for name, _ in theirs):
-        best = min(median(theirs[peer, setting]) for setting in (False, True))
-        row[f"against {peer}"] = f"{best / step:.2f}×"
+    for peer, times in theirs.items():
+        row[f"against {peer}"] = f"{min(map(median, times.values())) / step:.2f}×"
     return row
 
 

@@ -75,7 +75,7 @@ def speed_notes(cell: Cell) -> list[str]:
     doubts = {
         "noisy timing": cell.noisy,
         "speed is mostly overhead": cell.bound == "overhead",
-        "fits the processor's cache": (cell.roofline_fraction or 0) > 1,
+        "faster than the measured roofline": (cell.roofline_fraction or 0) > 1,
         "plain kernels": "plain" in (cell.kernel or ""),
     }
     return [note for note, applies in doubts.items() if applies]

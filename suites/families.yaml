@@ -3,8 +3,6 @@
 name: families
 variants:
   - mha
-  - gqa-2
-  - q-k=v
   - swa
   - local-global
   - gated

@@ -4,4 +4,4 @@ name: paper-cache
 variants: [mha, q-k=v, q=k-v, q=k=v, gqa-4, mqa, q-gqa-4, q-mqa]
 scales: [paper-300m]
 tasks: none
-decode: {contexts: [2048, 32000], batches: [1], precision: bfloat16, turns: 1, prefill: false}
+decode: {contexts: [32000], batches: [1], precision: bfloat16, turns: 1, prefill: false}

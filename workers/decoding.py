@@ -70,10 +70,11 @@ class Decoding:
         self.tokens.copy_(self._logits.argmax(-1))
 
     def _record_tape(self) -> Sequence[StaticStep]:
-        from workers.kernels.cpu.step import NumbaStep
+        from workers.kernels.cpu.step import NumbaPositions, NumbaStep
         from workers.kernels.cpu.tape import Tape
 
-        tape, positions = Tape(), Positions(self._position)
+        tape = Tape()
+        positions = NumbaPositions(self._position, tape)
         steps = [NumbaStep(positions, slots, tape) for slots in self.cache.layers]
         with tape:
             self._run(steps)

@@ -23,8 +23,11 @@ class Positions:
 
     def turns(self, width: int) -> Tensor:
         if width not in self._turns:
-            self._turns[width] = rope.turns(self.index, width)
+            self._turns[width] = self._compute_turns(width)
         return self._turns[width]
+
+    def _compute_turns(self, width: int) -> Tensor:
+        return rope.turns(self.index, width)
 
 
 class Step:

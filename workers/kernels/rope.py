@@ -6,10 +6,14 @@ from torch import Tensor
 BASE = 10_000.0
 
 
+def frequencies(width: int, device: torch.device) -> Tensor:
+    exponents = torch.arange(0, width, 2, device=device, dtype=torch.float32) / width
+    return torch.pow(BASE, -exponents)
+
+
 def turns(positions: Tensor, width: int) -> Tensor:
     """The cosine and sine of each pair's angle: [time, width / 2, 2], in float32."""
-    exponents = torch.arange(0, width, 2, device=positions.device, dtype=torch.float32) / width
-    angles = positions[:, None] * BASE**-exponents
+    angles = positions[:, None] * frequencies(width, positions.device)
     return torch.stack((angles.cos(), angles.sin()), dim=-1)
 
 

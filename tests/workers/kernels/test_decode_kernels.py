@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from workers.kernels.cpu.step import NumbaStep
+from workers.kernels.cpu.step import NumbaPositions, NumbaStep
 from workers.kernels.cpu.tape import Tape
 from workers.step import Positions, Step
 
@@ -41,7 +41,7 @@ def assert_twins(backend, position, slots, inputs, operation):
     positions, recording = Positions(torch.tensor([position], device=device)), nullcontext()
     if backend == "numba":
         recording = Tape()
-        step = NumbaStep(positions, slots, recording)
+        step = NumbaStep(NumbaPositions(positions.index, recording), slots, recording)
     else:
         step = pytest.importorskip("workers.kernels.cuda.step").TritonStep(positions, slots)
     with torch.inference_mode(), recording:

@@ -12,7 +12,7 @@ import numpy as np
 from numba import prange
 
 from workers.kernels.cpu.jit import Array, Indices, kernel, routine, share_of
-from workers.kernels.cpu.products import dots
+from workers.kernels.cpu.products import AHEAD, TILE, dots, tile_at, tile_count, tile_row
 from workers.kernels.cpu.simd import (
     Pointer,
     address,
@@ -25,12 +25,11 @@ from workers.kernels.cpu.simd import (
     total,
 )
 
-TILE = 64
 EXTRA = TILE + 3  # a query's scratch row: its sums, a tile's weights, then PEAK, MASS and FADE
 PEAK, MASS, FADE = TILE, TILE + 1, TILE + 2
 
 
-def _accumulator(lanes: int) -> Callable[..., Pointer]:
+def _accumulator(lanes: int) -> Callable[..., None]:
     @routine
     def accumulate(
         sums: Pointer,
@@ -39,38 +38,32 @@ def _accumulator(lanes: int) -> Callable[..., Pointer]:
         rows: int,
         values: Pointer,
         stride: int,
+        gap: int,
         count: int,
-        upcoming: Pointer,
-        pace: int,
-    ) -> Pointer:
+    ) -> None:
         """sums[r] = fade[r]·sums[r] + Σ_s weights[r, s]·values[s], over `lanes` columns."""
         for r in range(0, rows, 2):
             first, second = weights + r * pitch, weights + (r + 1) * pitch
             a = load(sums + r * pitch, lanes) * splat(first[FADE], lanes)
             if r + 1 < rows:
                 b = load(sums + (r + 1) * pitch, lanes) * splat(second[FADE], lanes)
+                ahead = AHEAD + 8 * (r & 2)  # each pass serves one of two cache lines
                 for s in range(count):
-                    prefetch(upcoming)
-                    upcoming = upcoming + 2 * pace
-                    if pace > 8:
-                        prefetch(upcoming + -pace)
-                    value = load(values + s * stride, lanes)
+                    row = values + tile_row(s, gap) * stride
+                    prefetch(row + ahead)
+                    value = load(row, lanes)
                     a = a + splat(first[s], lanes) * value
                     b = b + splat(second[s], lanes) * value
                 store(sums + (r + 1) * pitch, b)
             else:
                 for s in range(count):
-                    prefetch(upcoming)
-                    prefetch(upcoming + pace)
-                    upcoming = upcoming + 2 * pace
-                    a = a + splat(first[s], lanes) * load(values + s * stride, lanes)
+                    a = a + splat(first[s], lanes) * load(values + tile_row(s, gap) * stride, lanes)
             store(sums + r * pitch, a)
-        return upcoming
 
     return accumulate
 
 
-_accumulate_32, _accumulate_16, _accumulate_1 = map(_accumulator, (32, 16, 1))
+_accumulate_64, _accumulate_32, _accumulate_16, _accumulate_1 = map(_accumulator, (64, 32, 16, 1))
 
 
 @routine
@@ -94,31 +87,27 @@ def _scan(query: Array, keys: Array, values: Array, scale: float, scratch: Array
     sums, weights = address(scratch), address(scratch) + width
     scratch[:] = 0
     scratch[:, width + PEAK] = -np.inf
-    # While scoring, fetch the next keys; while summing, the next values or the rest of the keys.
-    shared = keys.ctypes.data == values.ctypes.data
-    key_size = TILE * key_stride // (2 if shared else 1)
-    value_size = key_size if shared else TILE * value_stride
-    pace = value_size // (2 * TILE * ((rows + 1) // 2) * ((width + 31) // 32))
-    for start in range(0, len(keys), TILE):
-        count = min(TILE, len(keys) - start)
-        key_tile = address(keys) + start * key_stride
-        value_tile = address(values) + start * value_stride
-        dots(
-            address(query), query.strides[0] // 4, rows, key_tile, key_stride, count,
-            keys.shape[1], weights, pitch, key_tile + TILE * key_stride, key_size,
-        )  # fmt: skip
+    for index in range(tile_count(len(keys))):
+        first, gap, count = tile_at(len(keys), index)
+        dots(query, address(keys) + first * key_stride, key_stride, gap, count, weights, pitch)
         for r in range(rows):
             _soften(weights + r * pitch, count, scale)
-        upcoming = value_tile + (TILE * value_stride + (key_size if shared else 0))
         column = 0
         while column < width:
-            tile = (sums + column, weights, pitch, rows, value_tile + column, value_stride, count)
-            if column + 32 <= width:
-                upcoming, column = _accumulate_32(*tile, upcoming, pace), column + 32
+            source = address(values) + (first * value_stride + column)
+            tile = sums + column, weights, pitch, rows, source, value_stride, gap, count
+            if rows == 1 and column + 64 <= width:  # two rows of sums would not fit the registers
+                _accumulate_64(*tile)
+                column += 64
+            elif column + 32 <= width:
+                _accumulate_32(*tile)
+                column += 32
             elif column + 16 <= width:
-                upcoming, column = _accumulate_16(*tile, upcoming, pace), column + 16
+                _accumulate_16(*tile)
+                column += 16
             else:
-                upcoming, column = _accumulate_1(*tile, upcoming, 0), column + 1
+                _accumulate_1(*tile)
+                column += 1
 
 
 @routine

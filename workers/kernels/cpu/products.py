@@ -1,8 +1,9 @@
 """Products of a few rows with a matrix that streams from memory.
 
-BLAS is built for matrices that it can pack and reuse. A decode step uses each weight once, so
-what counts is keeping loads in flight: each routine prefetches what comes next, evenly over its
-own running time.
+BLAS is built for matrices that it can pack and reuse. A decode step uses each weight once, so what
+counts is keeping loads in flight. A core reads four long streams much faster than one, so a matrix
+is cut into quarters and read a row of each at a time. With one input row the hardware's prefetcher
+keeps up by itself; with more, the arithmetic would stall it, so the loop prefetches.
 """
 
 import numpy as np
@@ -12,7 +13,6 @@ from workers.kernels.cpu.jit import Array, kernel, routine, share_of, signed
 from workers.kernels.cpu.simd import (
     Pointer,
     address,
-    load,
     load_rows,
     prefetch,
     row_sums,
@@ -21,70 +21,78 @@ from workers.kernels.cpu.simd import (
     total,
 )
 
-PREFETCH_DISTANCE = 1024  # elements
+TILE = 64  # rows of the matrix: 16 from each quarter
+AHEAD = 320  # elements
+
+
+@routine
+def tile_count(rows: int) -> int:
+    """The tiles that the four quarters fill, and a last one for up to three rows left over."""
+    return (rows // 4 * 4 + TILE - 1) // TILE + (1 if rows % 4 else 0)
+
+
+@routine
+def tile_at(rows: int, index: int) -> tuple[int, int, int]:
+    """A tile's first row, the gap between its quarters, and its number of rows."""
+    quarter, first = rows // 4, index * (TILE // 4)
+    if first < quarter:
+        return first, quarter, min(TILE, 4 * (quarter - first))
+    return 4 * quarter, 1, rows % 4
+
+
+@routine
+def tile_row(place: int, gap: int) -> int:
+    """How far a tile's row number `place` lies from its first."""
+    return (place & 3) * gap + (place >> 2)
 
 
 @routine
 def dots(
-    x: Pointer,
-    x_stride: int,
-    rows: int,
-    matrix: Pointer,
-    stride: int,
-    count: int,
-    width: int,
-    out: Pointer,
-    out_stride: int,
-    upcoming: Pointer,
-    upcoming_size: int,
+    x: Array, tile: Pointer, stride: int, gap: int, count: int, out: Pointer, pitch: int
 ) -> None:
-    """out[r, j] = x[r]·matrix[j], two rows by four at a time."""
+    """out[r, place] = x[r]·(the tile's row at that place), two rows by four at a time."""
+    (rows, width), x_stride, apart = x.shape, x.strides[0] // 4, gap * stride
     wide, tall = width - width % 8, count - count % 4
-    pace = upcoming_size // max(1, 2 * (tall // 4) * ((rows + 1) // 2) * (wide // 8))
-    for j in range(0, tall, 4):
-        block = matrix + j * stride
+    for place in range(0, tall, 4):
+        block = tile + (place >> 2) * stride
         for r in range(0, rows, 2):
-            first, second = x + r * x_stride, x + (r + 1) * x_stride
-            a = b = splat(0.0, 32)
+            first, second = address(x) + r * x_stride, address(x) + (r + 1) * x_stride
+            a = b = splat(0, 32)
             if r + 1 < rows:
+                upcoming = block + (AHEAD + (r & 2) * apart)  # each pass serves two quarters
                 for i in range(0, wide, 8):
-                    prefetch(upcoming)
-                    upcoming = upcoming + 2 * pace
-                    if pace > 8:
-                        prefetch(upcoming + -pace)
-                    columns = load_rows(block + i, stride)
+                    prefetch(upcoming + (i + (i >> 3 & 1) * apart))
+                    columns = load_rows(block + i, apart)
                     a = a + load_rows(first + i, 0) * columns
                     b = b + load_rows(second + i, 0) * columns
-                store(out + ((r + 1) * out_stride + j), row_sums(b))
+                store(out + ((r + 1) * pitch + place), row_sums(b))
             else:
                 for i in range(0, wide, 8):
-                    prefetch(upcoming)
-                    prefetch(upcoming + pace)
-                    upcoming = upcoming + 2 * pace
-                    a = a + load_rows(first + i, 0) * load_rows(block + i, stride)
-            store(out + (r * out_stride + j), row_sums(a))
-    for j in range(tall if wide == width else 0, count):  # the ragged edges
+                    a = a + load_rows(first + i, 0) * load_rows(block + i, apart)
+            store(out + (r * pitch + place), row_sums(a))
+    for place in range(tall if wide == width else 0, count):  # the ragged edges
+        row = tile + tile_row(place, gap) * stride
         for r in range(rows):
-            edge = out[r * out_stride + j] if j < tall else np.float32(0)
-            for i in range(wide if j < tall else 0, width):
-                edge += x[r * x_stride + i] * matrix[j * stride + i]
-            out[r * out_stride + j] = edge
+            edge = out[r * pitch + place] if place < tall else np.float32(0)
+            for i in range(wide if place < tall else 0, width):
+                edge += x[r, i] * row[i]
+            out[r * pitch + place] = edge
 
 
 @routine
 def _linear_part(x: Array, weight: Array, bias: Array, out: Array, part: int, parts: int) -> None:
-    count, width = weight.shape
-    first, end = share_of((count + 3) // 4, part, parts)
-    first, end = 4 * first, min(4 * end, count)
-    block = address(weight) + first * width
-    ahead = block + (4 * width + PREFETCH_DISTANCE)
-    dots(
-        address(x), x.strides[0] // 4, len(x), block, width, end - first, width,
-        address(out) + first, count, ahead, (end - first) * width,
-    )  # fmt: skip
-    for r in range(len(x) if len(bias) else 0):
-        for j in range(first, end):
-            out[r, j] += bias[j]
+    start, end = share_of(len(weight), part, parts)
+    width, products = weight.shape[1], np.empty((len(x), TILE), np.float32)
+    for index in range(tile_count(end - start)):
+        first, gap, count = tile_at(end - start, index)
+        dots(
+            x, address(weight) + (start + first) * width, width, gap, count, address(products), TILE
+        )
+        for place in range(count):
+            j = start + first + tile_row(place, gap)
+            offset = bias[j] if len(bias) else np.float32(0)
+            for r in range(len(x)):
+                out[r, j] = products[r, place] + offset
 
 
 @kernel("f4[:, :], f4[:, ::1], f4[::1], f4[:, ::1], i8", parallel=True)
@@ -100,10 +108,9 @@ def linear(x: Array, weight: Array, bias: Array, out: Array, threads: int) -> No
 @kernel("f4[:, ::1], f4[::1]", parallel=True)
 def stream(data: Array, sums: Array) -> None:
     """Only read, one row for each thread: the yardstick of memory bandwidth."""
+    quarter = data.shape[1] // 4 - 272  # not a power of two, or the streams would collide
     for part in prange(len(data)):
-        row, running = address(data) + signed(part) * data.shape[1], splat(0.0, 32)
-        for i in range(0, data.shape[1] - 31, 32):
-            prefetch(row + (i + PREFETCH_DISTANCE))
-            prefetch(row + (i + PREFETCH_DISTANCE + 16))
-            running = running + load(row + i, 32)
+        row, running = address(data[part]), splat(0, 32)
+        for i in range(0, quarter - 7, 8):
+            running = running + load_rows(row + i, quarter)
         sums[part] = total(running)

@@ -39,6 +39,13 @@ def normalise(x: Array, gain: Array, bias: Array, epsilon: float, centre: bool, 
             result[i] += bias[i]
 
 
+@kernel("i8[::1], f4[::1], f4[:, ::1]")
+def turns(position: Indices, frequencies: Array, out: Array) -> None:
+    for n in range(len(frequencies)):
+        angle = np.float32(position[0]) * frequencies[n]
+        out[n, 0], out[n, 1] = math.cos(angle), math.sin(angle)
+
+
 @kernel("f4[:, :, :], f4[:, ::1], f4, f4[:, :, ::1]")
 def rotate(x: Array, turn: Array, direction: float, out: Array) -> None:
     for b in range(x.shape[0]):

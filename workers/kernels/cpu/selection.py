@@ -4,22 +4,17 @@ import numpy as np
 from numba import prange
 
 from workers.kernels.cpu.jit import Array, Indices, kernel, routine, share_of
-from workers.kernels.cpu.products import dots
+from workers.kernels.cpu.products import TILE, dots, tile_at, tile_count, tile_row
 from workers.kernels.cpu.simd import address, load, prefetch, splat, store
-
-TILE = 64
 
 
 @routine
 def _score(query: Array, weights: Array, keys: Array, products: Array, scores: Array) -> None:
     """Σ_j w_j·ReLU(q_j·k_s) for one sequence and a stretch of keys."""
     stride = keys.strides[0] // 4
-    for start in range(0, len(keys), TILE):
-        count, tile = min(TILE, len(keys) - start), address(keys) + start * stride
-        dots(
-            address(query), query.strides[0] // 4, len(query), tile, stride, count, keys.shape[1],
-            address(products), TILE, tile + TILE * stride, TILE * stride,
-        )  # fmt: skip
+    for index in range(tile_count(len(keys))):
+        first, gap, count = tile_at(len(keys), index)
+        dots(query, address(keys) + first * stride, stride, gap, count, address(products), TILE)
         row = address(products)
         for i in range(len(query) * TILE):
             row[i] = row[i] if row[i] > 0 else np.float32(0)
@@ -28,7 +23,7 @@ def _score(query: Array, weights: Array, keys: Array, products: Array, scores: A
             summed = summed + splat(weights[j], TILE) * load(row + j * TILE, TILE)
         store(row, summed)
         for s in range(count):
-            scores[start + s] = row[s]
+            scores[first + tile_row(s, gap)] = row[s]
 
 
 @routine

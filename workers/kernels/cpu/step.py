@@ -8,12 +8,26 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from workers.kernels.cpu import attention, rowwise
+from workers.kernels import rope
+from workers.kernels.cpu import attention, products, rowwise
 from workers.kernels.cpu.tape import Tape
 from workers.kernels.layout import as_matrix, dense_rows
 from workers.kernels.softmax import fold_groups
 from workers.kernels.static import StaticStep
 from workers.step import Positions
+
+
+class NumbaPositions(Positions):
+    def __init__(self, index: Tensor, tape: Tape) -> None:
+        super().__init__(index)
+        self._tape = tape
+
+    def _compute_turns(self, width: int) -> Tensor:
+        with self._tape.constants():
+            frequencies = rope.frequencies(width, self.index.device)
+        out = torch.empty(1, width // 2, 2)
+        self._tape.launch(rowwise.turns, self.index, frequencies, out[0])
+        return out
 
 
 class NumbaStep(StaticStep):
@@ -60,7 +74,7 @@ class NumbaStep(StaticStep):
             dense_rows(keys[:, 0]),
             dense_rows(entries),
             self.positions,
-            torch.empty(self._tape.threads_for(keys.numel()), query.shape[1], selection.TILE),
+            torch.empty(self._tape.threads_for(keys.numel()), query.shape[1], products.TILE),
             torch.empty(batch, rows),
             torch.empty(batch, min(count, rows), dtype=torch.int64),
             out,

@@ -4,7 +4,8 @@ A replay skips the modules' Python, every view and all argument checking. While 
 linear layers and norms are swapped for the Numba kernels, so that any mixer gets them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -45,6 +46,13 @@ class Tape(TorchDispatchMode):
     def replay(self) -> None:
         for call in self._calls:
             call()
+
+    @contextmanager
+    def constants(self) -> Iterator[None]:
+        """What is computed inside keeps its value, and is not computed again."""
+        recorded = len(self._calls)
+        yield
+        del self._calls[recorded:]
 
     def threads_for(self, elements: int) -> int:
         return self._threads if elements > ONE_THREAD_ELEMENTS else 1

@@ -9,7 +9,7 @@ from workers.kernels.layout import as_matrix, dense_rows, shares_rows
 from workers.kernels.softmax import fold_groups
 from workers.kernels.static import StaticStep
 
-# Chosen on an H100: enough programs to keep its memory busy, and tiles that pipeline well.
+# Two programs for each of an H100's 132 multiprocessors. None of these is tuned on a GPU yet.
 PROGRAMS = 256
 TILE_BYTES = 16 * 1024
 STAGES = 3
