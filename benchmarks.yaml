@@ -7,5 +7,6 @@ scales:
   tiny: {layers: 2, width: 64, heads: 4, context: 128}
 tasks:
   code: {kind: language, corpus: "builtin:python", tokenizer: bytes, holdout: {max_bytes: 131072}}
-train: {steps: 300, batch: 16, lr: 5e-3}
-decode: {contexts: [512, 2048], batches: [1, 8], turns: 3}
+# With fewer steps, seeds differ so much that hardly any difference is resolved.
+train: {steps: 400, batch: 16, lr: 5e-3}
+decode: {contexts: [1024], batches: [1, 8], turns: 3}

@@ -25,7 +25,7 @@ tasks:                    # none: costs and timings only
     holdout: {max_bytes: 131072}  # 5% each for validation and test, up to this size
 
 train:
-  steps: 300
+  steps: 400
   batch: 16               # sequences in an optimiser step
   lr: 5e-3                # a list is a sweep, decided for each variant on validation
 
