@@ -64,20 +64,29 @@ def test_the_embedded_cluster_stays_on_loopback_and_workers_keep_the_real_home(t
     assert (tmp_path / "homes").read_text().splitlines() == [str(Path.home())] * 2  # driver, worker
 
 
+def as_in_a_terminal():
+    """A test run in the background inherits an ignored SIGINT, and would pass that on."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.mark.skipif(cpu_count() < 2, reason="one job must finish while another runs")
 def test_ctrl_c_keeps_finished_results_and_leaves_no_process(tmp_path):
     tasks = "{short: {corpus: corpus.txt}, endless: {corpus: corpus.txt, train: {steps: 1e7}}}"
     suite = write_suite(tmp_path, variants="[mha]", seeds="0", tasks=tasks)
     command = [*COMMAND, "run", suite, "--db", tmp_path / "r.db"]
     with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, start_new_session=True
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=as_in_a_terminal,
     ) as run:
         try:
             assert any("short" in line and "done" in line for line in run.stderr)
             children = psutil.Process(run.pid).children(recursive=True)
             os.killpg(run.pid, signal.SIGINT)  # as a terminal does
-            rest = run.stderr.read()
             assert run.wait(60) == 130
+            rest = run.stderr.read()
         finally:
             run.kill()
     assert "Traceback" not in rest
