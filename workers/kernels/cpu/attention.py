@@ -12,7 +12,7 @@ import numpy as np
 from numba import prange
 
 from workers.kernels.cpu.jit import Array, Indices, kernel, routine, share_of
-from workers.kernels.cpu.products import AHEAD, TILE, dots, tile_at, tile_count, tile_row
+from workers.kernels.cpu.products import TILE, dots, tile_at, tile_count, tile_row
 from workers.kernels.cpu.simd import (
     Pointer,
     address,
@@ -40,20 +40,32 @@ def _accumulator(lanes: int) -> Callable[..., None]:
         stride: int,
         gap: int,
         count: int,
+        upcoming: Pointer,
+        pace: int,
     ) -> None:
-        """sums[r] = fade[r]·sums[r] + Σ_s weights[r, s]·values[s], over `lanes` columns."""
+        """sums[r] = fade[r]·sums[r] + Σ_s weights[r, s]·values[s], over `lanes` columns.
+
+        Meanwhile the next tile is prefetched in address order, `pace` elements at a time, so that
+        memory stays busy through all the passes over this one.
+        """
         for r in range(0, rows, 2):
             first, second = weights + r * pitch, weights + (r + 1) * pitch
             a = load(sums + r * pitch, lanes) * splat(first[FADE], lanes)
             if r + 1 < rows:
                 b = load(sums + (r + 1) * pitch, lanes) * splat(second[FADE], lanes)
-                ahead = AHEAD + 8 * (r & 2)  # each pass serves one of two cache lines
-                for s in range(count):
-                    row = values + tile_row(s, gap) * stride
-                    prefetch(row + ahead)
-                    value = load(row, lanes)
+                apart, tall = gap * stride, count - count % 4
+                for s in range(0, tall, 4):
+                    row = values + (s >> 2) * stride
+                    for q in range(4):
+                        prefetch(upcoming + (q * apart + (s >> 2) * pace))
+                        value = load(row + q * apart, lanes)
+                        a = a + splat(first[s + q], lanes) * value
+                        b = b + splat(second[s + q], lanes) * value
+                for s in range(tall, count):
+                    value = load(values + tile_row(s, gap) * stride, lanes)
                     a = a + splat(first[s], lanes) * value
                     b = b + splat(second[s], lanes) * value
+                upcoming = upcoming + TILE // 4 * pace
                 store(sums + (r + 1) * pitch, b)
             else:
                 for s in range(count):
@@ -85,6 +97,7 @@ def _scan(query: Array, keys: Array, values: Array, scale: float, scratch: Array
     (rows, pitch), width = scratch.shape, values.shape[1]
     key_stride, value_stride = keys.strides[0] // 4, values.strides[0] // 4
     sums, weights = address(scratch), address(scratch) + width
+    pace = 32 // ((rows + 1) // 2)  # a pass takes two rows and 32 columns
     scratch[:] = 0
     scratch[:, width + PEAK] = -np.inf
     for index in range(tile_count(len(keys))):
@@ -95,18 +108,19 @@ def _scan(query: Array, keys: Array, values: Array, scale: float, scratch: Array
         column = 0
         while column < width:
             source = address(values) + (first * value_stride + column)
+            upcoming = address(values) + ((first + TILE // 4) * value_stride + column * (TILE // 4))
             tile = sums + column, weights, pitch, rows, source, value_stride, gap, count
             if rows == 1 and column + 64 <= width:  # two rows of sums would not fit the registers
-                _accumulate_64(*tile)
+                _accumulate_64(*tile, upcoming, pace)
                 column += 64
             elif column + 32 <= width:
-                _accumulate_32(*tile)
+                _accumulate_32(*tile, upcoming, pace)
                 column += 32
             elif column + 16 <= width:
-                _accumulate_16(*tile)
+                _accumulate_16(*tile, upcoming, pace)
                 column += 16
             else:
-                _accumulate_1(*tile)
+                _accumulate_1(*tile, upcoming, pace)
                 column += 1
 
 
