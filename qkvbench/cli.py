@@ -16,6 +16,7 @@ from typing import Annotated
 import typer
 
 from qkvbench.formats import Format, print_records, print_rows, printable
+from qkvbench.sizing import size
 from workers.errors import InputError, suggest
 
 DEFAULT_STORE = "results/results.db"
@@ -181,6 +182,9 @@ def dashboard(
     from dashboard.server import serve
 
     serve(db, port)
+
+
+app.command()(size)
 
 
 def main() -> None:

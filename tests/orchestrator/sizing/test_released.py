@@ -1,0 +1,164 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orchestrator.sizing import (
+    MAX_CONFIG_BYTES,
+    Scenario,
+    from_config,
+    other_variants,
+    size_model,
+)
+from orchestrator.sizing.families import READERS
+from orchestrator.sizing.model_types import WRAPPERS, recorded
+from workers.errors import InputError
+
+LLAMA = {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096}
+LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+TEXT = json.dumps(LLAMA, indent=1)
+KIB = 1024
+
+
+def sizing(config, context=32_768):
+    return size_model(from_config(config), Scenario(context=context))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TEXT,
+        "\ufeff" + TEXT,
+        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("4096", "4096.0"),
+        json.dumps({"model_type": "llava", "text_config": LLAMA}),
+        json.dumps({"model_type": "llama", "num_key_value_heads": 8}),
+        json.dumps(LLAMA | {"sliding_window": 4096, "use_sliding_window": False}),
+    ],
+    ids=range(8),
+)
+def test_llama_3_keeps_128_kib_a_token_however_its_config_is_saved(text):
+    assert sizing(text).attention_bytes == 32_768 * 128 * KIB
+
+
+def test_a_sparse_model_reads_its_index_and_only_the_selected_latents():
+    found = sizing({"model_type": "deepseek_v32"})
+    assert found.cache_bytes == 2 * 61 * (576 + 128) * 32_768
+    assert found.cache_read_bytes == 2 * 61 * (576 * 2048 + 128 * 32_768)
+
+
+def test_a_shared_cache_is_stored_once_and_read_by_each_layer():
+    shared, separate = (
+        sizing({"model_type": "gemma3n_text", "num_kv_shared_layers": n}) for n in (15, 0)
+    )
+    assert shared.cache_bytes * 35 == separate.cache_bytes * 20
+    assert shared.cache_read_bytes == separate.cache_bytes
+
+
+@pytest.mark.parametrize(
+    ("config", "pattern"),
+    [
+        ({"model_type": "exaone4", "sliding_window_pattern": "LLLG"}, "24×window 4096, 8×full"),
+        ({"model_type": "exaone4", "sliding_window": None}, "32×full"),
+        ({"model_type": "minimax", "attn_type_list": ([0] * 7 + [1]) * 4}, "28×lightning, 4×full"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"] * 32}, "32×full"),
+        (
+            {"model_type": "mimo_v2_flash", "hybrid_layer_pattern": [0, 1] * 24},
+            "24×full, 24×window 129",
+        ),
+    ],
+)
+def test_patterns_are_read_as_their_publishers_write_them(config, pattern):
+    assert from_config(config).pattern == pattern
+
+
+def test_the_notes_name_the_defaults_used_and_where_engines_keep_more():
+    assert from_config(LLAMA).notes == ()
+    notes = " ".join(from_config({"model_type": "gemma4_text", "attention_k_eq_v": True}).notes)
+    assert "num_hidden_layers 30" in notes
+    assert "transformers keeps two" in notes
+    assert "not run" in from_config(LLAMA | {"auto_map": {"AutoConfig": "x.Y"}}).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        (LLAMA | {"model_type": "chatglm"}, 'model_type: "chatglm" is not known'),
+        (LLAMA | {"model_type": "lama"}, 'such as "llama"'),
+        ({"model_type": "deepseek_v4"}, '"deepseek_v4" pools several tokens'),
+        ({"model_type": "t5"}, "encoder-decoder"),
+        ({"model_type": "novel_vl", "text_config": LLAMA}, '"novel_vl" is not known'),
+        (
+            {"model_type": "llava", "text_config": {"model_type": "x"}},
+            'text_config.model_type: "x"',
+        ),
+        ({"model_type": "gemma3"}, "text_config: "),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "encoder"),
+        ({"num_hidden_layers": 3}, "model_type: found null"),
+        (LLAMA | {"layer_types": ["novel"] * 32}, 'layer_types[0]: "novel"'),
+        (LLAMA | {"layer_types": ["full_attention"]}, "1 entries for 32 layers"),
+        (LLAMA | {"kv_lora_rank": 512}, "kv_lora_rank: found 512"),
+        (LLAMA | {"sliding_window": 512}, "sliding_window: found 512"),
+        (LLAMA | {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
+        (LLAMA | {"num_key_value_heads": 5}, "5 does not divide 32"),
+        (LLAMA | {"num_hidden_layers": 10**9}, "num_hidden_layers: found 1000000000"),
+        (LLAMA | {"num_attention_heads": 0}, "num_attention_heads: found 0"),
+        (LLAMA | {"hidden_size": True}, "hidden_size: found true"),
+        ({"model_type": "llama", "n_layers": 2}, "n_layers: llama does not read this"),
+        ({"model_type": "gpt2", "n_layer": 2, "num_hidden_layers": 3}, "means the same"),
+        ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
+        ({"model_type": "hunyuan_v1_moe", "use_cla": True}, "use_cla"),
+        ({"model_type": "deepseek_v2", "use_mla": False}, "use_mla"),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 32}, "no window is set"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M?"}, '"?" is not known'),
+        ({"model_type": "gemma4_text", "per_layer_config": {"0": {"skip": ["x"]}}}, '"skip"'),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 30}, "no cache to reuse"),
+        (
+            {
+                "model_type": "kimi_linear",
+                "linear_attn_config": {"full_attn_layers": [1], "kda_layers": [2]},
+            },
+            "each layer from 1 to 27",
+        ),
+        ("", "line 1, column 1"),
+        ("config.json", "not JSON"),
+        ("[1]", "one object"),
+        (b"\x93NUMPY\xff", "not JSON"),
+        ("[" * 100_000, "not JSON"),
+        (" " * (MAX_CONFIG_BYTES + 1), "over 4 MiB"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_is_not_understood_is_refused_by_name(config, words):
+    with pytest.raises(InputError, match=re.escape(words)):
+        from_config(config)
+
+
+ODD = st.sampled_from(
+    [None, True, 0, 1, 3, -1, 2**24, 10**30, 1.5, float("inf"), "", "auto", [], [0], [[]], {"0": 1}]
+)
+KEYS = "layer_types per_layer_config head_dim linear_attn_config kv_source_layers".split()
+
+
+@settings(max_examples=600)
+@given(st.sampled_from(sorted(READERS)), st.data())
+def test_no_value_causes_another_error_than_bad_input(name, data):
+    keys = st.sampled_from([*recorded()[name]["defaults"], *KEYS])
+    config = {"model_type": name} | data.draw(st.dictionaries(keys, ODD, min_size=1, max_size=2))
+    try:
+        model = from_config(config)
+        other_variants(model, ["mamba2"])
+    except InputError:
+        return
+    assert size_model(model, Scenario(context=100)).cache_bytes >= 0
+
+
+def test_the_manual_lists_exactly_the_known_model_types():
+    page = (Path(__file__).parents[3] / "docs" / "sizing.md").read_text("utf-8")
+    table = page.partition("## Known model types")[2].partition("\n## ")[0]
+    rows = [line for line in table.splitlines() if line.startswith("|")]
+    assert set(re.findall("`(.+?)`", "".join(rows))) == {*READERS, *WRAPPERS}
