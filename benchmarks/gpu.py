@@ -52,7 +52,7 @@ def training() -> None:
         job = train_job(model(name, PAPER), batch=64, steps=14, lr=2e-4, device="cuda")
         job = job.replace(recipe=job.recipe.replace(dropout=0.1))
         placement = Placement(device="cuda", threads=torch.get_num_threads(), compile=True)
-        *_, finished = run_job(job, placement, corpus())
+        *_, finished = run_job(job, placement, corpus().arrays)
         assert isinstance(finished, Finished)
         if not (result := finished.result):
             raise RuntimeError(finished.error)

@@ -6,7 +6,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from benchmarks.setups import TINY, corpus, model, show, train_job, trainer
+from benchmarks.setups import TINY, model, show, train_job, trainer
 from workers.kernels import selection, softmax
 from workers.mixers.sparse import SparseAttention
 from workers.model import Decoder
@@ -53,7 +53,7 @@ def main() -> None:
     untrained = {name: w.clone() for name, w in run.model.state_dict().items() if "indexer" in name}
     for step in range(job.recipe.steps):
         run.step(step)
-    tokens = next(run.task.held_out(corpus().test, 64))[:, :-1]
+    tokens = next(run.task.held_out("test", 64))[0]
     trained = indexer_recall(run.model, tokens)
     run.model.load_state_dict(untrained, strict=False)
     row = {

@@ -62,7 +62,7 @@ def transformers_training(ours: Trainer) -> Callable[[], None]:
     optimiser = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
     def step() -> None:
-        tokens = ours.task.batch(0, ours.job.recipe.batch)[:, :-1]
+        tokens = ours.task.batch(0, ours.job.recipe.batch)[0]
         model(tokens, labels=tokens, use_cache=False).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimiser.step()

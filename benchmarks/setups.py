@@ -4,7 +4,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from pathlib import Path
 from statistics import median
 from typing import TypeVar
 
@@ -12,14 +11,18 @@ import torch
 
 from orchestrator.suite import Scale
 from qkvbench.formats import Format, print_records
+from workers.data.corpus import language_source
+from workers.data.files import BUILTIN
+from workers.data.source import Request, Source
 from workers.hardware import clock, probe
 from workers.run import run_job
 from workers.spec.base import DeviceKind, Dtype, digest
+from workers.spec.data import BYTES_VOCAB
 from workers.spec.events import Ceilings, Finished, TimedCell, Timing
 from workers.spec.jobs import Holdout, Placement, Recipe, TimingJob, TrainJob
 from workers.spec.model import ModelSpec
+from workers.spec.settings import LanguageSettings
 from workers.spec.variants import Catalogue
-from workers.tasks.corpus import BUILTIN, BYTES_VOCAB, Corpus, load_corpus
 from workers.training import Trainer
 
 MEDIUM = Scale(layers=8, width=512, heads=8, ffn=1408, vocab=8192, context=2048)
@@ -35,8 +38,10 @@ def model(variant: object, scale: Scale) -> ModelSpec:
 
 
 @cache
-def corpus() -> Corpus:
-    return load_corpus({"corpus": BUILTIN}, Path(), Holdout(max_bytes=131_072))
+def corpus() -> Source:
+    return language_source(
+        LanguageSettings(corpus=BUILTIN, holdout=Holdout(max_bytes=131_072)), Request()
+    )
 
 
 def train_job(
@@ -47,7 +52,7 @@ def train_job(
 
 
 def trainer(job: TrainJob) -> Trainer:
-    return Trainer(job, Placement(threads=torch.get_num_threads()), corpus())
+    return Trainer(job, Placement(threads=torch.get_num_threads()), corpus().arrays)
 
 
 def interleaved(contenders: Mapping[Key, Callable[[], object]], turns: int) -> dict[Key, float]:

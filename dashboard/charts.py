@@ -108,9 +108,7 @@ def tradeoff_chart(
 ) -> alt.LayerChart | None:
     """Quality against cache, with intervals, labels and the front; None if there is no point."""
     paired = quality is Quality.CHANGE
-    estimates = (
-        (each, each.change if paired else each.perplexity) for each in comparison.standings
-    )
+    estimates = ((each, each.change if paired else each.quality) for each in comparison.standings)
     points = [(standing, estimate) for standing, estimate in estimates if estimate]
     if not points:
         return None

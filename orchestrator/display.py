@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from orchestrator.comparison import Comparison, Standing, speed_notes
+from orchestrator.metrics import SEQUENCES
 from orchestrator.statistics import Estimate
 from orchestrator.store.reader import Cell
 
@@ -33,16 +34,26 @@ def without_empty_columns(rows: Sequence[dict[str, str]]) -> list[dict[str, str]
 
 
 def _standing_row(standing: Standing) -> dict[str, str]:
-    perplexity, change, speed = standing.perplexity, standing.change, standing.speed
-    is_baseline = standing.verdict == "baseline"
+    run, metric, means = standing.run, standing.metric, standing.means
+    quality, change, speed = standing.quality, standing.change, standing.speed
+    paired = change and standing.verdict != "baseline"
+    sequences = means["sequence_accuracy"]
+    solved = format_number(means["steps_to_99"], ",.0f") or "not all"
     return {
-        "variant": standing.run.variant,
+        "variant": run.variant,
         "front": "*" if standing.on_front else "",
-        "cache": format_bytes(standing.run.cache_bytes),
-        "perplexity": f"{perplexity.mean:.3f}" if perplexity else "",
-        "change %": f"{change.mean:+.1f}" if change and not is_baseline else "",
-        "95% interval": format_interval(change, "+.1f"),
+        "cache": format_bytes(run.cache_bytes) if run.has_cache else "",
+        "of it, source": format_bytes(run.source_cache_bytes or None),
+        "parameters": "" if run.has_cache else f"{run.parameters:,}",
+        "MACs": "" if run.has_cache else f"{run.macs:,}",
+        metric.label: format_number(quality.mean if quality else None, metric.form),
+        f"change {metric.change_unit}": f"{change.mean:{metric.change_form}}"
+        if change and paired
+        else "",
+        "95% interval": format_interval(change, metric.change_form),
         "verdict": standing.verdict,
+        SEQUENCES.label: "" if sequences is None else f"{100 * sequences:.1f}",
+        "steps to 99%": "" if sequences is None else solved,
         "decode tok/s": format_number(speed.tokens_per_second if speed else None, ",.0f"),
         "seeds": str(standing.seeds),
     }

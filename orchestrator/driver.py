@@ -16,6 +16,8 @@ FAILURES: set[Status] = {"failed", "out_of_memory"}
 
 
 class Listener(Protocol):
+    def note(self, text: str) -> None: ...
+
     def phase(self, name: str, work: Mapping[str, float]) -> None:
         """Jobs are about to run: their ids, each with its relative cost."""
 
@@ -53,9 +55,10 @@ class Driver:
             Assignment(
                 run.job,
                 usual.replace(
-                    micro_batch=run.entry.train.micro_batch, compile=run.entry.train.compile
+                    micro_batch=run.entry.setting.train.micro_batch,
+                    compile=run.entry.setting.train.compile,
                 ),
-                run.entry.corpus,
+                run.entry.setting.source.arrays if run.entry.setting.source else None,
             )
             for run in sorted(left, key=lambda run: -work[run.job.id])  # no long job is left last
         ]

@@ -1,48 +1,68 @@
 """A suite's variants × scales × tasks, resolved to models and data. All bad input stops here."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection, Iterable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 from importlib.util import decode_source
 from pathlib import Path
 
-from orchestrator.suite import (
-    LanguageSettings,
-    Suite,
-    SuiteFile,
-    TrainSettings,
-    check_label,
-    read_limited,
-)
+from orchestrator.suite import Scale, Suite, SuiteFile, check_label, read_limited
 from workers.costs import Costs, costs, match_parameters
-from workers.errors import InputError, located, suggest
+from workers.data.source import Request, Source
+from workers.errors import InputError, UnsuitedError, located, suggest
+from workers.spec.data import BYTES_VOCAB, LanguageData, TaskData
+from workers.spec.ends import PairEnds
 from workers.spec.model import ModelSpec
+from workers.spec.settings import TrainSettings
 from workers.spec.shape import Shape
-from workers.spec.variants import Catalogue, Variant, canonical_name
-from workers.tasks.corpus import BYTES_VOCAB, Corpus, load_corpus
+from workers.spec.variants import Catalogue, Variant, canonical_name, variant_name
+from workers.tasks.registry import make_task, open_source
 
 MAX_MODELS = 2_000  # variants × scales
 MAX_JOBS = 100_000
 MAX_TIMED_CELLS = 100_000
+ANY_CONTEXT = 128  # stands in until a task that sets its own does so
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One scale on one task; or on none, in a suite of costs and timings."""
+
+    scale: str
+    task: str | None
+    shape: Shape
+    """The scale's own; `match` may resize a model's."""
+    source: Source | None
+    train: TrainSettings
+    """With its budget in steps."""
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One variant at one scale, on one task; or on none, in a suite of costs and timings."""
-
     variant: str
-    scale: str
-    task: str | None
+    setting: Setting
     pattern: str
     model: ModelSpec
-    shape: Shape
-    """The scale's own; `match` may have resized the model's."""
-    is_baseline: bool
-    corpus: Corpus | None
-    train: TrainSettings
 
     @property
     def costs(self) -> Costs:
         return costs(self.model)
+
+
+@dataclass(frozen=True)
+class Skipped:
+    variant: str
+    setting: Setting
+    reason: str
+
+
+@dataclass
+class Resolution:
+    baseline: str
+    entries: list[Entry] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def load_catalogue(plugins: list[Path]) -> Catalogue:
@@ -63,76 +83,162 @@ def suite_catalogue(file: SuiteFile) -> Catalogue:
         return load_catalogue([file.path.parent / Path(name).expanduser() for name in names])
 
 
-def resolve_entries(file: SuiteFile) -> list[Entry]:
-    with located(file.path):
-        _require_limits(file.suite)
-        return list(_entries(file))
-
-
-def _entries(file: SuiteFile) -> Iterator[Entry]:
-    suite, catalogue = file.suite, suite_catalogue(file)
-    shapes = {name: scale.shape(BYTES_VOCAB) for name, scale in suite.scales.items()}
-    variants = {name: resolve_variants(suite, catalogue, name, shapes[name]) for name in shapes}
-    corpora = {name: _corpus(file, name, task) for name, task in (suite.tasks or {}).items()}
-    for scale, shape in shapes.items():
-        baseline = _baseline(suite, variants[scale])
-        for task in corpora or [None]:
-            train = _train_settings(suite, scale, task)
-            for variant in variants[scale]:
-                with located(f'{variant.name} at scale "{scale}"'):
-                    model, parameters = variant.model, costs(baseline.model).parameters
-                    model = match_parameters(model, parameters) if suite.match else model
-                    costs(model), model.cache_layout()  # a plug-in's faults show here
-                yield Entry(
-                    variant=variant.name,
-                    scale=scale,
-                    task=task,
-                    pattern=variant.pattern,
-                    model=model,
-                    shape=shape,
-                    is_baseline=variant is baseline,
-                    corpus=corpora[task] if task else None,
-                    train=train,
-                )
-
-
-def resolve_variants(suite: Suite, catalogue: Catalogue, scale: str, shape: Shape) -> list[Variant]:
-    variants: dict[str, Variant] = {}
+def check_variants(file: SuiteFile) -> tuple[Catalogue, str]:
+    """All that can be refused before any data is prepared. Returns the baseline's name too."""
+    suite, names = file.suite, dict[str, str]()
+    _require_limits(suite)
+    catalogue = suite_catalogue(file)
     for index, entry in enumerate(suite.variants):
-        with located(f'variants[{index}] at scale "{scale}"'):
-            variant = catalogue.resolve(entry, shape)
-            if check_label(variant.name).lower() in variants:
-                raise InputError(f"{variant.name} is listed twice; remove or rename one")
-        variants[variant.name.lower()] = variant
-    return list(variants.values())
+        with located(f"variants[{index}]"):
+            name = check_label(variant_name(entry))
+            if name.lower() in names:
+                raise InputError(f"{name} is listed twice; remove or rename one")
+        names[name.lower()] = name
+    for label, scale in suite.scales.items():
+        with located(f"scales.{label}.variants"):
+            _require_listed(map(canonical_name, scale.variants or ()), names.values(), str.lower)
+        with located(f"scales.{label}.tasks"):
+            _require_listed(scale.tasks or (), suite.tasks or (), str)
+        for index, entry in _variants_at(suite, label):
+            with suppress(UnsuitedError), located(f'variants[{index}] at scale "{label}"'):
+                catalogue.resolve(entry, scale.shape(BYTES_VOCAB, ANY_CONTEXT))
+    baseline = canonical_name(suite.baseline or next(iter(names.values())))
+    if baseline.lower() not in names:
+        way_out = suggest(baseline, names.values())
+        raise InputError(f'baseline: "{baseline}" is not among the variants; {way_out}')
+    return catalogue, names[baseline.lower()]
 
 
-def _baseline(suite: Suite, variants: list[Variant]) -> Variant:
-    name = canonical_name(suite.baseline or variants[0].name)
-    for variant in variants:
-        if variant.name.lower() == name.lower():
-            return variant
-    way_out = suggest(name, (variant.name for variant in variants))
-    raise InputError(f'baseline: "{name}" is not among the variants; {way_out}')
+def _require_listed(
+    chosen: Iterable[str], listed: Collection[str], fold: Callable[[str], str]
+) -> None:
+    for name in chosen:
+        if fold(name) not in map(fold, listed):
+            way_out = suggest(name, listed) if listed else "add it there"
+            raise InputError(f'the suite lists no "{name}"; {way_out}')
 
 
-def _train_settings(suite: Suite, scale: str, task: str | None) -> TrainSettings:
-    of_task = suite.tasks[task].train if suite.tasks and task else None
-    return TrainSettings().overridden(suite.train, suite.scales[scale].train, of_task)
+def _variants_at(suite: Suite, scale: str) -> list[tuple[int, object]]:
+    """Each with its place in the suite's list."""
+    chosen = {canonical_name(name).lower() for name in suite.scales[scale].variants or ()}
+    return [
+        (index, entry)
+        for index, entry in enumerate(suite.variants)
+        if not chosen or variant_name(entry).lower() in chosen
+    ]
 
 
-def _corpus(file: SuiteFile, name: str, task: LanguageSettings) -> Corpus:
-    with located(f"tasks.{name}"):
-        sources = task.model_dump(include={"corpus", "validation", "test"}, exclude_none=True)
-        corpus = load_corpus(sources, file.path.parent, task.holdout, task.encoding)
-        for scale, settings in file.suite.scales.items():
-            if len(corpus.train.tokens) <= settings.context:
-                raise InputError(
-                    f"corpus: {task.corpus} leaves {len(corpus.train.tokens):,} training tokens, "
-                    f'but scale "{scale}" needs more than its context of {settings.context:,}; '
-                    "add text or shorten the context"
-                )
-        return corpus
+def resolve_entries(
+    file: SuiteFile, offline: bool = False, announce: Callable[[str], None] = lambda _: None
+) -> Resolution:
+    """Offline, data that would have to be fetched or prepared at length is left unknown."""
+    with located(file.path):
+        catalogue, baseline = check_variants(file)
+        suite, found = file.suite, Resolution(baseline)
+        used = [name for name in suite.tasks or () if suite.scales_of(name)]
+        sources = {name: _source(file, name, offline, announce) for name in used}
+        for name, source in sources.items():
+            found.warnings += [f'task "{name}": {note}' for note in source.notes]
+        for scale in suite.scales:
+            for task in suite.tasks_of(scale) or [None]:
+                with located(f'tasks.{task} at scale "{scale}"' if task else f"scales.{scale}"):
+                    setting = _setting(suite, scale, task, sources[task] if task else None, found)
+                _add_variants(suite, catalogue, setting, found)
+        return found
+
+
+def _source(file: SuiteFile, task: str, offline: bool, announce: Callable[[str], None]) -> Source:
+    suite, budgets = file.suite, []
+    assert suite.tasks
+    scales = {name: suite.scales[name] for name in suite.scales_of(task)}
+    for name, scale in scales.items():
+        train = suite.train_settings(name, task)
+        step = train.batch * (scale.context or 1)
+        steps = math.ceil(train.tokens / step) if train.tokens else train.steps
+        budgets.append(0 if train.epochs else steps * step)
+    request = Request(
+        folder=file.path.parent,
+        offline=offline,
+        shortest_context=min(scale.context or 2**24 for scale in scales.values()),
+        tokens=max(budgets) if all(budgets) else None,
+        announce=lambda news: announce(f'task "{task}": {news}'),
+    )
+    with located(f"tasks.{task}"):
+        return open_source(suite.tasks[task], request)
+
+
+def _setting(
+    suite: Suite, scale: str, task: str | None, source: Source | None, found: Resolution
+) -> Setting:
+    train = suite.train_settings(scale, task)
+    if source is None:
+        return Setting(scale, task, suite.scales[scale].shape(BYTES_VOCAB), None, train)
+
+    def warn(text: str) -> None:
+        found.warnings.append(f'task "{task}" at scale "{scale}": {text}')
+
+    shape = _fitted(suite.scales[scale], source.data)
+    data = _within_reach(source.data, shape, warn)
+    if not source.unknown:
+        with located(source.origin) if source.origin else nullcontext():
+            examples = make_task(data, source.arrays, shape.context, 0).examples
+        steps = _steps(train, data.example_tokens(shape.context), examples)
+        if examples and not train.epochs and steps * train.batch > examples:
+            warn(f"the budget repeats the data: {steps * train.batch / examples:.3g} epochs")
+        train = train.replace(steps=steps, tokens=None, epochs=None)
+    return Setting(scale, task, shape, Source(data, source.arrays, unknown=source.unknown), train)
+
+
+def _fitted(scale: Scale, data: TaskData) -> Shape:
+    sets_context = not isinstance(data.ends(), PairEnds | None)
+    return data.fitted(scale.shape(1, ANY_CONTEXT if sets_context else None))
+
+
+def _within_reach(data: TaskData, shape: Shape, warn: Callable[[str], None]) -> TaskData:
+    if not (isinstance(data, LanguageData) and data.long_contexts):
+        return data
+    if shape.position_code == "learned":
+        warn("learned positions end at the trained context, so long_contexts is left out")
+        return data.replace(long_contexts=())
+    return data.replace(long_contexts=tuple(n for n in data.long_contexts if n > shape.context))
+
+
+def _steps(train: TrainSettings, example_tokens: float, examples: int | None) -> int:
+    """A budget in tokens is met; one in epochs is never exceeded."""
+    if train.tokens:
+        return math.ceil(train.tokens / (train.batch * example_tokens))
+    if train.epochs and examples is None:
+        raise InputError("train.epochs: this task never runs out of examples; give steps or tokens")
+    return (
+        max(1, int(train.epochs * examples / train.batch))
+        if train.epochs and examples
+        else train.steps
+    )
+
+
+def _add_variants(suite: Suite, catalogue: Catalogue, setting: Setting, found: Resolution) -> None:
+    ends = setting.source.data.ends() if setting.source else None
+    variants: dict[str, Variant] = {}
+    for index, entry in _variants_at(suite, setting.scale):
+        with located(f'variants[{index}] at scale "{setting.scale}"'):
+            try:
+                variants[variant_name(entry)] = catalogue.resolve(entry, setting.shape, ends)
+            except UnsuitedError as error:
+                found.skipped.append(Skipped(variant_name(entry), setting, error.reason))
+    if variants and found.baseline not in variants:
+        task = f' on task "{setting.task}"' if setting.task else ""
+        problem = f'{found.baseline} is skipped{task} at scale "{setting.scale}"'
+        if suite.match:
+            raise InputError(f"match: {problem}; choose another baseline")
+        if setting.task:
+            found.warnings.append(f"the baseline {problem}, so nothing there is paired")
+    for name, variant in variants.items():
+        with located(f'{name} at scale "{setting.scale}"'):
+            model = variant.model
+            if suite.match:
+                model = match_parameters(model, costs(variants[found.baseline].model).parameters)
+            costs(model), model.cache_layout()  # a plug-in's faults show here
+        found.entries.append(Entry(name, setting, variant.pattern, model))
 
 
 def _require_limits(suite: Suite) -> None:
@@ -142,11 +248,11 @@ def _require_limits(suite: Suite) -> None:
 
     models = len(suite.variants) * len(suite.scales)
     require(models, MAX_MODELS, "variants × scales")
-    if suite.decode:
-        cells = models * len(suite.decode.contexts) * len(suite.decode.batches)
-        require(cells, MAX_TIMED_CELLS, "decode: variants × scales × contexts × batches")
+    timings = filter(None, map(suite.decode_settings, suite.scales))
+    cells = len(suite.variants) * sum(len(each.contexts) * len(each.batches) for each in timings)
+    require(cells, MAX_TIMED_CELLS, "decode: variants × scales × contexts × batches")
     rates, what = 0, "the number of jobs, variants × scales × tasks × seeds × rates,"
     require(models * len(suite.tasks or ()) * len(suite.seeds), MAX_JOBS, what)
     for scale in suite.scales:
-        rates += sum(len(_train_settings(suite, scale, task).lr) for task in suite.tasks or ())
+        rates += sum(len(suite.train_settings(scale, task).lr) for task in suite.tasks_of(scale))
     require(len(suite.variants) * len(suite.seeds) * rates, MAX_JOBS, what)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from orchestrator.driver import FAILURES, Driver, Listener, jobs_left
-from orchestrator.entries import resolve_entries
+from orchestrator.entries import Resolution, resolve_entries
 from orchestrator.executors import Executor
 from orchestrator.executors.in_process import InProcessExecutor
 from orchestrator.executors.ray_cluster import embedded_cluster, joined_cluster
@@ -26,9 +26,9 @@ class Outcome:
     """The error of each failed job of the plan, by the job's label; earlier runs' included."""
 
 
-def local_plan(file: SuiteFile) -> Plan:
+def local_plan(file: SuiteFile, entries: Resolution) -> Plan:
     """The plan for this machine's device."""
-    entries, resources = resolve_entries(file), file.suite.resources
+    resources = file.suite.resources
     with located(f"{file.path}: resources.device"):
         return make_plan(file.suite, entries, local_hardware(resources.device))
 
@@ -53,24 +53,28 @@ def run_suite(
     if not in_process and not find_spec("ray"):
         raise InputError("Ray is not installed; run `pip install ray`, or pass --in-process")
     stored_revision(store_path(db))
-    resources = file.suite.resources
+    resources, entries = file.suite.resources, resolve_entries(file, announce=listener.note)
     with ExitStack() as stack:
         executor: Executor | None = None
         if address:  # the plan depends on the cluster's device
-            entries = resolve_entries(file)
             stack.enter_context(joined_cluster(address))
             with located(file.path):
                 executor = _ray_executor(file)
                 executor.capacity(1, resources.cpus)
                 plan = make_plan(file.suite, entries, executor.hardware())
         else:
-            plan = local_plan(file)
+            plan = local_plan(file, entries)
             if (resources.cpus or 1) > cpu_count():
                 raise InputError(
                     f"{file.path}: resources.cpus: this machine has only {cpu_count()}"
                 )
 
         store = stack.enter_context(open_for_writing(db))
+        for warning in plan.resolution.warnings:
+            listener.note(f"warning: {warning}")
+        for each in plan.resolution.skipped:
+            label = f"{each.variant}, {each.setting.task}, {each.setting.scale}"
+            listener.note(f"{label}: skipped, since {each.reason}")
         store.save_plan(plan)
         left = jobs_left(plan, Reader(db).statuses(), retry_failed)
         left |= {each.job.id for each in plan.rounds if retime}

@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Literal
 
-from orchestrator.entries import Entry
+from orchestrator.entries import Entry, Resolution
 from orchestrator.suite import DecodeSettings, Suite
 from workers.spec.base import Dtype, digest
 from workers.spec.jobs import TRAIN_NUMERICS, Hardware, Optimiser, Recipe, TimingJob, TrainJob
@@ -30,10 +29,14 @@ class PlannedRound:
 @dataclass(frozen=True)
 class Plan:
     suite: Suite
-    entries: list[Entry]
+    resolution: Resolution
     hardware: Hardware
     runs: list[PlannedRun]
     rounds: list[PlannedRound]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self.resolution.entries
 
     @property
     def job_ids(self) -> set[str]:
@@ -41,11 +44,13 @@ class Plan:
 
     def labels(self) -> dict[str, str]:
         """Each job in words, by its id."""
-        labels = {each.job.id: f"timing at {each.entries[0].scale}" for each in self.rounds}
+        labels = {each.job.id: f"timing at {each.entries[0].setting.scale}" for each in self.rounds}
         for run in self.runs:
-            entry, job = run.entry, run.job
-            rate = f", lr {job.lr:g}" if len(entry.train.lr) > 1 else ""
-            labels[job.id] = f"{entry.variant}, {entry.task}, {entry.scale}, seed {job.seed}{rate}"
+            setting, job = run.entry.setting, run.job
+            rate = f", lr {job.lr:g}" if len(setting.train.lr) > 1 else ""
+            labels[job.id] = (
+                f"{run.entry.variant}, {setting.task}, {setting.scale}, seed {job.seed}{rate}"
+            )
         return labels
 
 
@@ -56,15 +61,16 @@ def _dtype(precision: Literal["auto"] | Dtype, hardware: Hardware) -> Dtype:
 
 
 def _runs(entry: Entry, suite: Suite, hardware: Hardware) -> list[PlannedRun]:
-    if entry.corpus is None:
+    setting = entry.setting
+    if setting.source is None or setting.source.unknown:
         return []
-    train, data = entry.train, entry.corpus.data
+    train, data = setting.train, setting.source.data
     recipe = Recipe(
         **train.model_dump(include={"steps", "batch", *Optimiser.model_fields}),
         warmup=math.ceil(WARMUP_FRACTION * train.steps) if train.warmup is None else train.warmup,
         dtype=_dtype(train.precision, hardware),
     )
-    comparison = digest(entry.shape, suite.match, data, recipe, sorted(train.lr), TRAIN_NUMERICS)
+    comparison = digest(setting.shape, suite.match, data, recipe, sorted(train.lr), TRAIN_NUMERICS)
     return [
         PlannedRun(
             entry,
@@ -91,11 +97,16 @@ def _round(entries: list[Entry], decode: DecodeSettings, hardware: Hardware) -> 
     return PlannedRound(entries, job)
 
 
-def make_plan(suite: Suite, entries: list[Entry], hardware: Hardware) -> Plan:
-    runs = [run for entry in entries for run in _runs(entry, suite, hardware)]
-    rounds = []
-    if suite.decode:
-        for _, same in groupby(entries, key=lambda entry: (entry.scale, entry.shape.vocab)):
-            one_task = {entry.variant: entry for entry in same}
-            rounds.append(_round(list(one_task.values()), suite.decode, hardware))
-    return Plan(suite, entries, hardware, runs, rounds)
+def make_plan(suite: Suite, resolution: Resolution, hardware: Hardware) -> Plan:
+    runs = [run for entry in resolution.entries for run in _runs(entry, suite, hardware)]
+    decoders: dict[tuple[str, int], dict[str, Entry]] = {}
+    for entry in resolution.entries:
+        setting = entry.setting
+        if entry.model.ends is None and not (setting.source and setting.source.unknown == "sizes"):
+            decoders.setdefault((setting.scale, setting.shape.vocab), {})[entry.variant] = entry
+    rounds = [
+        _round(list(same.values()), decode, hardware)
+        for (scale, _), same in decoders.items()
+        if (decode := suite.decode_settings(scale))
+    ]
+    return Plan(suite, resolution, hardware, runs, rounds)

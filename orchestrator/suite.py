@@ -1,20 +1,18 @@
 """The suite file: its keys, their types and their defaults."""
 
-import io
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from orchestrator.yaml_text import parse_yaml
 from workers.errors import InputError, located, suggest
-from workers.spec.base import Count, Dtype, Size, Spec, Whole
-from workers.spec.jobs import Holdout, Optimiser, Rate
-from workers.spec.shape import Depth, Shape, Style, default_ffn
+from workers.spec.base import Dtype, Size, Spec, Whole
+from workers.spec.settings import BUDGETS, Distinct, Listed, TaskSettings, TrainSettings
+from workers.spec.shape import Depth, PositionCode, Shape, Style, default_ffn
 
 MAX_SUITE_BYTES = 256 * 1024
 _PAPER = {"style": "gpt2", "vocab": 50_304, "context": 2048}
@@ -22,21 +20,6 @@ PRESETS = {
     "paper-300m": {**_PAPER, "layers": 20, "width": 1024, "heads": 16},
     "paper-1.2b": {**_PAPER, "layers": 22, "width": 2048, "heads": 32},
 }
-
-T = TypeVar("T")
-
-
-def _listed(value: object) -> object:
-    if value == []:
-        raise ValueError("the list is empty; give at least one value")
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
-    value, times = Counter(values).most_common(1)[0]
-    if times > 1:
-        raise ValueError(f"{value} is listed {times} times; list it once")
-    return values
 
 
 def check_label(text: str) -> str:
@@ -46,25 +29,16 @@ def check_label(text: str) -> str:
     return text
 
 
-Listed = Annotated[tuple[T, ...], BeforeValidator(_listed)]
-Distinct = Annotated[Listed[T], AfterValidator(_distinct)]
 Label = Annotated[str, AfterValidator(check_label)]
 
 
-class TrainSettings(Optimiser):
-    steps: Count = 1000
-    batch: Size = 16
-    lr: Distinct[Rate] = (1e-3,)
-    warmup: Whole | None = None
+class DecodeSettings(Spec):
+    contexts: Distinct[Size]
+    batches: Distinct[Size] = (1,)
     precision: Literal["auto", Dtype] = "auto"
-    micro_batch: Size | None = None
-    compile: bool | None = None
-
-    def overridden(self, *others: Self | None) -> Self:
-        changes = {
-            key: getattr(other, key) for other in others if other for key in other.model_fields_set
-        }
-        return self.replace(**changes)
+    turns: Annotated[int, Field(ge=1, le=1000)] = 5
+    prefill: bool = True
+    kernels: Literal["fast", "plain"] = "fast"
 
 
 class Scale(Spec):
@@ -72,12 +46,16 @@ class Scale(Spec):
     layers: Depth
     width: Size
     heads: Size
-    context: Size
+    context: Size | None = None
     head_dim: Size | None = None
     ffn: Size | None = None
     vocab: Size = 1
     style: Style = "llama"
+    positions: PositionCode | None = None
+    variants: Listed[str] | None = None
+    tasks: Listed[str] | None = None
     train: TrainSettings | None = None
+    decode: DecodeSettings | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -99,44 +77,19 @@ class Scale(Spec):
             )
         return self
 
-    def shape(self, tokenizer_vocab: int) -> Shape:
+    def shape(self, tokenizer_vocab: int, context: int | None = None) -> Shape:
+        """`context` stands in where the scale has none."""
+        if not (self.context or context):
+            raise InputError("context: the scale needs this key here; add it")
         return Shape.parse(
-            self.model_dump(include={"layers", "width", "heads", "context", "style"})
+            self.model_dump(include={"layers", "width", "heads", "style"})
             | {
+                "context": self.context or context,
                 "head_dim": self.head_dim or self.width // self.heads,
                 "ffn": self.ffn or default_ffn(self.width, self.style),
                 "vocab": max(self.vocab, tokenizer_vocab),
             }
-        )
-
-
-class LanguageSettings(Spec):
-    kind: Literal["language"] = "language"
-    corpus: str
-    validation: str | None = None
-    test: str | None = None
-    tokenizer: Literal["bytes"] = "bytes"
-    encoding: str = "utf-8"
-    holdout: Holdout = Holdout()
-    train: TrainSettings | None = None
-
-    @field_validator("encoding")
-    @classmethod
-    def _is_an_encoding(cls, name: str) -> str:
-        try:
-            io.TextIOWrapper(io.BytesIO(), name)
-        except LookupError:
-            raise ValueError(f'unknown encoding "{name}"; try utf-8, utf-16 or cp1252') from None
-        return name
-
-
-class DecodeSettings(Spec):
-    contexts: Distinct[Size]
-    batches: Distinct[Size] = (1,)
-    precision: Literal["auto", Dtype] = "auto"
-    turns: Annotated[int, Field(ge=1, le=1000)] = 5
-    prefill: bool = True
-    kernels: Literal["fast", "plain"] = "fast"
+        ).with_positions(self.positions)
 
 
 class Resources(Spec):
@@ -152,7 +105,7 @@ class Suite(Spec):
     baseline: str | None = None
     seeds: Distinct[Whole] = (0,)
     scales: Annotated[dict[Label, Scale], Field(min_length=1)]
-    tasks: dict[Label, LanguageSettings] | None = None
+    tasks: dict[Label, TaskSettings] | None = None
     train: TrainSettings | None = None
     decode: DecodeSettings | None = None
     match: Literal["parameters"] | None = None
@@ -166,6 +119,22 @@ class Suite(Spec):
         if isinstance(names, list) and all(isinstance(name, str) for name in names):
             return {name.lower(): name for name in names}
         return value
+
+    def tasks_of(self, scale: str) -> list[str]:
+        own = self.scales[scale]
+        limited = "tasks" in own.model_fields_set
+        return [task for task in self.tasks or () if not limited or task in (own.tasks or ())]
+
+    def scales_of(self, task: str) -> list[str]:
+        return [scale for scale in self.scales if task in self.tasks_of(scale)]
+
+    def decode_settings(self, scale: str) -> DecodeSettings | None:
+        own = self.scales[scale]
+        return own.decode if "decode" in own.model_fields_set else self.decode
+
+    def train_settings(self, scale: str, task: str | None) -> TrainSettings:
+        of_task = self.tasks[task].train if self.tasks and task else None
+        return TrainSettings().overridden(self.train, self.scales[scale].train, of_task)
 
 
 @dataclass(frozen=True)
@@ -187,6 +156,9 @@ def _override(data: dict[str, Any], assignment: str) -> None:
             data[key] = {}
         if not isinstance(data := data[key], dict):
             raise InputError(f"{key} has no keys of its own; set all of it")
+    if last in BUDGETS and path.strip().endswith(f"train.{last}"):
+        for budget in BUDGETS:
+            data.pop(budget, None)
     data[last] = parse_yaml(text)
 
 

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from orchestrator.entries import load_catalogue, resolve_variants, suite_catalogue
+from orchestrator.entries import check_variants, load_catalogue
 from orchestrator.suite import Scale, load_suite
 from orchestrator.yaml_text import parse_yaml
 from workers.errors import InputError, located, suggest
-from workers.spec.variants import Variant, canonical_name
-from workers.tasks.corpus import BYTES_VOCAB
+from workers.spec.data import BYTES_VOCAB
+from workers.spec.variants import Variant, canonical_name, variant_name
 
 # Deep enough for every preset's pattern.
 SCALE = Scale(layers=8, width=64, heads=8, head_dim=16, context=64)
@@ -29,13 +29,9 @@ def variants_to_check(wanted: str, plugins: list[Path], suite: Path | None) -> l
 def _from_suite(name: str, path: Path) -> list[Variant]:
     file = load_suite(path)
     with located(path):
-        catalogue = suite_catalogue(file)
-        variants = [
-            variant
-            for label, scale in file.suite.scales.items()
-            for variant in resolve_variants(file.suite, catalogue, label, scale.shape(BYTES_VOCAB))
-        ]
-        if found := [variant for variant in variants if variant.name.lower() == name]:
-            return found
-        names = dict.fromkeys(variant.name for variant in variants)
-        raise InputError(f'variants: there is no "{name}"; {suggest(name, names)}')
+        catalogue, _ = check_variants(file)
+        entries = {variant_name(entry).lower(): entry for entry in file.suite.variants}
+        if name not in entries:
+            raise InputError(f'variants: there is no "{name}"; {suggest(name, entries)}')
+        shapes = (scale.shape(BYTES_VOCAB, SCALE.context) for scale in file.suite.scales.values())
+        return [catalogue.resolve(entries[name], shape) for shape in shapes]

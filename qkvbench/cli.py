@@ -68,12 +68,14 @@ def plan(
 
     file = load_suite(suite, overrides or ())
 
+    from orchestrator.entries import resolve_entries
     from orchestrator.launch import local_plan
     from qkvbench.planning import plan_records
 
-    records, summary = plan_records(local_plan(file), db)
+    records, remarks = plan_records(local_plan(file, resolve_entries(file, offline=True)), db)
     print_records(records, form)
-    say(summary)
+    for remark in remarks:
+        say(remark)
 
 
 @app.command()

@@ -26,6 +26,9 @@ class ProgressDisplay:
         self._bar = Progress(*columns, console=self._console, refresh_per_second=1, transient=True)
         self._task = self._bar.add_task("", total=1.0)
 
+    def note(self, text: str) -> None:
+        self._say(printable(text))
+
     def phase(self, name: str, work: Mapping[str, float]) -> None:
         self._name, self._work, self._total = name, work, sum(work.values())
         self._fractions: dict[str, float] = {}

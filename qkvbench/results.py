@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from orchestrator.comparison import Standing, compare
 from orchestrator.display import cell_row, comparison_notes, comparison_rows, without_empty_columns
+from orchestrator.metrics import PERPLEXITY
 from orchestrator.statistics import Estimate
 from orchestrator.store.reader import Cell, Reader
 from qkvbench.formats import Format, print_records
@@ -19,15 +20,27 @@ def _estimate(name: str, estimate: Estimate | None) -> dict[str, float | None]:
 
 def standing_record(standing: Standing) -> dict[str, object]:
     run, speed = asdict(standing.run), asdict(standing.speed) if standing.speed else {}
-    costs = "parameters", "cache_bytes", "cache_bytes_per_token", "cache_read_bytes", "state_bytes"
+    costs = (
+        "parameters",
+        "cache_bytes",
+        "cache_bytes_per_token",
+        "cache_read_bytes",
+        "state_bytes",
+        "source_cache_bytes",
+        "macs",
+    )
+    in_perplexity = standing.metric is PERPLEXITY
     return {
         **{key: run[key] for key in ("suite", "task", "scale", "variant", "comparison_id", "lr")},
         "seeds": standing.seeds,
-        **_estimate("perplexity", standing.perplexity),
-        "bits_per_byte": standing.bits_per_byte,
-        "accuracy": standing.accuracy,
+        "metric": standing.metric.name,
+        **_estimate("quality", standing.quality),
+        **_estimate("perplexity", standing.quality if in_perplexity else None),
+        **standing.means,
         "baseline": standing.run.baseline,
-        **_estimate("change_percent", standing.change),
+        **_estimate("change", standing.change),
+        "change_unit": standing.metric.change_unit,
+        **_estimate("change_percent", standing.change if in_perplexity else None),
         "verdict": standing.verdict,
         "pareto": standing.on_front,
         **{key: run[key] for key in costs},
@@ -72,7 +85,9 @@ def print_results(reader: Reader, suites: Sequence[str], form: Format, decode: b
             continue
         for comparison in compare(runs, cells):
             run = comparison.setting
-            front = "* marks the Pareto front of perplexity and cache."
+            cost = "cache" if run.has_cache else "parameters"
+            quality = comparison.metric.label.rstrip(" %")
+            front = f"* marks the Pareto front of {quality} and {cost}."
             remarks = [f"{front} {comparison.caption}", *comparison_notes(comparison)]
             title = f"{run.suite}: task {run.task} at scale {run.scale}"
             _print_section(title, comparison_rows(comparison), remarks)

@@ -11,6 +11,7 @@ settings.load_profile("quick")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 os.environ.pop("QKVBENCH_DB", None)
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 def pytest_runtest_setup(item):
@@ -26,6 +27,11 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_data_cache(tmp_path_factory):
+    os.environ["QKVBENCH_DATA"] = str(tmp_path_factory.mktemp("data"))
 
 
 @pytest.fixture

@@ -5,31 +5,15 @@ import torch
 
 from workers.decoding import Decoding
 from workers.run import run_job
+from workers.spec.data import LanguageData
 from workers.spec.jobs import Placement, Recipe, TrainJob
 from workers.spec.shape import Shape
 from workers.spec.variants import Catalogue
-from workers.tasks.corpus import Corpus, Split
 from workers.weights import initial_model
 
 PAPER_VARIANTS = ["mha", "gqa-2", "mqa", "q-k=v", "q=k-v", "q=k=v", "q-gqa-2", "q-mqa"]
-WORDS = [
-    "the",
-    "quick",
-    "brown",
-    "fox",
-    "jumps",
-    "over",
-    "a",
-    "lazy",
-    "dog",
-    "and",
-    "then",
-    "runs",
-    "far",
-    "away",
-    "from",
-    "home",
-]
+BYTES = LanguageData(tokenizer="bytes", vocab=256, fingerprint="prose")
+WORDS = "the quick brown fox jumps over a lazy dog and then runs far away from home".split()
 
 
 def shape(**changes):
@@ -37,9 +21,9 @@ def shape(**changes):
     return Shape(**{**sizes, "vocab": 256, "style": "llama", **changes})
 
 
-def model_spec(variant="mha", **changes):
+def model_spec(variant="mha", ends=None, **changes):
     entry = {"name": "test", **variant} if isinstance(variant, dict) else variant
-    return Catalogue().resolve(entry, shape(**changes)).model
+    return Catalogue().resolve(entry, shape(**changes), ends).model
 
 
 def loud_model(variant="mha", **changes):
@@ -67,19 +51,19 @@ def prose(words=4000):
     )
 
 
-def split(text):
-    return Split(np.frombuffer(text.encode(), np.uint8), len(text.encode()))
-
-
-def corpus():
+def corpus(**texts):
+    """The arrays of a language task on bytes."""
     text = prose()
-    return Corpus(split(text[:-1200]), split(text[-1200:-600]), split(text[-600:]))
+    texts = {"train": text[:-1200], "validation": text[-1200:-600], "test": text[-600:]} | texts
+    arrays = {name: np.frombuffer(each.encode(), np.uint8) for name, each in texts.items()}
+    sizes = np.array([len(each) for each in arrays.values()])
+    return arrays | {"start": np.array([ord("\n")]), "text_bytes": sizes}
 
 
 def train_job(variant="mha", lr=5e-3, seed=0, model=None, **recipe):
     recipe = Recipe(**{"steps": 8, "batch": 4, "warmup": 2, "dtype": "float32", **recipe})
     model = model or model_spec(variant, context=32)
-    return TrainJob(model=model, data=corpus().data, recipe=recipe, lr=lr, seed=seed)
+    return TrainJob(model=model, data=BYTES, recipe=recipe, lr=lr, seed=seed)
 
 
 def events_of(job, data=None, **placement):

@@ -6,13 +6,12 @@ import pytest
 from orchestrator.store.query import run_query
 from orchestrator.suite import (
     DecodeSettings,
-    LanguageSettings,
     Resources,
     Scale,
     Suite,
-    TrainSettings,
 )
 from tests.suites import DECODE, cli, run_here
+from workers.spec.settings import TASK_KINDS, TrainSettings
 from workers.spec.variants import ALIASES, BUILTIN_NAMES, KINDS
 
 ROOT = Path(__file__).parents[1]
@@ -48,8 +47,11 @@ def test_every_query_example_gives_rows_and_every_column_is_described(tmp_path):
 
 
 def test_every_key_variant_and_setting_is_described():
-    sections = Suite, Scale, LanguageSettings, TrainSettings, DecodeSettings, Resources
+    sections = Suite, Scale, TrainSettings, DecodeSettings, Resources
     assert undocumented("suites", [key for each in sections for key in each.model_fields]) == []
+    assert undocumented("tasks", [*TASK_KINDS]) == []
+    keys = [key for each in TASK_KINDS.values() for key in each.model_fields]
+    assert undocumented("tasks", keys) == []
     names = [name.replace("gqa-2", "gqa-G") for name in (*BUILTIN_NAMES, *ALIASES)]
     settings = [key for spec in KINDS.values() for key in spec.model_fields]
     assert undocumented("variants", names + settings) == []

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from workers.spec.cache import CacheLayout
+from workers.spec.cache import CacheLayout, Slot
 
 
 def storage_bytes(tensors: Iterable[Tensor]) -> int:
@@ -22,21 +22,18 @@ class Cache:
         capacity: int,
         dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
+        source_length: int = 0,
     ) -> None:
         self.batch = batch
         self.capacity = capacity
         self.length = 0
-        self.layers = [
-            {
-                slot.name: torch.zeros(
-                    (batch, slot.heads, slot.rows(capacity), slot.width),
-                    dtype=torch.float32 if slot.float32 else dtype,
-                    device=device,
-                )
-                for slot in layer
-            }
-            for layer in layout.layers
-        ]
+
+        def allocate(slot: Slot) -> Tensor:
+            rows = source_length if slot.growth == "source" else slot.rows(capacity)
+            kind = torch.float32 if slot.float32 else dtype
+            return torch.zeros(batch, slot.heads, rows, slot.width, dtype=kind, device=device)
+
+        self.layers = [{slot.name: allocate(slot) for slot in layer} for layer in layout.layers]
 
     @property
     def tensors(self) -> list[Tensor]:

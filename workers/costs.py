@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
-from torch import nn
 
 from workers.errors import InputError
-from workers.model import Decoder
 from workers.spec.model import ModelSpec
+from workers.weights import build_model
 
 
 @dataclass(frozen=True)
@@ -17,15 +16,21 @@ class Costs:
 
     spec: ModelSpec
     parameters: int
-    matrix_entries: int
-    """The weights that every token is multiplied by: linear layers and the output embedding."""
+    matrix_macs: int
+    """By linear layers and the output embedding, in one pass over the shape's context."""
+
+    @property
+    def matrix_entries(self) -> int:
+        """The weights that each token of a decoder is multiplied by."""
+        return self.matrix_macs // self.spec.shape.context
 
     @property
     def forward_macs(self) -> int:
-        """One pass over the shape's context."""
-        shape = self.spec.shape
-        mixing = sum(mixer.mixing_macs(shape, shape.context) for mixer in self.spec.mixers)
-        return shape.context * (self.matrix_entries + mixing)
+        """One pass over the shape's context; for a translator, a source and a target that long."""
+        shape, own, cross = self.spec.shape, self.spec.mixers, self.spec.cross_mixers
+        mixers = [*own, *own, *cross] if cross else own
+        mixing = sum(mixer.mixing_macs(shape, shape.context) for mixer in mixers)
+        return self.matrix_macs + shape.context * mixing
 
     def decode_macs(self, context: int) -> int:
         """One sequence's decode step."""
@@ -36,10 +41,8 @@ class Costs:
 @cache
 def costs(spec: ModelSpec) -> Costs:
     with torch.device("meta"):
-        model = Decoder(spec)
-    linear = sum(each.weight.numel() for each in model.modules() if isinstance(each, nn.Linear))
-    parameters = sum(weight.numel() for weight in model.parameters())
-    return Costs(spec, parameters, linear + model.embedding.weight.numel())
+        model = build_model(spec)
+    return Costs(spec, sum(weight.numel() for weight in model.parameters()), model.matrix_macs())
 
 
 def match_parameters(spec: ModelSpec, target: int) -> ModelSpec:

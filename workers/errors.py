@@ -3,10 +3,22 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 
 class InputError(ValueError):
     """Bad input. The message names the place, the value and the way out."""
+
+
+class UnsuitedError(InputError):
+    """A variant makes no sense on a task. A suite skips that combination and says why."""
+
+    @property
+    def reason(self) -> str:
+        """Without the places that `located` put before it."""
+        return self.__context__.reason if isinstance(self.__context__, UnsuitedError) else str(self)
 
 
 @contextmanager
@@ -15,7 +27,7 @@ def located(place: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+        raise type(error)(f"{place}: {error}") from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -23,3 +35,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     known = list(choices)
     near = get_close_matches(word.lower(), known, n=1)
     return f'did you mean "{near[0]}"?' if near else f"choose from {', '.join(known)}"
+
+
+def require_extra(module: str, extra: str) -> Any:
+    """Import a library that only some users need."""
+    if not find_spec(module):
+        raise InputError(f"this needs {module}; run `pip install 'qkvbench[{extra}]'`")
+    return import_module(module)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from workers.kernels import fused
+from workers.kernels import fused, rope
 
 RMS_EPSILON = 1e-6
 
@@ -38,6 +38,12 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_normalise(x, 1 + self.weight if self.zero_centred else self.weight)
+
+
+def sinusoids(positions: Tensor, width: int) -> Tensor:
+    """[...] -> [..., width]: sines and cosines in turn, at the frequencies 10000^(-2k/width)."""
+    angles = positions[..., None] * rope.frequencies(width, positions.device)
+    return torch.stack((angles.sin(), angles.cos()), dim=-1).flatten(-2)[..., :width]
 
 
 def split_heads(x: Tensor, head_dim: int) -> Tensor:

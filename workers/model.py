@@ -1,4 +1,4 @@
-"""The decoder: tied embeddings around a stack of mixers and feed-forward layers."""
+"""The causal models: tied embeddings around a stack of blocks, with or without a source."""
 
 from collections.abc import Sequence
 
@@ -6,51 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workers.blocks import Stack
 from workers.cache import Cache
-from workers.kernels import fused
-from workers.layers import Projections, RMSNorm
+from workers.encoders import Encoder
+from workers.mixers.attention import Attention
 from workers.mixers.base import Mixer
 from workers.spec.model import ModelSpec
-from workers.spec.shape import Shape
-from workers.step import Positions, Step
+from workers.step import Positions, Step, WholeStep
 
 
-def _norm(shape: Shape) -> nn.Module:
-    return RMSNorm(shape.width) if shape.style == "llama" else nn.LayerNorm(shape.width)
-
-
-class FeedForward(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        parts = ("gate", "up") if shape.style == "llama" else ("up",)
-        self.project = Projections(shape.width, dict.fromkeys(parts, shape.ffn), shape.bias)
-        self.down = nn.Linear(shape.ffn, shape.width, shape.bias)
-
-    def forward(self, x: Tensor, step: Step) -> Tensor:
-        hidden = self.project(x)
-        if "gate" not in self.project.parts:
-            hidden = F.gelu(hidden, approximate="tanh")
-        elif step.decoding:
-            hidden = step.swiglu(*hidden.chunk(2, dim=-1))
-        else:
-            hidden = fused.swiglu(hidden)
-        y: Tensor = self.down(hidden)
-        return y
-
-
-class Block(nn.Module):
-    def __init__(self, shape: Shape, mixer: Mixer, dropout: float) -> None:
-        super().__init__()
-        self.mixer_norm, self.mixer = _norm(shape), mixer
-        self.ffn_norm, self.ffn = _norm(shape), FeedForward(shape)
-        self.dropout = dropout
-
-    def forward(self, x: Tensor, step: Step) -> Tensor:
-        x = x + F.dropout(self.mixer(self.mixer_norm(x), step), self.dropout, self.training)
-        return x + F.dropout(self.ffn(self.ffn_norm(x), step), self.dropout, self.training)
-
-
-class Decoder(nn.Module):
+class Decoder(Stack):
     def __init__(
         self,
         spec: ModelSpec,
@@ -58,20 +23,13 @@ class Decoder(nn.Module):
         mixers: Sequence[Mixer] = (),
         positions: int | None = None,
     ) -> None:
-        """`positions` sizes the position table, where there is one, for another context."""
-        super().__init__()
-        self.spec = spec
-        shape = spec.shape
-        self.embedding = nn.Embedding(shape.vocab, shape.width)
-        rows = positions or shape.context
-        self.position_table = None if shape.rotary else nn.Embedding(rows, shape.width)
-        self.mixers = mixers or [each.build(shape, layer) for layer, each in enumerate(spec.mixers)]
-        self.blocks = nn.ModuleList(Block(shape, mixer, dropout) for mixer in self.mixers)
-        self.norm = _norm(shape)
+        cross = [Attention(each, spec.shape, cross=True) for each in spec.cross_mixers]
+        super().__init__(spec, dropout, mixers, positions, cross)
+        self.embedding = nn.Embedding(spec.shape.vocab, spec.shape.width)
 
-    def new_cache(self, batch: int, capacity: int) -> Cache:
-        weight = self.embedding.weight
-        return Cache(self.spec.cache_layout(), batch, capacity, weight.dtype, weight.device)
+    def new_cache(self, batch: int, capacity: int, source_length: int = 0) -> Cache:
+        layout, weight = self.spec.cache_layout(), self.embedding.weight
+        return Cache(layout, batch, capacity, weight.dtype, weight.device, source_length)
 
     def steps(
         self, tokens: Tensor, cache: Cache | None = None, auxiliary: bool = False
@@ -80,16 +38,11 @@ class Decoder(nn.Module):
         time = tokens.shape[1]
         start = cache.advance(time) if cache else 0
         positions = Positions(torch.arange(start, start + time, device=tokens.device))
-        slots = cache.layers if cache else [None] * len(self.blocks)
+        slots = cache.layers[: len(self.blocks)] if cache else [None] * len(self.blocks)
         return [Step(positions, start, layer, auxiliary) for layer in slots]
 
-    def hidden(self, tokens: Tensor, steps: Sequence[Step]) -> Tensor:
-        x: Tensor = self.embedding(tokens)
-        if self.position_table is not None:
-            x = x + self.position_table(steps[0].positions)
-        for block, step in zip(self.blocks, steps, strict=True):
-            x = block(x, step)
-        return x
+    def hidden(self, tokens: Tensor, *steps: Sequence[Step]) -> Tensor:
+        return self.transform(self.embed(self.embedding, tokens), *steps)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(self.norm(hidden), self.embedding.weight)
@@ -97,3 +50,33 @@ class Decoder(nn.Module):
     def forward(self, tokens: Tensor, cache: Cache | None = None) -> Tensor:
         """[batch, time] -> [batch, time, vocab]"""
         return self.logits(self.hidden(tokens, self.steps(tokens, cache)))
+
+    def matrix_macs(self) -> int:
+        return super().matrix_macs() + self.spec.shape.context * self.embedding.weight.numel()
+
+
+class Translator(Decoder):
+    """The encoder-decoder of Vaswani et al. (2017). One embedding serves both sides."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        dropout: float = 0.0,
+        mixers: Sequence[Mixer] = (),
+        positions: int | None = None,
+    ) -> None:
+        super().__init__(spec, dropout, mixers, positions)
+        self.encoder = Encoder(spec, dropout, positions=positions)
+
+    def encode(self, source: Tensor, visible: Tensor) -> Tensor:
+        return self.encoder.encode(self.embed(self.embedding, source), visible)
+
+    def follow(
+        self, tokens: Tensor, encoded: Tensor, visible: Tensor, cache: Cache | None = None
+    ) -> Tensor:
+        """The hidden states of target tokens. A cache takes the source's keys on its first use."""
+        source = None if cache and cache.length else encoded
+        steps = self.steps(tokens, cache)
+        slots = cache.layers[len(steps) :] if cache else [None] * len(steps)
+        positions = Positions(steps[0].positions)
+        return self.hidden(tokens, steps, [WholeStep(positions, visible, source, s) for s in slots])

@@ -7,16 +7,16 @@ from collections.abc import Generator
 
 import torch
 
+from workers.data.arrays import Arrays
 from workers.hardware import device_name, is_out_of_memory, versions
 from workers.soundness import UnsoundError, require_sound
 from workers.spec.events import Event, Finished, Started, Status
 from workers.spec.jobs import Job, Placement, TrainJob
-from workers.tasks.corpus import Corpus
 from workers.timing.rounds import time_round
 from workers.training import train
 
 
-def run_job(job: Job, placement: Placement, corpus: Corpus | None) -> Generator[Event, None, None]:
+def run_job(job: Job, placement: Placement, arrays: Arrays | None) -> Generator[Event, None, None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(placement.threads)
     try:
@@ -28,9 +28,8 @@ def run_job(job: Job, placement: Placement, corpus: Corpus | None) -> Generator[
         }
         yield Started(placement.device, device_name(placement.device), dict(provenance))
         if isinstance(job, TrainJob):
-            assert corpus is not None
             require_sound(job.model, placement.device)
-            yield from train(job, placement, corpus)
+            yield from train(job, placement, arrays)
         else:
             yield from time_round(job, placement)
     except UnsoundError as error:

@@ -48,7 +48,9 @@ class Subject:
         layers = max(2, len(spec.pattern))
         small = spec.reshaped(layers=layers, vocab=VOCAB, ffn=spec.shape.width)
         random = torch.Generator().manual_seed(seed)
-        self.model = initial_model(small, seed, positions=self.length).eval()
+        model = initial_model(small, seed, positions=self.length)
+        assert isinstance(model, Decoder)
+        self.model = model.eval()
         with torch.no_grad():
             for weight in self.model.parameters():
                 size = weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.1
@@ -221,8 +223,9 @@ def check_model(spec: ModelSpec, device: DeviceKind = "cpu") -> tuple[Finding, .
 
 def require_sound(spec: ModelSpec, device: DeviceKind) -> None:
     """Built-in mixers are checked by the tests; a plug-in is checked before each use."""
-    failures = (
-        [each for each in check_model(spec, device) if not each.passed] if spec.has_plugin else []
-    )
-    if failures:
+    if not spec.has_plugin or any(mixer.unsuited(encoder=False) for mixer in spec.pattern):
+        return
+    if failures := [
+        each for each in check_model(spec.replace(ends=None), device) if not each.passed
+    ]:
         raise UnsoundError("; ".join(f"{each.check}: {each.detail}" for each in failures))

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels import fused, recurrence, rope, selection
+from workers.kernels import fused, recurrence, rope, selection, softmax
 
 
 class Positions:
@@ -145,3 +145,35 @@ class Step:
 
     def swiglu(self, gate: Tensor, x: Tensor) -> Tensor:
         return F.silu(gate) * x
+
+
+class WholeStep(Step):
+    """A pass in which every token sees all rows: an encoder's, or cross-attention's."""
+
+    def __init__(
+        self,
+        positions: Positions,
+        visible: Tensor | None = None,
+        source: Tensor | None = None,
+        cache: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        super().__init__(positions, 0, cache)
+        self._visible = visible
+        """[batch, rows]: false on padding."""
+        self.source = source
+        """What cross-attention takes keys and values from, unless the cache has them already."""
+
+    def attend(
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        window: int | None = None,
+        scale: float | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """`bias` [time, rows] is added to the scores."""
+        assert window is None
+        assert bias is None or self._visible is None
+        mask = bias if self._visible is None else self._visible[:, None, None]
+        return softmax.attend_masked(query, keys, values, mask, scale or query.shape[-1] ** -0.5)

@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 
 from workers.costs import costs
+from workers.data.arrays import Arrays
 from workers.hardware import clock
-from workers.spec.events import CurvePoint, Event, Finished, Progress, TrainResult
+from workers.inspection import SAMPLE_TOKENS, Inspection
+from workers.spec.events import CurvePoint, Details, Event, Finished, Progress, TrainResult
 from workers.spec.jobs import Placement, Recipe, TrainJob
-from workers.tasks.corpus import Corpus
-from workers.tasks.language import LanguageTask
+from workers.tasks.base import HeldOut, Scores, in_batches
+from workers.tasks.registry import make_task
 from workers.timing.roofline import matrix_rate
 from workers.weights import derive_seed, initial_model
 
 CURVE_POINTS = 200
+SOLVED_CHECKS = 100
 PROGRESS_SECONDS = 0.5
 MICRO_BATCH_TOKENS = {"cpu": 8192, "cuda": 32768}
 COMPILE_MACS = 1e16  # about a minute of an H100; below it, compiling costs more than it saves
@@ -33,11 +36,13 @@ def learning_rate(recipe: Recipe, peak: float, step: int) -> float:
 
 
 class Trainer:
-    def __init__(self, job: TrainJob, placement: Placement, corpus: Corpus) -> None:
+    def __init__(self, job: TrainJob, placement: Placement, arrays: Arrays | None) -> None:
         self.job, self.device = job, placement.device
         recipe, context = job.recipe, job.model.shape.context
-        self.task = LanguageTask(corpus, context, job.seed)
-        self.model = initial_model(job.model, job.seed, recipe.dropout).to(self.device)
+        self.task = make_task(job.data, arrays, context, job.seed)
+        self.model = initial_model(
+            job.model, job.seed, recipe.dropout, self.task.longest_context
+        ).to(self.device)
         self.micro_batch = placement.micro_batch or max(
             1, min(recipe.batch, MICRO_BATCH_TOKENS[self.device] // context)
         )
@@ -48,9 +53,9 @@ class Trainer:
         ]
         self.optimiser = torch.optim.AdamW(groups, job.lr, recipe.betas, fused=True)
         self.macs_per_token = 3 * costs(job.model).forward_macs / context  # forward and backward
-        self.loss = self.task.loss
         long_on_gpu = self.device == "cuda" and self.macs_per_token * job.tokens > COMPILE_MACS
-        if long_on_gpu if placement.compile is None else placement.compile:
+        worthwhile = long_on_gpu and self.task.fills_context  # or each length would compile anew
+        if worthwhile if placement.compile is None else placement.compile:
             self._compile()
 
     def _compile(self) -> None:
@@ -58,7 +63,7 @@ class Trainer:
         torch.compiler.reset()
         for block in self.model.blocks:
             block.compile(dynamic=False)
-        self.loss = torch.compile(self.task.loss, dynamic=False)
+        self.task.compile()
 
     def precision(self) -> torch.autocast:
         """Weights and optimiser stay in float32; bfloat16 is for the arithmetic."""
@@ -66,21 +71,20 @@ class Trainer:
 
     def step(self, step: int) -> Tensor:
         """One optimiser step. Returns its loss and gradient norm without waiting for the device."""
-        job, model = self.job, self.model
+        job, model, task = self.job, self.model, self.task
         if job.recipe.dropout:
             torch.manual_seed(derive_seed(job.seed, "dropout", step))
         for mixer in model.mixers:
             mixer.begin_step(step / job.recipe.steps)
-        batch = self.task.batch(step, job.recipe.batch).to(self.device, non_blocking=True)
-        total = torch.zeros((), device=self.device)
-        for windows in batch.split(self.micro_batch):
-            share, inputs = len(windows) / len(batch), windows[:, :-1]
-            steps = model.steps(inputs, auxiliary=True)
+        batch = task.batch(step, job.recipe.batch)
+        total, whole = torch.zeros((), device=self.device), task.weight(batch)
+        for part in in_batches(batch, self.micro_batch):
+            share, model.auxiliary_losses = task.weight(part) / whole, []
             with self.precision():
-                loss = self.loss(model, model.hidden(inputs, steps), windows[:, 1:])
-            objective = sum((extra for layer in steps for extra in layer.losses), loss)
-            torch.autograd.backward(objective * share)
+                loss = task.loss(model, tuple(x.to(self.device, non_blocking=True) for x in part))
+            torch.autograd.backward(sum(model.auxiliary_losses, loss) * share)
             total += loss.detach() * share
+        model.auxiliary_losses = None
         norm = torch.nn.utils.clip_grad_norm_(
             model.parameters(), job.recipe.clip or math.inf, foreach=True
         )
@@ -90,12 +94,31 @@ class Trainer:
         self.optimiser.zero_grad()
         return torch.stack((total, norm))
 
+    @torch.no_grad()
+    def evaluate(self, split: HeldOut) -> Scores:
+        with self.precision(), torch.compiler.set_stance("force_eager"):
+            scores = self.task.evaluate(self.model.eval(), split, self.micro_batch)
+        self.model.train()
+        return scores
 
-def train(job: TrainJob, placement: Placement, corpus: Corpus) -> Iterator[Event]:
-    trainer = Trainer(job, placement, corpus)
-    steps = job.recipe.steps
-    interval = math.ceil(steps / CURVE_POINTS)
+    def inspect(self) -> Inspection:
+        """On the first examples of the validation split, in float32."""
+        size = max(1, SAMPLE_TOKENS // self.job.model.shape.context)
+        sample = tuple(x.to(self.device) for x in next(self.task.held_out("validation", size)))
+        with torch.compiler.set_stance("force_eager"):
+            inspection = Inspection(
+                self.model.eval(), lambda: self.task.predict(self.model, sample)
+            )
+        self.model.train()
+        return inspection
+
+
+def train(job: TrainJob, placement: Placement, arrays: Arrays | None) -> Iterator[Event]:
+    trainer = Trainer(job, placement, arrays)
+    untrained, steps = trainer.inspect(), job.recipe.steps
+    interval, check = math.ceil(steps / CURVE_POINTS), max(5, steps // SOLVED_CHECKS)
     recent: list[Tensor] = []
+    solved = None
     started = reported = perf_counter()
     for done in range(1, steps + 1):
         recent.append(trainer.step(done - 1))
@@ -108,36 +131,52 @@ def train(job: TrainJob, placement: Placement, corpus: Corpus) -> Iterator[Event
                 yield Finished("diverged", error=f"loss {loss:g}, gradient {norm:g} by step {done}")
                 return
             yield CurvePoint(done, loss, norm, learning_rate(job.recipe, job.lr, done - 1))
+        if trainer.task.solved_at and not solved and (done % check == 0 or done == steps):
+            paused = clock(placement.device)
+            solved = (
+                done if trainer.evaluate("validation").accuracy >= trainer.task.solved_at else None
+            )
+            started += clock(placement.device) - paused
         if perf_counter() - reported > PROGRESS_SECONDS:
             reported = perf_counter()
             yield Progress(done / steps)
     timed_tokens = job.tokens * (steps - UNTIMED_STEPS) / steps
     speed = timed_tokens / (clock(placement.device) - started) if timed_tokens > 0 else None
-    yield _evaluate(trainer, placement, speed)
+    yield _evaluate(trainer, placement, speed, solved, untrained)
 
 
-def _evaluate(trainer: Trainer, placement: Placement, tokens_per_second: float | None) -> Finished:
-    job, task, model = trainer.job, trainer.task, trainer.model.eval()
-    with trainer.precision(), torch.compiler.set_stance("force_eager"):
-        validation = task.evaluate(model, task.corpus.validation, trainer.micro_batch)
-        test = task.evaluate(model, task.corpus.test, trainer.micro_batch)
+def _evaluate(
+    trainer: Trainer,
+    placement: Placement,
+    tokens_per_second: float | None,
+    solved: int | None,
+    untrained: Inspection,
+) -> Finished:
+    job, validation = trainer.job, trainer.evaluate("validation")
     uniform = math.log(job.model.shape.vocab)
-    if not (validation.loss < BLOWN_UP * uniform and test.loss < math.log(1e300)):
+    test = trainer.evaluate("test") if validation.loss < BLOWN_UP * uniform else None
+    if test is None or not test.loss < math.log(1e300):
         error = f"validation loss {validation.loss:.4g}, where guessing scores {uniform:.4g}"
         return Finished("diverged", error=error)
     utilisation = None
-    if tokens_per_second:
+    if tokens_per_second and trainer.task.fills_context:
         ceiling = matrix_rate(placement.device, job.recipe.dtype)
         utilisation = 2 * trainer.macs_per_token * tokens_per_second / ceiling
     result = TrainResult(
         validation_loss=validation.loss,
         loss=test.loss,
-        perplexity=math.exp(test.loss),
-        bits_per_byte=test.bits_per_byte,
+        perplexity=test.metrics.get("perplexity"),
+        bits_per_byte=test.metrics.get("bits_per_byte"),
         accuracy=test.accuracy,
         scored_tokens=test.tokens,
         train_tokens_per_second=tokens_per_second,
         train_utilisation=utilisation,
         device_shared=placement.shared,
+        sequence_accuracy=test.metrics.get("sequence_accuracy"),
+        steps_to_99=solved,
+        bleu=test.metrics.get("bleu"),
+        chance=test.metrics.get("chance"),
     )
-    return Finished("done", result)
+    trained, finite = trainer.inspect(), [b for b in test.breakdowns if math.isfinite(b.value)]
+    details = Details(tuple(finite), trained.beside(untrained), tuple(trained.maps.values()))
+    return Finished("done", result, details=details)

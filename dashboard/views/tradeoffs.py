@@ -74,9 +74,9 @@ def _show_comparison(comparison: Comparison, quality: Quality) -> None:
     rows = [
         row
         | {
-            "perplexity's interval": format_interval(standing.perplexity, ".3f"),
-            "bits/byte": format_number(standing.bits_per_byte, ".3f"),
-            "accuracy": format_number(standing.accuracy, ".1%"),
+            "perplexity's interval": format_interval(standing.quality, ".3f"),
+            "bits/byte": format_number(standing.means["bits_per_byte"], ".3f"),
+            "accuracy": format_number(standing.means["accuracy"], ".1%"),
             "parameters": f"{standing.run.parameters:,}",
         }
         for row, standing in zip(comparison_rows(comparison), comparison.standings, strict=True)

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from workers.data.arrays import Prepared
 from workers.spec.events import Event
 from workers.spec.jobs import Hardware, Job, Placement
-from workers.tasks.corpus import Corpus
 
 
 @dataclass(frozen=True)
 class Assignment:
     job: Job
     placement: Placement
-    corpus: Corpus | None = None
+    arrays: Prepared | None = None
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ class InProcessExecutor:
 
     def start(self, assignment: Assignment) -> None:
         job = assignment.job
-        self._running = job, run_job(job, assignment.placement, assignment.corpus)
+        self._running = job, run_job(job, assignment.placement, assignment.arrays)
 
     def poll(self) -> list[tuple[Job, Event | Lost]]:
         assert self._running

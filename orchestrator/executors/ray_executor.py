@@ -61,7 +61,6 @@ class RayExecutor:
         self._timing_node = max(self._nodes, key=lambda node: (node.cpus, node.id))
         self._task = _remote(work, self.device)
         self._streams: dict[Any, Job] = {}
-        self._corpora: dict[str, Any] = {}
 
     def _on_timing_node(self) -> NodeAffinitySchedulingStrategy:
         return NodeAffinitySchedulingStrategy(self._timing_node.id, soft=False)
@@ -85,18 +84,15 @@ class RayExecutor:
         return Capacity(sum(slots), threads)
 
     def start(self, assignment: Assignment) -> None:
-        job, corpus = assignment.job, None
+        job = assignment.job
         options: dict[str, Any] = {"num_cpus": assignment.placement.threads}
         if isinstance(job, TimingJob):
             # Holding all of a node's CPUs keeps Ray from placing anything else on it.
             cpus = self._timing_node.cpus if self.device == "cpu" else 1
             options = {"num_cpus": cpus, "scheduling_strategy": self._on_timing_node()}
-        if assignment.corpus:  # through the object store, so it reaches each node once
-            fingerprint = assignment.corpus.data.fingerprint
-            if fingerprint not in self._corpora:
-                self._corpora[fingerprint] = ray.put(assignment.corpus)
-            corpus = self._corpora[fingerprint]
-        self._streams[self._task.options(**options).remote(job, assignment.placement, corpus)] = job
+        self._streams[
+            self._task.options(**options).remote(job, assignment.placement, assignment.arrays)
+        ] = job
 
     def poll(self) -> list[tuple[Job, Event | Lost]]:
         news: list[tuple[Job, Event | Lost]] = []

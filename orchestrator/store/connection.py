@@ -9,7 +9,7 @@ from sqlalchemy.exc import ArgumentError, DatabaseError
 from workers.errors import InputError
 
 VERSION_TABLE = "qkvbench_version"
-REVISIONS = ("0001",)  # oldest first
+REVISIONS = ("0001", "0002")  # oldest first
 BUSY_SECONDS = 30
 
 

@@ -39,6 +39,18 @@ class Run:
     loss: float | None
     bits_per_byte: float | None
     accuracy: float | None
+    task_kind: str
+    macs: int
+    source_cache_bytes: int
+    validation_loss: float | None
+    sequence_accuracy: float | None
+    steps_to_99: int | None
+    bleu: float | None
+    chance: float | None
+
+    @property
+    def has_cache(self) -> bool:
+        return self.task_kind in ("language", "recall", "translation")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,9 @@ from sqlalchemy import (
     DateTime,
     Double,
     ForeignKey,
+    Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     Text,
@@ -32,6 +34,9 @@ jobs = Table(
     *_columns(Text, "device_name error"),
     Column("provenance", JSON),
     *_columns(DateTime(timezone=True), "started_at finished_at"),
+    Column("attempt", Integer, nullable=False, server_default="0"),
+    Column("driver", Text, index=True),  # which holds the lease
+    *_columns(Double, "lease_until progress"),
 )
 
 runs = Table(
@@ -48,6 +53,38 @@ runs = Table(
     Column("scored_tokens", BigInteger),
     *_columns(Double, "train_tokens_per_second train_utilisation"),
     Column("device_shared", Boolean),
+    Column("task_kind", Text, nullable=False, server_default="language"),
+    Column("source_cache_bytes", BigInteger, nullable=False, server_default="0"),
+    *_columns(Double, "sequence_accuracy bleu chance"),
+    Column("steps_to_99", BigInteger),
+    Column("weights", Text),
+)
+
+breakdowns = Table(
+    "breakdowns",
+    metadata,
+    Column("run_id", ForeignKey("runs.id"), primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("low", BigInteger, primary_key=True),
+    *_columns(BigInteger, "high count", nullable=False),
+    Column("value", Double, nullable=False),
+)
+
+similarities = Table(
+    "similarities",
+    metadata,
+    Column("run_id", ForeignKey("runs.id"), primary_key=True),
+    *_columns(Text, "layer measure", primary_key=True),
+    *_columns(Double, "trained untrained"),
+)
+
+attention_maps = Table(
+    "attention_maps",
+    metadata,
+    Column("run_id", ForeignKey("runs.id"), primary_key=True),
+    Column("layer", Text, primary_key=True),
+    *_columns(Integer, "heads queries keys", nullable=False),
+    Column("weights", LargeBinary, nullable=False),
 )
 
 curve_points = Table(
@@ -97,6 +134,7 @@ planned_runs = Table(
     Column("position", Integer, primary_key=True),
     Column("run_id", ForeignKey("runs.id"), nullable=False),
     *_columns(Text, "variant task scale comparison", nullable=False),
+    Index("ix_planned_runs_setting", "plan_id", "task", "scale"),
 )
 
 planned_timings = Table(

@@ -91,7 +91,13 @@ def _job_row(job: Job, plan: Plan, dtype: str) -> Row:
 
 def _run_row(run: PlannedRun, costs: Row) -> Row:
     job = run.job
-    return costs | {"id": job.id, "seed": job.seed, "lr": job.lr, "train_tokens": job.tokens}
+    return costs | {
+        "id": job.id,
+        "seed": job.seed,
+        "lr": job.lr,
+        "train_tokens": job.tokens,
+        "task_kind": job.data.kind,
+    }
 
 
 def _cost_columns(run: PlannedRun) -> Row:
@@ -106,6 +112,7 @@ def _cost_columns(run: PlannedRun) -> Row:
         "cache_bytes": layout.stored_bytes(shape.context),
         "cache_read_bytes": layout.read_bytes(shape.context),
         "state_bytes": layout.state_bytes(),
+        "source_cache_bytes": layout.source_bytes(shape.context),
     }
 
 
@@ -149,17 +156,21 @@ class Writer:
 
     def _add_labels(self, plan: Plan) -> None:
         runs: list[Row] = [
-            {"run_id": run.job.id, "comparison": run.comparison, "task": run.entry.task}
-            | {"variant": run.entry.variant, "scale": run.entry.scale}
+            {"run_id": run.job.id, "comparison": run.comparison, "task": run.entry.setting.task}
+            | {"variant": run.entry.variant, "scale": run.entry.setting.scale}
             for run in plan.runs
         ]
         timings: list[Row] = [
-            {"round_id": each.job.id, "model_id": digest(entry.model), "vocab": entry.shape.vocab}
-            | {"variant": entry.variant, "scale": entry.scale}
+            {
+                "round_id": each.job.id,
+                "model_id": digest(entry.model),
+                "vocab": entry.setting.shape.vocab,
+            }
+            | {"variant": entry.variant, "scale": entry.setting.scale}
             for each in plan.rounds
             for entry in each.entries
         ]
-        baseline = next(entry.variant for entry in plan.entries if entry.is_baseline)
+        baseline = plan.resolution.baseline
         header = {"suite": plan.suite.name, "digest": digest(runs, timings, baseline)}
         latest = select(tables.plans.c.digest).filter_by(suite=plan.suite.name)
         if self._connection.scalar(latest.order_by(tables.plans.c.id.desc())) == header["digest"]:
@@ -203,12 +214,16 @@ class Writer:
                 self._update(
                     tables.timed_cells, cell, measured | {"status": status, "error": error}
                 )
-            case Finished(status, result, error):
+            case Finished(status, result, error, details):
                 self._update(
                     tables.jobs, key, {"status": status, "error": error, "finished_at": now}
                 )
                 if result:
                     self._update(tables.runs, key, asdict(result))
+                for name, rows in (asdict(details) if details else {}).items():
+                    self._insert(
+                        tables.metadata.tables[name], (r | {"run_id": job.id} for r in rows)
+                    )
 
     def _forget_attempt(self, job: Job) -> None:
         """A job starts over, so that a curve or a round never holds parts of two attempts."""

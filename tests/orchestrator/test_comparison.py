@@ -1,5 +1,5 @@
 import math
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 from scipy import stats
@@ -17,6 +17,7 @@ def runs(variant, losses, cache=100, **changes):
         "baseline": "mha",
         "cache_bytes": cache,
         "selected": True,
+        "task_kind": "language",
     } | changes
     return [
         Run(**common | {"seed": seed, "loss": loss, "status": "done" if loss else "diverged"})
@@ -35,7 +36,7 @@ def test_the_change_has_scipy_s_paired_interval():
     interval = stats.ttest_rel(other, mha).confidence_interval()
     expected = [100 * math.expm1(nats) for nats in (0.05, *interval)]
     assert [found.change.mean, found.change.low, found.change.high] == pytest.approx(expected)
-    assert found.perplexity.mean == pytest.approx(stats.gmean([math.exp(x) for x in other]))
+    assert found.quality.mean == pytest.approx(stats.gmean([math.exp(x) for x in other]))
     assert stats.ttest_ind(other, mha).pvalue > 0.5  # only the pairing shows the difference
     assert found.verdict == "worse"
 
@@ -61,9 +62,9 @@ def test_diverged_runs_are_counted_and_kept_out_of_means_pairs_and_fronts():
         runs("all", [None] * 3, cache=1),
     )
     assert (found["some"].seeds, found["some"].notes) == (2, ("1 of 3 diverged",))
-    assert found["some"].perplexity.mean == pytest.approx(math.exp(2.6))
+    assert found["some"].quality.mean == pytest.approx(math.exp(2.6))
     assert found["some"].change.mean == pytest.approx(100 * math.expm1(0.1))
-    assert (found["all"].perplexity, found["all"].on_front) == (None, False)
+    assert (found["all"].quality, found["all"].on_front) == (None, False)
 
 
 def test_missing_an_unlucky_seed_does_not_put_a_variant_on_the_front():
@@ -75,8 +76,30 @@ def test_missing_an_unlucky_seed_does_not_put_a_variant_on_the_front():
 def test_only_the_selected_rate_counts_and_one_at_the_edge_is_flagged(winner, flagged):
     sweep = [runs("mha", [1 + lr], lr=lr, selected=lr == winner) for lr in (0.1, 0.2, 0.3)]
     found = standings(*sweep)["mha"]
-    assert found.perplexity.mean == pytest.approx(math.exp(1 + winner))
+    assert found.quality.mean == pytest.approx(math.exp(1 + winner))
     assert any("edge" in note for note in found.notes) == flagged
+
+
+def test_higher_accuracy_is_better_and_an_encoder_s_front_is_over_parameters():
+    def encoder(variant, parameters, accuracies, steps=(10, 20, 30)):
+        made = runs(variant, [1.0] * 3, cache=0, task_kind="synthetic", parameters=parameters)
+        return [
+            replace(run, accuracy=value, steps_to_99=n)
+            for run, value, n in zip(made, accuracies, steps, strict=True)
+        ]
+
+    found = standings(
+        encoder("mha", 30, [0.90, 0.80, 0.85]),
+        encoder("good", 20, [0.95, 0.86, 0.89]),
+        encoder("small", 10, [0.70, 0.61, 0.64], steps=(10, None, None)),
+    )
+    assert [(each.verdict, each.on_front) for each in found.values()] == [
+        ("baseline", False),
+        ("better", True),
+        ("worse", True),
+    ]
+    assert (found["good"].quality.mean, found["good"].change.mean) == pytest.approx((90, 5))
+    assert [each.means["steps_to_99"] for each in found.values()] == [20, 20, None]
 
 
 def test_runs_of_unlike_comparisons_are_never_pooled():

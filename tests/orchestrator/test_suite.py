@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.entries import resolve_entries
 from orchestrator.launch import local_plan
 from orchestrator.suite import load_suite
 from tests.suites import DECODE, cli, run_here, write_suite
@@ -18,7 +19,8 @@ BOMB = (
 
 
 def plan(path, *overrides):
-    return local_plan(load_suite(path, overrides))
+    file = load_suite(path, overrides)
+    return local_plan(file, resolve_entries(file, offline=True))
 
 
 @pytest.mark.parametrize(
@@ -101,10 +103,8 @@ def test_a_suite_as_people_type_and_save_it_gives_the_same_jobs(tmp_path, encodi
     typed = plan(path)
     assert typed.job_ids == clean.job_ids
     assert typed.suite.name == "no"
-    assert [(each.variant, each.is_baseline) for each in typed.entries] == [
-        ("q-mqa", False),
-        ("mha", True),
-    ]
+    assert [each.variant for each in typed.entries] == ["q-mqa", "mha"]
+    assert typed.resolution.baseline == "mha"
 
 
 def test_a_task_overrides_its_scale_which_overrides_the_suite_and_set_reaches_them_all(tmp_path):
@@ -129,5 +129,7 @@ def test_a_task_overrides_its_scale_which_overrides_the_suite_and_set_reaches_th
 @pytest.mark.parametrize(
     "path", sorted([*ROOT.glob("[!.]*/*.yaml"), *ROOT.glob("*.yaml")]), ids=lambda p: p.name
 )
-def test_every_shipped_suite_plans(path):
-    assert plan(path).entries
+def test_every_shipped_suite_plans_offline_and_skips_nothing(path, tmp_path):
+    rows = cli("plan", path, "--db", tmp_path / "r.db", "--format", "json").rows()
+    assert rows
+    assert [row for row in rows if row["skipped"]] == []

@@ -5,7 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import loud_model, model_spec
 from workers.costs import costs, match_parameters
-from workers.spec.variants import BUILTIN_NAMES
+from workers.spec.variants import CAUSAL_NAMES
 
 
 @pytest.mark.parametrize("variant", ["mha", "q-gqa-2", "q=k=v", "gated"])
@@ -16,7 +16,7 @@ def test_macs_equal_torch_s_own_count(variant):
     assert 2 * costs(model.spec).forward_macs == counter.get_total_flops()
 
 
-@pytest.mark.parametrize("variant", BUILTIN_NAMES)
+@pytest.mark.parametrize("variant", CAUSAL_NAMES)
 def test_matching_comes_within_half_a_unit_of_the_baseline(variant):
     target = costs(model_spec("mha", ffn=96)).parameters
     matched = match_parameters(model_spec(variant, ffn=96), target)

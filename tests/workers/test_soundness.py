@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import events_of, model_spec, shape, train_job
 from workers.soundness import CHECKS, check_model
-from workers.spec.variants import BUILTIN_NAMES, Catalogue
+from workers.spec.variants import CAUSAL_NAMES, Catalogue
 
 EXAMPLE = (Path(__file__).parents[2] / "examples" / "smeared_keys.py").read_text()
 COMPOSED = [
@@ -32,7 +32,7 @@ def plugin(*edits):
     return catalogue.resolve("smeared-keys", shape(context=32)).model
 
 
-@pytest.mark.parametrize("variant", [*BUILTIN_NAMES, *COMPOSED], ids=str)
+@pytest.mark.parametrize("variant", [*CAUSAL_NAMES, *COMPOSED], ids=str)
 def test_every_builtin_variant_is_sound(variant, device):
     assert failures(model_spec(variant), device) == {}
 

@@ -3,11 +3,10 @@ import math
 import pytest
 import torch
 
-from tests.support import corpus, events_of, model_spec, result_of, split, train_job
+from tests.support import corpus, events_of, model_spec, result_of, train_job
 from workers.spec.events import CurvePoint
 from workers.spec.jobs import TRAIN_NUMERICS, Placement, Recipe
 from workers.spec.variants import KINDS
-from workers.tasks.corpus import Corpus
 from workers.training import Trainer, learning_rate
 from workers.weights import initial_model
 
@@ -53,8 +52,8 @@ def test_the_loop_takes_the_steps_of_a_textbook_one():
     groups = [{"params": [w], "weight_decay": 0.3 * (w.ndim > 1)} for w in model.parameters()]
     optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.95))
     for step, rate in enumerate([2.5e-3, 5e-3, 5e-3, 5e-4]):
-        batch = trainer.task.batch(step, 4)
-        loss = torch.nn.functional.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:])
+        inputs, targets = trainer.task.batch(step, 4)
+        loss = torch.nn.functional.cross_entropy(model(inputs).mT, targets)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         for group in optimiser.param_groups:
@@ -80,7 +79,7 @@ def test_a_job_repeats_bit_for_bit_and_seeds_differ():
 
 def test_variants_see_the_same_batches_and_start_from_the_same_common_weights():
     mha, shared = (Trainer(train_job(v, seed=3), Placement(), corpus()) for v in ("mha", "q-k=v"))
-    assert torch.equal(mha.task.batch(5, 4), shared.task.batch(5, 4))
+    assert torch.equal(mha.task.batch(5, 4)[0], shared.task.batch(5, 4)[0])
     theirs = shared.model.state_dict()
     for name, weight in mha.model.state_dict().items():
         rows = 128 if "mixer.project" in name else None  # queries and keys, without the values
@@ -92,8 +91,7 @@ def test_variants_see_the_same_batches_and_start_from_the_same_common_weights():
 
 
 def test_the_test_split_is_reported_and_never_learnt_from():
-    data = corpus()
-    other = Corpus(data.train, data.validation, split("ZYXW#" * 50))
+    data, other = corpus(), corpus(test="ZYXW#" * 50)
     usual, changed = result_of(train_job(), data), result_of(train_job(), other)
     assert changed.validation_loss == usual.validation_loss
     assert changed.loss > usual.loss + 0.5

@@ -47,9 +47,9 @@ def _sdpa(
 def attend_masked(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
-    """Attention where `mask` [..., time, rows] is true, or everywhere."""
+    """Attention where `mask` [..., time, rows] is true, or everywhere. Floats are a bias."""
     group = query.shape[1] // keys.shape[1]
-    if mask is not None and group > 1:
+    if mask is not None and group > 1 and mask.shape[-2] > 1:
         mask = mask.tile((group, 1))
     out = _sdpa(fold_groups(query, keys.shape[1]), keys, values, mask, False, scale)
     return out.reshape(*query.shape[:-1], -1)

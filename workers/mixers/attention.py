@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from workers.layers import Projections, RMSNorm, merge_heads, split_heads
 from workers.mixers.base import Mixer
+from workers.mixers.position_term import PositionTerm
 from workers.spec.attention import AttentionSpec, own_projections
 from workers.spec.shape import Shape
-from workers.step import Step
+from workers.step import Step, WholeStep
 
 
 class Attention(Mixer):
-    def __init__(self, spec: AttentionSpec, shape: Shape) -> None:
+    def __init__(self, spec: AttentionSpec, shape: Shape, cross: bool = False) -> None:
         super().__init__()
         self.spec = spec
         self.head_dim = shape.head_dim
@@ -30,15 +31,39 @@ class Attention(Mixer):
         self.norms = nn.ModuleDict({n: RMSNorm(shape.head_dim, zero_centred=True) for n in normed})
         if spec.gate:
             parts["gate"] = inner
+        from_source = {n: parts.pop(n) for n in ("key", "value") if cross and n in parts}
         self.project = Projections(shape.width, parts, shape.bias)
+        self.source = Projections(shape.width, from_source, shape.bias) if cross else None
+        self.plus = PositionTerm(spec.channels, spec.relative) if spec.channels else None
         self.out = nn.Linear(inner, shape.width, shape.bias)
 
-    def forward(self, x: Tensor, step: Step) -> Tensor:
-        spec = self.spec
-        heads = {name: split_heads(y, self.head_dim) for name, y in self.project.split(x).items()}
-        for name, norm in self.norms.items():
-            heads[name] = norm(heads[name])
+    def initialise(self) -> None:
+        if self.plus:
+            self.plus.initialise()
 
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        heads = self._heads(self.project, x)
+        out = self._attend_source(heads, step) if self.source else self._attend_self(heads, step)
+        if self.spec.gate:
+            out = out * heads["gate"].sigmoid()
+        y: Tensor = self.out(merge_heads(out))
+        return y
+
+    def _heads(self, project: Projections, x: Tensor) -> dict[str, Tensor]:
+        heads = {name: split_heads(y, self.head_dim) for name, y in project.split(x).items()}
+        return {name: self.norms[name](y) if name in self.norms else y for name, y in heads.items()}
+
+    def _attend_source(self, heads: dict[str, Tensor], step: Step) -> Tensor:
+        assert self.source
+        assert isinstance(step, WholeStep)
+        rows = step.cache
+        if step.source is not None:
+            rows = {n: step.append(n, y) for n, y in self._heads(self.source, step.source).items()}
+        assert rows
+        return step.attend(heads["query"], rows["key"], rows.get("value", rows["key"]))
+
+    def _attend_self(self, heads: dict[str, Tensor], step: Step) -> Tensor:
+        spec = self.spec
         key = step.rotate(heads["key"], self.rope_width)
         query = step.rotate(heads["query"], self.rope_width) if "query" in heads else key
         if spec.unrotated_value:
@@ -48,10 +73,10 @@ class Attention(Mixer):
             keys = step.append("key", key)
             values = keys if spec.key_is_value else step.append("value", heads["value"])
 
-        out = step.attend(query, keys, values, spec.window)
-        if values is keys:
-            out = step.rotate(out, self.rope_width, inverse=True)
-        if spec.gate:
-            out = out * heads["gate"].sigmoid()
-        y: Tensor = self.out(merge_heads(out))
-        return y
+        if self.plus:
+            assert isinstance(step, WholeStep)
+            gain, bias = self.plus(step.positions)
+            out = step.attend(query * gain, keys, values, bias=bias.to(query.dtype))
+        else:
+            out = step.attend(query, keys, values, spec.window)
+        return step.rotate(out, self.rope_width, inverse=True) if values is keys else out

@@ -36,6 +36,10 @@ class AttentionSpec(MixerSpec):
     rope_fraction: Annotated[float, Field(ge=0, le=1)] = 1.0
     unrotated_value: bool = False
     """With K=V under RoPE: cache the unrotated tensor, and rotate the keys at every read."""
+    plus: bool = False
+    relative: bool = False
+    channels: Size | None = None
+    """Of the + term's table. A model fills in its task's number."""
 
     @property
     def key_is_value(self) -> bool:
@@ -44,7 +48,21 @@ class AttentionSpec(MixerSpec):
     def rope_width(self, shape: Shape) -> int:
         return 2 * int(shape.head_dim * self.rope_fraction / 2) if shape.rotary else 0
 
+    def unsuited(self, encoder: bool) -> str | None:
+        if self.plus and not encoder:
+            return "the + term is defined for non-causal tasks only"
+        if encoder and (self.window or self.unrotated_value):
+            key = "a window" if self.window else "unrotated_value"
+            return f"{key} is a way to keep a cache, and an encoder has none"
+        return None
+
+    def crossed(self) -> Self:
+        """For cross-attention, whose queries come from another sequence than its keys."""
+        return self.replace(share="kv" if self.key_is_value else None, rope_fraction=0.0)
+
     def sized(self, shape: Shape) -> Self:
+        if not self.plus and (self.relative or self.channels):
+            raise InputError("relative and channels are settings of the + term; add plus: true")
         kv_heads = self.kv_heads or shape.heads
         require_divisor("kv_heads", kv_heads, shape.heads)
         if "query" not in own_projections(self.share) and kv_heads != shape.heads:

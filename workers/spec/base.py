@@ -21,8 +21,10 @@ def _read_count(value: object) -> object:
     return value
 
 
-def _is_choice(annotation: object) -> bool:
-    return get_origin(annotation) is Literal or any(map(_is_choice, get_args(annotation)))
+def _choices(annotation: object) -> list[object]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in _choices(part)]
 
 
 Whole = Annotated[int, BeforeValidator(_read_count), Field(ge=0, le=10**12)]
@@ -54,8 +56,9 @@ class Spec(BaseModel):
             if key not in cls.model_fields:
                 context = {"key": key, "way_out": suggest(key, cls.model_fields)}
                 raise PydanticCustomError("unknown_key", "unknown key; {way_out}", context)
-            if isinstance(value, str) and _is_choice(cls.model_fields[key].annotation):
-                data[key] = value.lower()
+            choices = _choices(cls.model_fields[key].annotation) if isinstance(value, str) else []
+            if choices and value not in choices:
+                data[key] = next((c for c in choices if str(c).lower() == value.lower()), value)
         return data
 
     @classmethod

@@ -15,8 +15,9 @@ class Slot(Spec):
     name: str
     width: Size
     heads: Size = 1
-    growth: Literal["token", "window", "fixed"] = "token"
-    """A row for every token, for each of the last `limit` tokens, or `limit` rows of state."""
+    growth: Literal["token", "window", "fixed", "source"] = "token"
+    """A row for every token, for each of the last `limit` tokens, `limit` rows of state, or a row
+    for every token of the source. Sizes take a source to be as long as the context."""
     limit: Size | None = None
     reads: Size | None = None
     """The most rows that one decode step reads, if not all of them."""
@@ -25,7 +26,7 @@ class Slot(Spec):
 
     @model_validator(mode="after")
     def _limit_matches_growth(self) -> Self:
-        if (self.limit is None) != (self.growth == "token"):
+        if (self.limit is None) != (self.growth in ("token", "source")):
             raise ValueError('give `limit` exactly when growth is "window" or "fixed"')
         return self
 
@@ -60,6 +61,11 @@ class CacheLayout(Spec):
     def state_bytes(self, element_bytes: int = PUBLISHED_ELEMENT_BYTES) -> int:
         """The recurrent part, which is there before the first token."""
         return self.stored_bytes(0, element_bytes)
+
+    def source_bytes(self, context: int, element_bytes: int = PUBLISHED_ELEMENT_BYTES) -> int:
+        """The cross-attention part, which is computed once from the source."""
+        slots = (slot for slot in self.slots if slot.growth == "source")
+        return context * sum(slot.row_bytes(element_bytes) for slot in slots)
 
     def bytes_per_token(self, element_bytes: int = PUBLISHED_ELEMENT_BYTES) -> int:
         """The growth at long context, when every window is full."""

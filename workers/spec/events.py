@@ -67,16 +67,58 @@ class TimedCell:
 
 
 @dataclass(frozen=True)
+class Breakdown:
+    """A test metric over the `count` items whose position, distance or size is `low` to `high`."""
+
+    name: str
+    low: int
+    high: int
+    value: float
+    count: int
+
+
+@dataclass(frozen=True)
+class Similarity:
+    """One measure of a layer's Q, K and V. It is None where a matrix is constant."""
+
+    layer: str
+    measure: str
+    trained: float | None
+    untrained: float | None
+
+
+@dataclass(frozen=True)
+class AttentionMap:
+    layer: str
+    heads: int
+    queries: int
+    keys: int
+    weights: bytes
+    """[heads, queries, keys], as little-endian float16."""
+
+
+@dataclass(frozen=True)
+class Details:
+    breakdowns: tuple[Breakdown, ...]
+    similarities: tuple[Similarity, ...]
+    attention_maps: tuple[AttentionMap, ...]
+
+
+@dataclass(frozen=True)
 class TrainResult:
     validation_loss: float
     loss: float
-    perplexity: float
-    bits_per_byte: float
+    perplexity: float | None
+    bits_per_byte: float | None
     accuracy: float
     scored_tokens: int
     train_tokens_per_second: float | None
     train_utilisation: float | None
     device_shared: bool
+    sequence_accuracy: float | None = None
+    steps_to_99: int | None = None
+    bleu: float | None = None
+    chance: float | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +126,7 @@ class Finished:
     status: Status
     result: TrainResult | None = None
     error: str | None = None
+    details: Details | None = None
 
 
 Event = Started | Progress | CurvePoint | Ceilings | TimedCell | Finished

@@ -6,11 +6,12 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from workers.spec.base import Count, DeviceKind, Dtype, Spec, Whole, digest
+from workers.spec.data import TaskData
 from workers.spec.model import ModelSpec
 
 # Raise one when the same spec would give another result, so that stored results are not served.
 TRAIN_NUMERICS = 1
-TIMING_METHOD = 1
+TIMING_METHOD = 2
 
 Rate = Annotated[float, Field(gt=0, le=1e30)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -21,15 +22,6 @@ class Holdout(Spec):
 
     fraction: Annotated[float, Field(gt=0, lt=0.5)] = 0.05
     max_bytes: Count = 1_000_000
-
-
-class LanguageData(Spec):
-    """A prepared corpus, known by its content and not by its path."""
-
-    kind: Literal["language"] = "language"
-    tokenizer: str
-    vocab: int
-    fingerprint: str
 
 
 class Optimiser(Spec):
@@ -52,7 +44,7 @@ class Recipe(Optimiser):
 class TrainJob(Spec):
     kind: Literal["train"] = "train"
     model: ModelSpec
-    data: LanguageData
+    data: TaskData
     recipe: Recipe
     lr: Rate
     seed: int
@@ -63,7 +55,8 @@ class TrainJob(Spec):
 
     @property
     def tokens(self) -> int:
-        return self.recipe.steps * self.recipe.batch * self.model.shape.context
+        each = self.data.example_tokens(self.model.shape.context)
+        return round(self.recipe.steps * self.recipe.batch * each)
 
 
 class Hardware(Spec):

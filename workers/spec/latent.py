@@ -44,6 +44,9 @@ class LatentSettings(MixerSpec):
 class LatentSpec(LatentSettings):
     kind: Literal["mla"] = "mla"
 
+    def unsuited(self, encoder: bool) -> str | None:
+        return None
+
     def build(self, shape: Shape, layer: int) -> "Mixer":
         from workers.mixers.latent import LatentAttention
 

@@ -21,6 +21,10 @@ class MixerSpec(Spec):
         """Fill in the sizes that follow from `shape`; raise `InputError` if they cannot fit it."""
         return self
 
+    def unsuited(self, encoder: bool) -> str | None:
+        """Why it cannot serve in an encoder, where every token sees all, or else in a decoder."""
+        return "it is defined for causal models only" if encoder else None
+
     @abstractmethod
     def slots(self, shape: Shape) -> tuple[Slot, ...]:
         """All that a layer keeps between decode steps."""

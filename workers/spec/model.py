@@ -6,9 +6,11 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
+from workers.errors import UnsuitedError
 from workers.spec.attention import AttentionSpec
 from workers.spec.base import Spec
 from workers.spec.cache import CacheLayout
+from workers.spec.ends import Ends, PairEnds, TokenEnds
 from workers.spec.latent import LatentSpec, SparseSpec
 from workers.spec.mixer import MixerSpec
 from workers.spec.plugin import PluginSpec
@@ -21,27 +23,55 @@ BuiltinMixer = (
 )
 
 
+def _for_ends(mixer: MixerSpec, ends: Ends | None) -> MixerSpec:
+    is_pair = isinstance(ends, PairEnds)
+    if reason := mixer.unsuited(encoder=ends is not None) or (is_pair and mixer.unsuited(False)):
+        raise UnsuitedError(reason)
+    if not isinstance(mixer, AttentionSpec):
+        if is_pair:
+            raise UnsuitedError("it has no form for cross-attention")
+    elif mixer.plus and not mixer.channels:  # the paper's numbers
+        return mixer.replace(channels=10 if isinstance(ends, TokenEnds) else 50)
+    return mixer
+
+
 class ModelSpec(Spec):
     shape: Shape
     pattern: tuple[Annotated[BuiltinMixer | PluginSpec, Field(discriminator="kind")], ...]
+    ends: Ends | None = None
 
     @classmethod
-    def of(cls, shape: Shape, pattern: Sequence[MixerSpec]) -> Self:
+    def of(cls, shape: Shape, pattern: Sequence[MixerSpec], ends: Ends | None = None) -> Self:
         """Size the mixers and keep their shortest period, so that equal models have equal specs."""
-        layers = list(islice(cycle(mixer.sized(shape) for mixer in pattern), shape.layers))
+        sized = [_for_ends(mixer, ends).sized(shape) for mixer in pattern]
+        layers = list(islice(cycle(sized), shape.layers))
         period = next(n for n in range(1, shape.layers + 1) if layers[n:] == layers[:-n])
-        return cls.model_validate({"shape": shape, "pattern": layers[:period]})
+        return cls.model_validate({"shape": shape, "pattern": layers[:period], "ends": ends})
 
     @property
     def mixers(self) -> list[MixerSpec]:
         return list(islice(cycle(self.pattern), self.shape.layers))
 
     @property
+    def cross_mixers(self) -> list[AttentionSpec]:
+        if not isinstance(self.ends, PairEnds):
+            return []
+        return [mixer.crossed() for mixer in self.mixers if isinstance(mixer, AttentionSpec)]
+
+    @property
     def has_plugin(self) -> bool:
         return any(isinstance(mixer, PluginSpec) for mixer in self.pattern)
 
     def cache_layout(self) -> CacheLayout:
-        return CacheLayout(layers=tuple(mixer.slots(self.shape) for mixer in self.mixers))
+        """An encoder keeps nothing. A translator's cross-attention follows its own layers."""
+        if self.ends and not self.cross_mixers:
+            return CacheLayout(layers=())
+        own = [mixer.slots(self.shape) for mixer in self.mixers]
+        cross = [
+            tuple(slot.replace(growth="source") for slot in mixer.slots(self.shape))
+            for mixer in self.cross_mixers
+        ]
+        return CacheLayout(layers=(*own, *cross))
 
     def reshaped(self, **changes: int) -> Self:
         """The same mixers, with the sizes that they have now, in another shape."""

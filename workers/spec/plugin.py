@@ -81,6 +81,10 @@ class PluginSpec(MixerSpec):
         with _users_code():
             return self.wrap(self._unwrap().sized(shape), self.source)
 
+    def unsuited(self, encoder: bool) -> str | None:
+        with _users_code():
+            return self._unwrap().unsuited(encoder)
+
     def slots(self, shape: Shape) -> tuple[Slot, ...]:
         with _users_code():
             return tuple(Slot.model_validate(slot) for slot in self._unwrap().slots(shape))

@@ -27,7 +27,12 @@ def _conv(channels: int) -> Slot:
     return Slot(name="conv", growth="fixed", limit=CONV_WIDTH - 1, width=channels)
 
 
-class DeltaSpec(MixerSpec):
+class RecurrentSpec(MixerSpec):
+    def unsuited(self, encoder: bool) -> str | None:
+        return "a recurrence runs one way, and an encoder looks both ways" if encoder else None
+
+
+class DeltaSpec(RecurrentSpec):
     """Gated DeltaNet, which decays each head's state, and KDA, which decays each key channel's."""
 
     kind: Literal["gated-deltanet", "kda"]
@@ -45,7 +50,7 @@ class DeltaSpec(MixerSpec):
         return DeltaRule(shape, per_channel=self.kind == "kda")
 
 
-class LightningSpec(MixerSpec):
+class LightningSpec(RecurrentSpec):
     kind: Literal["lightning"] = "lightning"
 
     def slots(self, shape: Shape) -> tuple[Slot, ...]:
@@ -60,7 +65,7 @@ class LightningSpec(MixerSpec):
         return Lightning(shape, layer)
 
 
-class Mamba2Spec(MixerSpec):
+class Mamba2Spec(RecurrentSpec):
     kind: Literal["mamba2"] = "mamba2"
     state_dim: Size = FROM_SCALE
     groups: Size = 1
@@ -90,7 +95,7 @@ class Mamba2Spec(MixerSpec):
         return Mamba2(self, shape)
 
 
-class LinearSpec(MixerSpec):
+class LinearSpec(RecurrentSpec):
     kind: Literal["linear"] = "linear"
     share: Share | None = None
     decay: Annotated[float, Field(gt=0, le=1)] = 1.0

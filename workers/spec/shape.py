@@ -1,14 +1,21 @@
 """The size and style of a model, apart from its mixers."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
 from workers.spec.base import Size, Spec
 
-Style = Literal["llama", "gpt2"]
+Style = Literal["llama", "gpt2", "original"]
+PositionCode = Literal["rotary", "learned", "sinusoidal", "none"]
 Depth = Annotated[Size, Field(le=1024)]
+
+STYLE_POSITIONS: dict[Style, PositionCode] = {
+    "llama": "rotary",
+    "gpt2": "learned",
+    "original": "sinusoidal",
+}
 
 
 class Shape(Spec):
@@ -20,14 +27,23 @@ class Shape(Spec):
     context: Size
     vocab: Size
     style: Style
+    positions: PositionCode | None = None
+    """Only where they are not the style's, so that equal models have equal specs."""
+
+    @property
+    def position_code(self) -> PositionCode:
+        return self.positions or STYLE_POSITIONS[self.style]
 
     @property
     def rotary(self) -> bool:
-        return self.style == "llama"
+        return self.position_code == "rotary"
 
     @property
     def bias(self) -> bool:
         return self.style != "llama"
+
+    def with_positions(self, code: PositionCode | None) -> Self:
+        return self.replace(positions=None if code == STYLE_POSITIONS[self.style] else code)
 
 
 def default_ffn(width: int, style: Style) -> int:

@@ -9,6 +9,7 @@ from typing import get_args
 
 from workers.errors import InputError, located, suggest
 from workers.spec.base import Size, Spec
+from workers.spec.ends import Ends
 from workers.spec.mixer import MixerSpec
 from workers.spec.model import BuiltinMixer, ModelSpec
 from workers.spec.plugin import PluginSpec, plugin_classes
@@ -32,7 +33,12 @@ NAMED: dict[str, Settings] = {
     "gated": {"gate": True, "qk_norm": True, "rope_fraction": 0.25},
     "gated-mla": {"kind": "mla", "gate": True},
 }
+ENCODER_NAMED: dict[str, Settings] = {
+    "q=k-v+": {"share": "qk", "plus": True},
+    "q=k=v+": {"share": "qkv", "plus": True},
+}
 ALIASES = {"qkv": "mha", "k=v": "q-k=v", "q≠k=v": "q-k=v", "q=k": "q=k-v", "q=k≠v": "q=k-v"}
+ALIASES |= {"q=k+": "q=k-v+", "q=k≠v+": "q=k-v+"}
 # The cheap layer, how many of it come before each full layer, and the full layer.
 PATTERNS = {
     "local-global": ("swa", 3, "mha"),
@@ -41,7 +47,8 @@ PATTERNS = {
     "hybrid-lightning": ("lightning", 7, "mla"),
     "hybrid-mamba2": ("mamba2", 7, "gqa"),
 }
-BUILTIN_NAMES = [*NAMED, "gqa", "gqa-2", "q-gqa-2", "swa", *KINDS, *PATTERNS]
+CAUSAL_NAMES = [*NAMED, "gqa", "gqa-2", "q-gqa-2", "swa", *KINDS, *PATTERNS]
+BUILTIN_NAMES = [*CAUSAL_NAMES, *ENCODER_NAMED]
 
 
 class _Ratio(Spec):
@@ -74,7 +81,7 @@ def _named_settings(name: str, shape: Shape) -> Settings | None:
         return {"kv_heads": shape.heads // group}
     if name == "swa":
         return {"window": max(1, shape.context // 4)}
-    return {"kind": name} if name in KINDS else NAMED.get(name)
+    return {"kind": name} if name in KINDS else (NAMED | ENCODER_NAMED).get(name)
 
 
 def _split(entry: object) -> tuple[str | None, Settings]:
@@ -88,6 +95,12 @@ def _split(entry: object) -> tuple[str | None, Settings]:
     if name is not None and not isinstance(name, str):
         raise InputError("name: must be text")
     return name and canonical_name(name), settings
+
+
+def variant_name(entry: object) -> str:
+    if name := _split(entry)[0]:
+        return name
+    raise InputError("name: this key is required; add it")
 
 
 @dataclass
@@ -105,13 +118,11 @@ class Catalogue:
                 raise InputError(f"{spec.__name__} must also define {missing}")
             self.plugin_sources[kind] = source
 
-    def resolve(self, entry: object, shape: Shape) -> Variant:
-        name, settings = _split(entry)
-        if not name:
-            raise InputError("name: this key is required; add it")
+    def resolve(self, entry: object, shape: Shape, ends: Ends | None = None) -> Variant:
+        name, settings = variant_name(entry), _split(entry)[1]
         with located(name):
             layers = self._layers(name, settings, shape)
-            model = ModelSpec.of(shape, [mixer for _, mixer in layers])
+            model = ModelSpec.of(shape, [mixer for _, mixer in layers], ends)
         labels = [label for label, _ in layers]
         if shape.layers % len(labels):  # the last repeat is cut short, so show every layer
             labels = list(islice(cycle(labels), shape.layers))

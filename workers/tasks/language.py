@@ -6,86 +6,116 @@ which does not.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from workers.data.arrays import Arrays
+from workers.data.source import SPLITS
+from workers.errors import InputError
 from workers.kernels import fused
 from workers.model import Decoder
-from workers.tasks.corpus import Corpus, Split
+from workers.spec.data import LanguageData
+from workers.spec.events import Breakdown
+from workers.tasks.base import Batch, HeldOut, Scores, Task, binned, integers
+
+MAX_LOGITS = 2**27  # at once, while scoring
 
 
-@dataclass(frozen=True)
-class Scores:
-    nats: float
-    correct: int
-    tokens: int
-    text_bytes: int
+def _head_loss(model: Decoder, hidden: Tensor, targets: Tensor) -> Tensor:
+    features = model.norm(hidden).flatten(0, 1)
+    return fused.linear_cross_entropy(features, model.embedding.weight, targets.flatten())
+
+
+def _position_edges(start: int, end: int) -> list[int]:
+    """Two bins an octave: the loss changes fastest at the first positions."""
+    edges = {round(2 ** (half / 2)) for half in range(2 * end.bit_length())}
+    return sorted(edge for edge in edges | {start} if start <= edge < end)
+
+
+class LanguageTask(Task):
+    """An example is a window of the packed text, with the same window a token later as targets."""
+
+    data: LanguageData
+
+    def __init__(self, data: LanguageData, arrays: Arrays, context: int, seed: int) -> None:
+        super().__init__(data, arrays, context, seed)
+        self._train, self._head_loss = arrays["train"], _head_loss
+        if len(self._train) <= context:
+            raise InputError(
+                f"it leaves {len(self._train):,} training tokens, but a context of "
+                f"{context:,} needs more; add text or shorten the context"
+            )
 
     @property
-    def loss(self) -> float:
-        return self.nats / self.tokens
+    def examples(self) -> int:
+        return (len(self._train) - 1) // self.context
 
     @property
-    def bits_per_byte(self) -> float:
-        return self.nats / math.log(2) / self.text_bytes
+    def longest_context(self) -> int:
+        return max((self.context, *self.data.long_contexts))
 
-    @property
-    def accuracy(self) -> float:
-        return self.correct / self.tokens
+    def _order(self, random: np.random.Generator) -> NDArray[np.int64]:
+        """The starts of disjoint windows."""
+        spare = len(self._train) - self.examples * self.context
+        return random.integers(spare) + self.context * random.permutation(self.examples)
 
-
-class LanguageTask:
-    """Examples are windows of context + 1 tokens: the inputs, and one more for the targets."""
-
-    def __init__(self, corpus: Corpus, context: int, seed: int) -> None:
-        self.corpus, self.context, self.seed = corpus, context, seed
-        self._windows = (len(corpus.train.tokens) - 1) // context
-        self._epoch: tuple[int, NDArray[np.int64]] | None = None
-
-    def batch(self, step: int, size: int) -> Tensor:
-        """A function of the seed and the step alone, so every variant sees the same batches."""
-        starts = np.array([self._start(n) for n in range(step * size, (step + 1) * size)])
-        windows = self.corpus.train.tokens[starts[:, None] + np.arange(self.context + 1)]
-        return torch.from_numpy(windows.astype(np.int64))
-
-    def _start(self, example: int) -> int:
-        """An epoch visits disjoint windows in a random order: no token repeats before it must."""
-        epoch, index = divmod(example, self._windows)
-        if self._epoch is None or self._epoch[0] != epoch:
-            random = np.random.default_rng([self.seed, epoch])
-            spare = len(self.corpus.train.tokens) - self._windows * self.context
-            starts = random.integers(spare) + self.context * random.permutation(self._windows)
-            self._epoch = epoch, starts
-        return int(self._epoch[1][index])
-
-    @staticmethod
-    def loss(model: Decoder, hidden: Tensor, targets: Tensor) -> Tensor:
-        features = model.norm(hidden).flatten(0, 1)
-        return fused.linear_cross_entropy(features, model.embedding.weight, targets.flatten())
-
-    def held_out(self, split: Split, size: int) -> Iterator[Tensor]:
-        """Batches in which each token is a target once. The short last window is not padded."""
-        stream = torch.from_numpy(
-            np.insert(split.tokens.astype(np.int64), 0, self.corpus.start_token)
+    def batch(self, step: int, size: int) -> Batch:
+        windows = integers(
+            self._train[self.draw(step, size)[:, None] + np.arange(self.context + 1)]
         )
-        whole = len(split.tokens) // self.context
-        if whole:
-            yield from stream.unfold(0, self.context + 1, self.context).split(size)
-        if len(split.tokens) % self.context:
-            yield stream[None, whole * self.context :]
+        return windows[:, :-1], windows[:, 1:]
 
-    @torch.no_grad()
-    def evaluate(self, model: Decoder, split: Split, size: int) -> Scores:
-        nats, correct, tokens = 0.0, 0, 0
-        for windows in self.held_out(split, size):
-            windows = windows.to(model.embedding.weight.device)
-            logits, targets = model(windows[:, :-1]).flatten(0, 1).float(), windows[:, 1:].flatten()
-            nats += F.cross_entropy(logits, targets, reduction="none").double().sum().item()
-            correct += int((logits.argmax(-1) == targets).sum())
-            tokens += len(targets)
-        return Scores(nats, correct, tokens, split.text_bytes)
+    def compile(self) -> None:
+        self._head_loss = torch.compile(_head_loss, dynamic=False)
+
+    def loss(self, model: Decoder, batch: Batch) -> Tensor:
+        inputs, targets = batch
+        return self._head_loss(model, model.hidden(inputs, model.steps(inputs)), targets)
+
+    def held_out(self, split: HeldOut, size: int, context: int | None = None) -> Iterator[Batch]:
+        """Each token is a target once, the first after a start token. Nothing is padded."""
+        tokens, context = self.arrays[split], context or self.context
+        for start in range(0, len(tokens), size * context):
+            targets = integers(tokens[start : start + size * context])
+            before = tokens[start - 1 : start] if start else self.arrays["start"]
+            inputs, whole = (
+                torch.cat((integers(before), targets[:-1])),
+                len(targets) // context * context,
+            )
+            if whole:
+                yield inputs[:whole].view(-1, context), targets[:whole].view(-1, context)
+            if whole < len(targets):
+                yield inputs[None, whole:], targets[None, whole:]
+
+    def _score(self, model: Decoder, split: HeldOut, size: int, context: int, first: int) -> Scores:
+        """With the loss at the positions from `first` on."""
+        scores, (sums, counts) = Scores(), torch.zeros(2, context, dtype=torch.float64)
+        size = max(1, min(size * self.context, MAX_LOGITS // model.spec.shape.vocab) // context)
+        for inputs, targets in self.held_out(split, size, context):
+            nats, _ = scores.add(model(inputs.to(model.device)), targets.to(model.device))
+            sums[: nats.shape[1]] += nats.sum(0)
+            counts[: nats.shape[1]] += len(nats)
+        scores.breakdowns = binned(
+            "loss_by_position", _position_edges(first, context), sums, counts
+        )
+        return scores
+
+    def evaluate(self, model: Decoder, split: HeldOut, size: int) -> Scores:
+        scores = self._score(model, split, size, self.context, 0)
+        text_bytes = int(self.arrays["text_bytes"][SPLITS.index(split)])
+        scores.metrics["bits_per_byte"] = scores.nats / math.log(2) / text_bytes
+        scores.metrics["perplexity"] = math.exp(min(scores.loss, 700))
+        if split == "test" and self.data.long_contexts:
+            by_context = {self.context: scores} | {
+                context: self._score(model, split, size, context, self.context)
+                for context in self.data.long_contexts
+            }
+            scores.breakdowns += by_context[max(by_context)].breakdowns
+            scores.breakdowns += [
+                Breakdown("loss_by_context", context, context, each.loss, each.tokens)
+                for context, each in by_context.items()
+            ]
+        return scores

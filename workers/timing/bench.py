@@ -31,7 +31,11 @@ class Bench:
         self, spec: ModelSpec, context: int, batch: int, device: DeviceKind, dtype: Dtype
     ) -> None:
         cache_bytes = batch * spec.cache_layout().stored_bytes(context, ELEMENT_BYTES[dtype])
-        table = 0 if spec.shape.rotary else context * spec.shape.width
+        table = (
+            context * spec.shape.width
+            if spec.shape.position_code in ("learned", "sinusoidal")
+            else 0
+        )
         needed = 4 * (costs(spec).parameters + table) + cache_bytes
         if device == "cpu" and needed > (free := free_memory_bytes()):
             raise MemoryError(f"weights and cache need {needed:,} bytes, but {free:,} are free")
@@ -47,7 +51,7 @@ class Bench:
     def read_bytes(self) -> int:
         """What a step must read: the cache's declared reads, and all weights but the positions'."""
         model, cache = self.model, self.cache
-        unread = model.position_table.weight.nbytes if model.position_table else 0
+        unread = storage_bytes(model.position_table.parameters()) if model.position_table else 0
         element_bytes = model.embedding.weight.element_size()
         from_cache = model.spec.cache_layout().read_bytes(cache.capacity, element_bytes)
         return self.weight_bytes - unread + cache.batch * from_cache

@@ -45,7 +45,19 @@ def bandwidth(device: DeviceKind) -> float:
 
 
 def matrix_rate(device: DeviceKind, dtype: Dtype) -> float:
-    """Operations a second in a large matrix product, with the threads that torch has now."""
+    """Operations a second in a large matrix product, with the threads that torch has now.
+
+    A CPU without instructions for bfloat16 can still widen it, so float32's rate is its ceiling.
+    """
+    rate = _product_rate(device, dtype)
+    return (
+        max(rate, _product_rate(device, "float32"))
+        if (device, dtype) == ("cpu", "bfloat16")
+        else rate
+    )
+
+
+def _product_rate(device: DeviceKind, dtype: Dtype) -> float:
     threads = torch.get_num_threads()
     size = 8192 if device == "cuda" else 256 * round(2 * threads ** (1 / 3))
     left, right, out = torch.randn(3, size, size, device=device).to(TORCH_DTYPES[dtype])

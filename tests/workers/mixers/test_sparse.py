@@ -66,7 +66,7 @@ def test_a_trained_indexer_finds_the_top_tokens_far_more_often_than_an_untrained
     ]
     for step in range(job.recipe.steps):
         trainer.step(step)
-    tokens = next(trainer.task.held_out(corpus().test, 8))[:, :-1]
+    tokens = next(trainer.task.held_out("test", 8))[0]
     after = indexer_recall(trainer.model, tokens)
     for mixer, weights in zip(trainer.model.mixers, untrained, strict=True):
         mixer.indexer.load_state_dict(weights)

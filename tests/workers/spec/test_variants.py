@@ -4,7 +4,7 @@ from tests.support import model_spec, shape, train_job
 from workers.errors import InputError
 from workers.spec.base import digest
 from workers.spec.jobs import TrainJob
-from workers.spec.variants import BUILTIN_NAMES, Catalogue
+from workers.spec.variants import CAUSAL_NAMES, Catalogue
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_equal_models_have_equal_ids_however_they_are_written(one, other):
 
 def test_different_names_are_different_models():
     same_as_another = {"attention", "gqa"}
-    names = [name for name in BUILTIN_NAMES if name not in same_as_another]
+    names = [name for name in CAUSAL_NAMES if name not in same_as_another]
     assert len({digest(model_spec(name)) for name in names}) == len(names)
 
 
@@ -41,7 +41,7 @@ def test_job_ids_stay_as_they_are_so_that_stored_results_are_found():
     }
 
 
-@pytest.mark.parametrize("name", BUILTIN_NAMES)
+@pytest.mark.parametrize("name", CAUSAL_NAMES)
 def test_a_job_survives_json(name):
     job = train_job(name)
     assert TrainJob.model_validate_json(job.model_dump_json()).id == job.id

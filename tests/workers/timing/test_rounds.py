@@ -13,6 +13,7 @@ from workers.spec.base import digest
 from workers.spec.events import Ceilings, TimedCell
 from workers.spec.jobs import Placement, TimingJob
 from workers.spec.variants import Catalogue
+from workers.timing import roofline as ceilings
 from workers.timing import rounds
 from workers.timing.bench import Bench
 from workers.timing.memory import peak_allocated_bytes
@@ -136,3 +137,10 @@ def test_a_plugin_keeps_the_sizes_that_it_took_from_the_trained_context():
     catalogue.add_plugin(source.replace("self.taps", "(shape.context // 20)"))
     spec = catalogue.resolve("smeared-keys", shape(style="gpt2")).model
     assert Bench(spec, 400, 1, "cpu", "float32").cache.layers[0]["recent"].shape[2] == 3
+
+
+def test_a_cpu_s_bfloat16_ceiling_is_no_lower_than_its_float32_one(monkeypatch):
+    rates = {"float32": 100.0, "bfloat16": 3.0}  # as on a CPU that emulates bfloat16
+    monkeypatch.setattr(ceilings, "_product_rate", lambda device, dtype: rates[dtype])
+    assert ceilings.matrix_rate("cpu", "bfloat16") == 100.0
+    assert ceilings.matrix_rate("cuda", "bfloat16") == 3.0

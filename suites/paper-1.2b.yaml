@@ -1,0 +1,13 @@
+# The 1.2B language models of arXiv 2606.04032: 10B tokens each, which took the authors 8 A100s.
+# Documents are packed here, and padded there, so compare differences and not perplexities.
+name: paper-1.2b
+variants: [mha, q-k=v, gqa-8, mqa, q-gqa-8, q-mqa]
+seeds: [0]  # as in the paper; add seeds for intervals
+scales: [paper-1.2b]
+tasks:
+  slimpajama:
+    corpus: "hf:cerebras/SlimPajama-627B"
+    tokenizer: openai-community/gpt2
+    holdout: {max_bytes: 40000000}
+train: {tokens: 1e10, batch: 576, lr: 6e-5, warmup: 1000, dropout: 0.1, precision: bfloat16}
+decode: {contexts: [2048, 8192, 32000], batches: [1, 16]}

@@ -1,0 +1,9 @@
+# A small ViT on the whole of Fashion-MNIST. About 15 minutes on two cores.
+# For a local copy: --set tasks.fashion.dataset=FOLDER
+name: vision
+variants: [mha, q=k-v, q=k-v+, q-k=v, q=k=v, q=k=v+]
+scales:
+  small: {layers: 2, width: 64, heads: 4}
+tasks:
+  fashion: {kind: images, dataset: fashion-mnist, patch: 7}
+train: {steps: 7000, batch: 128, lr: 3e-3}

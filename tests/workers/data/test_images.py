@@ -1,0 +1,111 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests.pictures import idx, pictures, png, write_classes, write_idx, write_parquet
+from workers.data.features import set_source
+from workers.data.images import NAMED, image_source
+from workers.data.source import SPLITS, Request
+from workers.errors import InputError
+from workers.spec.settings import ImageSettings, SetSettings
+
+TRAIN, TEST = pictures(60), pictures(12, seed=1)
+# The image column, the label column and the held-out split of each set on the hub.
+COLUMNS = {
+    "mnist": ("image", "label", "test"),
+    "fashion-mnist": ("image", "label", "test"),
+    "cifar-10": ("img", "label", "test"),
+    "cifar-100": ("img", "fine_label", "test"),
+    "tiny-imagenet": ("image", "label", "valid"),
+}
+
+
+def load(folder, dataset, offline=False, **keys):
+    return image_source(ImageSettings(dataset=dataset, **keys), Request(folder, offline))
+
+
+def test_idx_parquet_and_folders_give_the_same_pictures_in_disjoint_splits(tmp_path):
+    write_idx(tmp_path / "idx", train=TRAIN, t10k=TEST)
+    write_parquet(tmp_path / "parquet", train=TRAIN, test=TEST)
+    write_classes(tmp_path / "classes", train=TRAIN, test=TEST)
+    (tmp_path / "classes/train/class 0/Thumbs.db").write_text("x")
+    first, *others = (load(tmp_path, name) for name in ("idx", "parquet", "classes"))
+    assert {each.data for each in others} == {first.data}
+    assert "Thumbs.db" in others[1].notes[0]
+    arrays = first.arrays
+    assert np.array_equal(arrays["images"][arrays["test"], :, :, 0], TEST[0])
+    assert np.array_equal(arrays["labels"][arrays["test"]], TEST[1])
+    assert [len(arrays[split]) for split in SPLITS] == [57, 3, 12]
+    assert sorted(np.concatenate([arrays[split] for split in SPLITS])) == list(range(72))
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_a_named_set_is_read_by_its_real_columns_and_has_the_sizes_that_plan_assumed(
+    tmp_path, monkeypatch, name
+):
+    known, (image, label, held_out) = NAMED[name], COLUMNS[name]
+    images, labels = pictures(known.classes + 2, known.side, known.classes)
+    if known.channels == 3:  # but for one, as in TinyImageNet
+        images = [images[0], *np.stack((images, images // 2, images), axis=-1)[1:]]
+    splits = {"train": (images, labels), held_out: (images[:2], labels[:2])}
+    write_parquet(tmp_path / "repo", image, label, **splits)
+    monkeypatch.setitem(NAMED, name, replace(known, repo=str(tmp_path / "repo")))
+    assumed = load(tmp_path, name.upper().replace("-", "_"), offline=True)
+    found = load(tmp_path, name)
+    assert (assumed.unknown, found.unknown) == ("content", None)
+    assert found.data.replace(fingerprint="") == assumed.data
+    assert len(found.arrays["test"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("train-labels-idx1-ubyte", idx(TRAIN[1])[:-1], "idx1-ubyte: its header promises 60 items"),
+        ("train-labels-idx1-ubyte", idx(TRAIN[1][:-1]), "60 images for 59 labels"),
+        ("train-labels-idx1-ubyte", b"<html>", "not an IDX file"),
+        ("train-images-idx3-ubyte.gz", b"\x1f\x8b\x08", "not a whole gzip file"),
+        ("t10k-labels-idx1-ubyte", idx(TEST[1] + 1), 'class "3" has no training image'),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_broken_idx_file_is_refused(tmp_path, name, content, message):
+    write_idx(tmp_path / "set", train=TRAIN, t10k=TEST)
+    (tmp_path / "set" / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, "set")
+
+
+def test_unequal_or_broken_images_are_refused_with_the_key_that_helps(tmp_path):
+    write_classes(tmp_path, set=TRAIN)
+    odd = tmp_path / "set/class 1/large.png"
+    odd.write_bytes(png(pictures(1, side=9)[0][0]))
+    with pytest.raises(InputError, match=r"large.png: \(9, 9\) pixels .* set `size`"):
+        load(tmp_path, "set")
+    assert load(tmp_path, "set", size=12).data.patch == 3
+    with pytest.raises(InputError, match="patch: 5 does not tile 12×12"):
+        load(tmp_path, "set", size=12, patch=5)
+    odd.write_bytes(odd.read_bytes()[:60])
+    with pytest.raises(InputError, match=r"large\.png: not a whole image"):
+        load(tmp_path, "set", size=12)
+
+
+def test_features_are_the_model_s_pooled_output_and_are_computed_once(tmp_path):
+    write_idx(tmp_path / "set", train=TRAIN, t10k=TEST)
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1])
+    model = transformers.ResNetModel(config).eval()
+    model.save_pretrained(tmp_path / "net")
+    (tmp_path / "net/preprocessor_config.json").write_text(
+        '{"image_mean": [0.1, 0.2, 0.3], "image_std": [0.5, 0.6, 0.7]}'
+    )
+    settings = SetSettings(dataset="set", features="net", feature_size=8)
+    source = set_source(settings, Request(tmp_path))
+    mean, spread = torch.tensor([[0.1, 0.2, 0.3], [0.5, 0.6, 0.7]])[:, :, None, None]
+    pixels = (torch.tensor(TEST[0])[:, None] / 255 - mean) / spread
+    expected = model(pixels).pooler_output.flatten(1).detach()
+    distances, rows = torch.cdist(torch.tensor(source.arrays["test_features"]), expected).min(1)
+    assert distances.max() < 1e-4
+    assert np.array_equal(source.arrays["test_labels"], TEST[1][rows])
+    assert set_source(settings, Request(tmp_path, offline=True)).data == source.data

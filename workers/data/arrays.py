@@ -1,0 +1,127 @@
+"""Prepared data: a folder of arrays for each key, which appears whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from workers.errors import InputError
+
+FORMAT = 1  # part of every key: raise it when the same input would be prepared differently
+MANIFEST = "manifest.json"
+
+Arrays = Mapping[str, NDArray[Any]]
+Facts = dict[str, Any]
+
+
+def cache_root() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qkvbench" / "data"
+    return Path(os.environ.get("QKVBENCH_DATA") or usual) / str(FORMAT)
+
+
+def _map(path: Path, layout: Facts) -> NDArray[Any]:
+    if not layout["shape"][0]:
+        return np.empty(layout["shape"], layout["dtype"])
+    return np.memmap(path, layout["dtype"], "r", shape=tuple(layout["shape"]))
+
+
+class Prepared(Arrays):
+    """It holds only its key and its manifest, so it can be sent to a node that has the folder."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+        manifest = json.loads((self.folder / MANIFEST).read_text("utf-8"))
+        self.facts: Facts = manifest["facts"]
+        self._layouts: dict[str, Facts] = manifest["arrays"]
+
+    @property
+    def folder(self) -> Path:
+        return cache_root() / self.key
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return _map(self.folder / name, self._layouts[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layouts)
+
+    def __len__(self) -> int:
+        return len(self._layouts)
+
+
+class Draft:
+    """Arrays that grow on disk, so that preparing takes the same memory at any size."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.layouts: dict[str, Facts] = {}
+
+    def append(self, name: str, rows: ArrayLike, dtype: DTypeLike) -> None:
+        block = np.ascontiguousarray(rows, dtype)
+        empty = {"dtype": block.dtype.str, "shape": [0, *block.shape[1:]]}
+        self.layouts.setdefault(name, empty)["shape"][0] += len(block)
+        with (self._folder / name).open("ab") as file:
+            file.write(block.tobytes())
+
+    def read(self, name: str) -> NDArray[Any]:
+        return _map(self._folder / name, self.layouts[name])
+
+    def remove(self, name: str) -> None:
+        (self._folder / name).unlink()
+        del self.layouts[name]
+
+    def hashes(self, *names: str) -> list[str]:
+        return [file_hash(self._folder / name) for name in names]
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_prepared(key: str) -> bool:
+    return (cache_root() / key).exists()
+
+
+@contextmanager
+def publishing(key: str) -> Iterator[Path | None]:
+    """A folder to fill, which becomes the key's; None if another process has filled it."""
+    draft = cache_root() / f"{key}.draft"
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(cache_root() / f"{key}.lock"):
+        shutil.rmtree(draft, ignore_errors=True)  # left by a process that was killed
+        if is_prepared(key):
+            yield None
+            return
+        draft.mkdir()
+        try:
+            yield draft
+            for path in draft.iterdir():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            draft.rename(cache_root() / key)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def prepare(key: str, write: Callable[[Draft], Facts]) -> Prepared:
+    if not is_prepared(key):
+        try:
+            with publishing(key) as folder:
+                if folder:
+                    draft = Draft(folder)
+                    manifest = {"facts": write(draft), "arrays": draft.layouts}
+                    (folder / MANIFEST).write_text(json.dumps(manifest), "utf-8")
+        except OSError as error:
+            raise InputError(
+                f"cannot prepare data in {cache_root()} ({error.strerror or error}); "
+                "make room there, or set QKVBENCH_DATA to another folder"
+            ) from None
+    return Prepared(key)

@@ -1,0 +1,191 @@
+"""From a language task's text to its three streams of tokens."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain, groupby
+
+import numpy as np
+
+from workers.data.arrays import Draft, Facts
+from workers.data.files import is_costly
+from workers.data.source import SPLITS, NotHereError, Request, Source
+from workers.data.texts import Text, open_text, pieces
+from workers.data.tokens import KNOWN_VOCABS, Tokenizer, load_tokenizer, token_dtype
+from workers.errors import InputError, located
+from workers.spec.base import digest
+from workers.spec.data import LanguageData
+from workers.spec.jobs import Holdout
+from workers.spec.settings import LanguageSettings
+
+KEYS = {"train": "corpus", "validation": "validation", "test": "test"}
+BATCH_CHARACTERS = 2**20
+
+Parts = Iterator[tuple[str, str]]  # a split's name, and some of its text
+
+
+def held_out_bytes(total: int, holdout: Holdout) -> int:
+    return max(1, min(round(total * holdout.fraction), holdout.max_bytes))
+
+
+def _cut_end(text: Text, missing: list[str], holdout: Holdout) -> Parts:
+    """Running text gives its end: the test split last, and validation before it."""
+    total = sum(len(block.encode()) for block in text.read())
+    held, position, ending = held_out_bytes(total, holdout), 0, bytearray()
+    for block in text.read():
+        encoded = block.encode()
+        position += len(encoded)
+        if position < total - len(missing) * (held + 4):
+            yield "train", block
+        else:
+            ending += encoded
+    parts: deque[tuple[str, str]] = deque()
+    for split in reversed(missing):
+        cut = max(0, len(ending) - held)
+        while cut > 0 and ending[cut] & 0xC0 == 0x80:  # not inside a character
+            cut -= 1
+        parts.appendleft((split, ending[cut:].decode()))
+        del ending[cut:]
+    yield from [("train", ending.decode()), *parts]
+
+
+def _cut_start(text: Text, missing: list[str], holdout: Holdout) -> Parts:
+    """Documents give their first ones, so that a larger budget is scored on the same."""
+    total = 0
+    for document in text.read():
+        total += len(document.encode())
+        if total * holdout.fraction > holdout.max_bytes:
+            break
+    documents = text.read()
+    for split in reversed(missing):
+        taken = 0
+        while (
+            taken < held_out_bytes(total, holdout) and (each := next(documents, None)) is not None
+        ):
+            taken += len(each.encode())
+            yield split, each
+    yield from (("train", document) for document in documents)
+
+
+def _batches(texts: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        size += len(text[0]) + 64
+        if size > BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _ended_pieces(documents: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    for document in documents:
+        parts = list(pieces([document]))
+        yield from ((part, index == len(parts)) for index, part in enumerate(parts, 1))
+
+
+def _write_split(
+    draft: Draft,
+    split: str,
+    texts: Iterable[str],
+    documents: bool,
+    tokenizer: Tokenizer,
+    limit: float,
+) -> int:
+    """Returns the bytes of text. A separator follows each document, and is no part of them."""
+    dtype, text_bytes, tokens, blank = token_dtype(tokenizer), 0, 0, True
+    separator = np.array([tokenizer.separator], dtype)
+    for batch in _batches(
+        _ended_pieces(texts) if documents else ((p, False) for p in pieces(texts))
+    ):
+        encoded = [separator[:0]]
+        for (text, ends), ids in zip(batch, tokenizer.encode([t for t, _ in batch]), strict=True):
+            encoded += [ids, separator] if ends else [ids]
+            text_bytes += len(text.encode())
+            blank = blank and text.isspace()
+        joined = np.concatenate(encoded)
+        draft.append(split, joined[: int(min(len(joined), limit - tokens))], dtype)
+        if (tokens := tokens + len(joined)) >= limit:
+            break
+    return 0 if blank else text_bytes
+
+
+def _write(
+    texts: dict[str, Text],
+    settings: LanguageSettings,
+    tokenizer: Tokenizer,
+    limit: int | None,
+    draft: Draft,
+) -> Facts:
+    corpus, missing = texts["train"], [split for split in SPLITS if split not in texts]
+    parts = (_cut_start if corpus.documents else _cut_end)(corpus, missing, settings.holdout)
+    given = ((split, texts[split].read()) for split in texts if split != "train")
+    cut = ((split, (text for _, text in run)) for split, run in groupby(parts, lambda p: p[0]))
+    sizes = dict.fromkeys(SPLITS, 0)
+    for split, stream in chain(given, cut):
+        most = limit if limit and split == "train" else math.inf
+        documents = texts.get(split, corpus).documents
+        sizes[split] = _write_split(draft, split, stream, documents, tokenizer, most)
+        if split == "train" and documents:
+            break  # the rest of a stream is never fetched
+    for split, size in sizes.items():
+        if not size and split in texts and (split != "train" or not any(sizes.values())):
+            raise InputError(f"{KEYS[split]}: {getattr(settings, KEYS[split])} is empty; add text")
+    if empty := [split for split, size in sizes.items() if not size]:
+        raise InputError(
+            f"corpus: {settings.corpus} leaves no text for the {empty[0]} split; add text or "
+            "documents, or give `validation` and `test`"
+        )
+    bare = tokenizer.name == "bytes" and not corpus.documents
+    draft.append("start", [ord("\n") if bare else tokenizer.separator], np.int64)
+    draft.append("text_bytes", [sizes[split] for split in SPLITS], np.int64)
+    return {"fingerprint": digest(*draft.hashes(*SPLITS)), "lossy": _is_lossy(tokenizer)}
+
+
+def _is_lossy(tokenizer: Tokenizer) -> bool:
+    sample = "Naïve  Text,\n\t😀."
+    return tokenizer.decode(tokenizer.encode([sample])[0].tolist()).strip() != sample
+
+
+def _open_texts(settings: LanguageSettings, request: Request) -> dict[str, Text]:
+    texts: dict[str, Text] = {}
+    for split, key in KEYS.items():
+        if (source := getattr(settings, key)) is None:
+            continue
+        with located(key):
+            texts[split] = text = open_text(source, split, settings, request.folder)
+            corpus = texts["train"]
+            both = {f.resolve() for f in text.files} & {f.resolve() for f in corpus.files}
+            if split != "train" and (both or text.key == corpus.key):
+                raise InputError(
+                    f"{min(both, default=source)} is also in the corpus, so it would be trained "
+                    "on; narrow the corpus with a glob, or drop this key to hold out some of it"
+                )
+    return texts
+
+
+def language_source(settings: LanguageSettings, request: Request) -> Source:
+    texts = _open_texts(settings, request)
+    streamed = any(not text.files for text in texts.values())
+    limit = settings.max_tokens
+    if not (texts["train"].files or limit):
+        if request.tokens is None:
+            raise InputError("max_tokens: a budget in epochs needs it, to end the hub's stream")
+        limit = request.tokens + 1
+    vocab = KNOWN_VOCABS.get(settings.tokenizer)
+    contexts = tuple(sorted(settings.long_contexts or ()))
+    data = LanguageData(tokenizer="", vocab=vocab or 1, fingerprint="", long_contexts=contexts)
+    try:
+        with located("tokenizer"):
+            tokenizer = load_tokenizer(settings.tokenizer, request)
+        data = data.replace(tokenizer=tokenizer.name, vocab=(vocab := tokenizer.vocab))
+        options = settings.field, settings.encoding, settings.holdout, limit, tokenizer.name
+        key = digest({split: text.key for split, text in texts.items()}, *options)
+        costly = streamed or is_costly([file for text in texts.values() for file in text.files])
+        arrays = request.prepare(key, partial(_write, texts, settings, tokenizer, limit), costly)
+    except NotHereError:
+        return Source(data, unknown="content" if vocab else "sizes")
+    notes = ["its tokenizer loses detail, which flatters bits per byte"] * arrays.facts["lossy"]
+    data = data.replace(fingerprint=arrays.facts["fingerprint"])
+    return Source(data, arrays, tuple(notes), origin=f"corpus: {settings.corpus}")

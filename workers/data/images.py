@@ -1,0 +1,183 @@
+"""A set of labelled pictures as one array of pixels, with each split's rows."""
+
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from workers.data import hub
+from workers.data.arrays import Draft, Facts, Prepared
+from workers.data.files import content_key, find_files, is_costly
+from workers.data.pictures import Readers, file_readers, hub_readers, picture_files
+from workers.data.source import SPLITS, NotHereError, Request, Source
+from workers.errors import InputError, located, suggest
+from workers.spec.base import digest
+from workers.spec.data import ImageData
+from workers.spec.settings import ImageSettings, PictureSettings
+
+HELD_FRACTION, MAX_HELD = 0.05, 5000
+BLOCK_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class Known:
+    repo: str
+    side: int
+    channels: int
+    classes: int
+
+
+NAMED = {
+    "mnist": Known("ylecun/mnist", 28, 1, 10),
+    "fashion-mnist": Known("zalando-datasets/fashion_mnist", 28, 1, 10),
+    "cifar-10": Known("uoft-cs/cifar10", 32, 3, 10),
+    "cifar-100": Known("uoft-cs/cifar100", 32, 3, 100),
+    "tiny-imagenet": Known("zh-plus/tiny-imagenet", 64, 3, 200),
+}
+
+
+def _known(settings: PictureSettings, request: Request) -> Known | None:
+    """In any spelling, unless a folder has that name."""
+
+    def letters(name: str) -> str:
+        return "".join(filter(str.isalnum, name.lower()))
+
+    if request.path(settings.dataset).exists() or "/" in settings.dataset:
+        return None
+    return {letters(name): known for name, known in NAMED.items()}.get(letters(settings.dataset))
+
+
+def _write_pixels(
+    draft: Draft, readers: Readers, size: int | None
+) -> tuple[list[str], list[int | str]]:
+    """Returns each picture's split and label."""
+    splits, labels, block = [], [], list[NDArray[Any]]()
+    first, grey = None, True
+    for split in SPLITS:
+        for picture in (each for read in readers.get(split, ()) for each in read()):
+            image = (
+                picture.image.resize((size, size), Image.Resampling.BILINEAR)
+                if size
+                else picture.image
+            )
+            first = first or image.size
+            if image.size != first:
+                raise InputError(f"{picture.place}: {image.size} pixels after {first}; set `size`")
+            pixels = np.asarray(image)
+            grey = grey and bool((pixels == pixels[..., :1]).all())
+            if len(block) * pixels.size > BLOCK_BYTES:
+                draft.append("colour", block, np.uint8)
+                block.clear()
+            block.append(pixels)
+            splits.append(split)
+            labels.append(picture.label)
+    if "train" not in splits:
+        raise InputError(
+            "no training images; name a folder of IDX files, Parquet or images by class"
+        )
+    draft.append("colour", block, np.uint8)
+    colour = draft.read("colour")
+    for part in np.array_split(colour, 1 + colour.size // BLOCK_BYTES):
+        draft.append("images", part[..., :1] if grey else part, np.uint8)
+    draft.remove("colour")
+    return splits, labels
+
+
+def _split_rows(names: list[str]) -> dict[str, NDArray[np.int64]]:
+    """Where the only other split is for validation, as in TinyImageNet, it serves as the test."""
+    rows = {split: np.flatnonzero(np.array(names) == split) for split in SPLITS}
+    if not len(rows["test"]):
+        rows["test"], rows["validation"] = rows["validation"], rows["test"]
+    # The legacy generator's stream never changes, so neither does the split.
+    train = np.random.RandomState(0).permutation(rows["train"])
+    held = max(1, min(round(HELD_FRACTION * len(train)), MAX_HELD))
+    for split in ("test", "validation"):
+        if not len(rows[split]):
+            rows[split], train = np.sort(train[:held]), train[held:]
+    if not len(train):
+        raise InputError("too few images to hold some out; add more")
+    return rows | {"train": train}
+
+
+def _write(readers: Readers, size: int | None, draft: Draft) -> Facts:
+    splits, labels = _write_pixels(draft, readers, size)
+    classes, numbers = np.unique(labels, return_inverse=True)
+    unseen = set(labels) - {x for x, split in zip(labels, splits, strict=True) if split == "train"}
+    if unseen:
+        raise InputError(f'the class "{unseen.pop()}" has no training image; check its spelling')
+    if len(classes) < 2:
+        raise InputError("there is only one class; name the folder that holds all the classes")
+    draft.append("labels", numbers, np.int64)
+    rows = _split_rows(splits)
+    for split in SPLITS:
+        draft.append(split, rows[split], np.int64)
+    fingerprint, images = digest(*draft.hashes("images", "labels", *SPLITS)), draft.read("images")
+    sample = images[rows["train"][: max(1, BLOCK_BYTES // images[0].size)]].astype(np.float64)
+    spread = np.maximum(sample.std((0, 1, 2)), 1)
+    draft.append("mean_and_spread", [sample.mean((0, 1, 2)), spread], np.float32)
+    sizes = dict(zip(("height", "width", "channels"), images.shape[1:], strict=True))
+    return {"fingerprint": fingerprint, "classes": len(classes), **sizes}
+
+
+def _local_files(name: str, request: Request) -> tuple[Path, list[Path], list[Path]]:
+    root = request.path(name)
+    if not root.exists():
+        raise InputError(
+            f"no folder at {root}, and no data set of that name; {suggest(name, NAMED)}"
+        )
+    found = find_files(name, request.folder)
+    files = picture_files(found)
+    return root if root.is_dir() else root.parent, files, sorted(set(found) - set(files))
+
+
+def prepare_images(settings: PictureSettings, request: Request) -> tuple[Prepared, tuple[str, ...]]:
+    options = settings.image_field, settings.label_field, settings.size
+    known = _known(settings, request)
+    with located("dataset"):
+        if known or settings.dataset.startswith(hub.PREFIX):
+            dataset = hub.DataSet.parse(hub.PREFIX + known.repo if known else settings.dataset, "")
+
+            def write(draft: Draft) -> Facts:
+                return _write(hub_readers(dataset, settings), settings.size, draft)
+
+            return request.prepare(digest(asdict(dataset), *options), write, costly=True), ()
+        root, files, others = _local_files(settings.dataset, request)
+        key = digest(content_key(files), [str(f.relative_to(root)) for f in files], *options)
+        from_files = partial(_write, file_readers(root, files, settings), settings.size)
+        notes = [
+            f"{len(others):,} other files are not read, such as {other}" for other in others[:1]
+        ]
+        return request.prepare(key, from_files, is_costly(files)), tuple(notes)
+
+
+def image_source(settings: ImageSettings, request: Request) -> Source:
+    known = _known(settings, request)
+    try:
+        arrays, notes = prepare_images(settings, request)
+    except NotHereError:
+        sizes = known or Known("", 4 * (settings.patch or 1), 3, 2)
+        side = settings.size or sizes.side
+        facts = {
+            "height": side,
+            "width": side,
+            "channels": sizes.channels,
+            "classes": sizes.classes,
+        }
+        data = _patched(facts | {"fingerprint": ""}, settings.patch)
+        return Source(data, unknown="content" if known else "sizes")
+    return Source(_patched(arrays.facts, settings.patch), arrays, notes)
+
+
+def _patched(facts: Facts, patch: int | None) -> ImageData:
+    height, width = facts["height"], facts["width"]
+    patch = patch or max(1, min(height, width) // 4)
+    if height % patch or width % patch:
+        fitting = ", ".join(str(n) for n in range(1, height + 1) if not (height % n or width % n))
+        raise InputError(
+            f"patch: {patch} does not tile {height}×{width} pixels; use {fitting}, or set `size`"
+        )
+    return ImageData(**facts, patch=patch)

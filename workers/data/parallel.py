@@ -1,0 +1,180 @@
+"""From pairs of files, aligned by line, to a translation task's sentences."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, groupby, islice
+from pathlib import Path
+
+import numpy as np
+
+from workers.data.arrays import Draft, Facts
+from workers.data.corpus import KEYS, held_out_bytes
+from workers.data.files import content_key, is_costly, read_lines
+from workers.data.source import SPLITS, NotHereError, Request, Source
+from workers.data.tokens import KNOWN_VOCABS, Tokenizer, learn_bpe, load_tokenizer, token_dtype
+from workers.errors import InputError, located
+from workers.spec.base import digest
+from workers.spec.data import TranslationData
+from workers.spec.settings import TranslationSettings
+
+SIDES = ("source", "target")
+BATCH_LINES = 4096
+BPE_LINES = 1_000_000  # of each side
+
+
+@dataclass(frozen=True)
+class Lines:
+    """A stretch of two aligned files."""
+
+    files: tuple[Path, ...]
+    encoding: str
+    start: int
+    stop: int
+
+    def side(self, index: int) -> Iterator[str]:
+        lines = islice(read_lines(self.files[index], self.encoding), self.start, self.stop)
+        return (line.strip() for _, line in lines)
+
+
+def _whole(files: tuple[Path, ...], encoding: str) -> Lines:
+    """Blank lines at the end of a file are not sentences."""
+    counts = [max((n for n, x in read_lines(f, encoding) if x.strip()), default=0) for f in files]
+    if counts[0] != counts[1]:
+        longer = files[counts[1] > counts[0]]
+        raise InputError(
+            f"{files[0]} has {counts[0]:,} lines and {files[1]} has {counts[1]:,}, so line "
+            f"{min(counts) + 1:,} of {longer.name} has no partner; align them line by line"
+        )
+    if not counts[0]:
+        raise InputError(f"{files[0]} is empty; add sentences")
+    return Lines(files, encoding, 0, counts[0])
+
+
+def _splits(files: dict[str, tuple[Path, ...]], settings: TranslationSettings) -> dict[str, Lines]:
+    splits = {}
+    for split, pair in files.items():
+        with located(KEYS[split]):
+            splits[split] = _whole(pair, settings.encoding)
+    corpus = splits["train"]
+    size = max(1, sum(len(line.encode()) for line in corpus.side(1)))
+    held = max(1, round(corpus.stop * held_out_bytes(size, settings.holdout) / size))
+    for split in ("test", "validation"):
+        if split not in splits:
+            stop = splits["train"].stop
+            splits[split] = Lines(corpus.files, corpus.encoding, stop - held, stop)
+            splits["train"] = Lines(corpus.files, corpus.encoding, 0, stop - held)
+            if stop <= held:
+                raise InputError("corpus: too few lines to hold some out; add sentences")
+    return splits
+
+
+def _batches(lines: Iterable[str]) -> Iterator[list[str]]:
+    runs = groupby(enumerate(lines), lambda line: line[0] // BATCH_LINES)
+    return ([text for _, text in run] for _, run in runs)
+
+
+def _write_split(
+    draft: Draft, split: str, lines: Lines, tokenizer: Tokenizer, context: int, skip: bool
+) -> int:
+    """Every sentence ends in the separator. Returns how many pairs were too long."""
+    number, skipped = lines.start, 0
+    for batch in zip(_batches(lines.side(0)), _batches(lines.side(1)), strict=True):
+        kept = []
+        for pair in zip(*map(tokenizer.encode, batch), strict=True):
+            number += 1
+            side = int(len(pair[1]) > len(pair[0]))
+            if len(pair[side]) < context:
+                kept.append([np.append(ids, tokenizer.separator) for ids in pair])
+            elif skip:
+                skipped += 1
+            else:
+                raise InputError(
+                    f"{lines.files[side]}, line {number}: {len(pair[side]) + 1} tokens do not fit "
+                    f"a context of {context}; raise the scale's `context`"
+                    + (", or set `too_long: skip`" if split == "train" else "")
+                )
+        for index, name in enumerate(SIDES):
+            sentences = [pair[index] for pair in kept]
+            draft.append(
+                f"{split}_{name}", np.concatenate([[], *sentences]), token_dtype(tokenizer)
+            )
+            draft.append(f"{split}_{name}_lengths", list(map(len, sentences)), np.int32)
+    return skipped
+
+
+def _write(
+    files: dict[str, tuple[Path, ...]],
+    settings: TranslationSettings,
+    tokenizer: Tokenizer | None,
+    context: int,
+    draft: Draft,
+) -> Facts:
+    splits = _splits(files, settings)
+    sample = chain(*(islice(splits["train"].side(index), BPE_LINES) for index in (0, 1)))
+    tokenizer = tokenizer or learn_bpe(sample, settings.bpe_size)
+    skip = {"train": settings.too_long == "skip"}
+    skipped = sum(
+        _write_split(draft, s, splits[s], tokenizer, context, skip.get(s, False)) for s in SPLITS
+    )
+    if not len(lengths := draft.read("train_target_lengths")):
+        raise InputError(
+            f"corpus: no pair fits a context of {context}; raise the scale's `context`"
+        )
+    texts = {"references": "\n".join(splits["test"].side(1)), "tokenizer": tokenizer.description}
+    for name, text in texts.items():
+        draft.append(name, np.frombuffer(text.encode(), np.uint8), np.uint8)
+    draft.append("separator", [tokenizer.separator], np.int64)
+    return {
+        "fingerprint": digest(*draft.hashes(*draft.layouts)),
+        "vocab": tokenizer.vocab,
+        "mean_target_tokens": float(lengths.mean()),
+        "skipped": skipped,
+    }
+
+
+def _find(settings: TranslationSettings, request: Request) -> dict[str, tuple[Path, ...]]:
+    files: dict[str, tuple[Path, ...]] = {}
+    for split, key in KEYS.items():
+        if pair := getattr(settings, key):
+            files[split] = tuple(request.path(name).resolve() for name in pair)
+            if split != "train" and files[split][1] == files["train"][1]:
+                raise InputError(f"{key}: {pair[1]} is the corpus; drop this key to hold some out")
+    for split, paths in files.items():
+        for path in paths:
+            if not path.is_file():
+                raise InputError(f"{KEYS[split]}: no file at {path}; paths start at the suite file")
+    return files
+
+
+def translation_source(settings: TranslationSettings, request: Request) -> Source:
+    learnt, context = settings.tokenizer.lower() == "bpe", request.shortest_context
+    vocab = settings.bpe_size if learnt else KNOWN_VOCABS.get(settings.tokenizer)
+    data = TranslationData(
+        fingerprint="",
+        vocab=vocab or 1,
+        label_smoothing=settings.label_smoothing,
+        mean_target_tokens=1,
+    )
+    try:
+        files = _find(settings, request)
+    except InputError as error:
+        if not request.offline:
+            raise
+        return Source(data, notes=(str(error),), unknown="content" if vocab else "sizes")
+    try:
+        with located("tokenizer"):
+            tokenizer = None if learnt else load_tokenizer(settings.tokenizer, request)
+        options = settings.encoding, settings.holdout, settings.too_long, context
+        keys = {split: content_key(pair) for split, pair in files.items()}
+        key = digest(keys, tokenizer.name if tokenizer else settings.bpe_size, *options)
+        costly = is_costly([file for pair in files.values() for file in pair])
+        arrays = request.prepare(key, partial(_write, files, settings, tokenizer, context), costly)
+    except NotHereError:
+        return Source(data, unknown="content" if vocab else "sizes")
+    facts = dict(arrays.facts)
+    skipped = facts.pop("skipped")
+    notes = [f"{skipped:,} training pairs are longer than {context} tokens, and skipped"] * bool(
+        skipped
+    )
+    return Source(data.replace(**facts), arrays, tuple(notes))

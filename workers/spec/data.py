@@ -1,0 +1,113 @@
+"""Each task's data as a job sees it: known by its content and settings, never by its path."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from workers.spec.base import Spec
+from workers.spec.ends import Ends, PairEnds, PatchEnds, SetEnds, TokenEnds
+from workers.spec.shape import Shape
+
+BYTES_VOCAB = 256
+DIGITS = 10
+Problem = Literal["reverse", "sort", "sub", "swap", "copy"]
+
+
+class Data(Spec):
+    def ends(self) -> Ends | None:
+        return None
+
+    def fitted(self, shape: Shape) -> Shape:
+        """A scale's shape, with the sizes that the task decides."""
+        raise NotImplementedError
+
+    def example_tokens(self, context: int) -> float:
+        return context
+
+
+class LanguageData(Data):
+    kind: Literal["language"] = "language"
+    tokenizer: str
+    vocab: int
+    fingerprint: str
+    long_contexts: tuple[int, ...] = ()
+
+    def fitted(self, shape: Shape) -> Shape:
+        return shape.replace(vocab=max(shape.vocab, self.vocab))
+
+
+class SyntheticData(Data):
+    kind: Literal["synthetic"] = "synthetic"
+    problem: Problem
+    length: int
+    examples: int
+
+    def ends(self) -> Ends:
+        return TokenEnds()
+
+    def fitted(self, shape: Shape) -> Shape:
+        return shape.replace(context=self.length, vocab=DIGITS)
+
+
+class RecallData(Data):
+    """Token 0 is filler. The keys follow it, and then as many values."""
+
+    kind: Literal["recall"] = "recall"
+    pairs: tuple[int, ...]
+    symbols: int
+
+    def fitted(self, shape: Shape) -> Shape:
+        return shape.replace(vocab=max(shape.vocab, 1 + self.symbols))
+
+
+class ImageData(Data):
+    kind: Literal["images"] = "images"
+    fingerprint: str
+    height: int
+    width: int
+    channels: int
+    classes: int
+    patch: int
+
+    def ends(self) -> Ends:
+        return PatchEnds(patch=self.patch, channels=self.channels, classes=self.classes)
+
+    def fitted(self, shape: Shape) -> Shape:
+        patches = self.height // self.patch * (self.width // self.patch)
+        return shape.replace(context=1 + patches, vocab=self.classes).with_positions("learned")
+
+
+class SetData(Data):
+    kind: Literal["set-anomaly"] = "set-anomaly"
+    fingerprint: str
+    features: int
+    set_size: int
+
+    def ends(self) -> Ends:
+        return SetEnds(features=self.features)
+
+    def fitted(self, shape: Shape) -> Shape:
+        return shape.replace(context=self.set_size, vocab=self.set_size).with_positions("none")
+
+
+class TranslationData(Data):
+    kind: Literal["translation"] = "translation"
+    fingerprint: str
+    vocab: int
+    label_smoothing: float
+    mean_target_tokens: float
+
+    def ends(self) -> Ends:
+        return PairEnds()
+
+    def fitted(self, shape: Shape) -> Shape:
+        return shape.replace(vocab=max(shape.vocab, self.vocab))
+
+    def example_tokens(self, context: int) -> float:
+        return self.mean_target_tokens
+
+
+TaskData = Annotated[
+    LanguageData | SyntheticData | RecallData | ImageData | SetData | TranslationData,
+    Field(discriminator="kind"),
+]

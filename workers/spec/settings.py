@@ -1,0 +1,166 @@
+"""The keys that a suite gives to training and to each kind of task."""
+
+import io
+from collections import Counter
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator, model_validator
+
+from workers.errors import suggest
+from workers.spec.base import Count, Dtype, Size, Spec, Whole
+from workers.spec.data import Problem
+from workers.spec.jobs import Fraction, Holdout, Optimiser, Rate
+
+T = TypeVar("T")
+BUDGETS = ("steps", "tokens", "epochs")
+
+
+def _listed(value: object) -> object:
+    if value == []:
+        raise ValueError("the list is empty; give at least one value")
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
+    value, times = Counter(values).most_common(1)[0]
+    if times > 1:
+        raise ValueError(f"{value} is listed {times} times; list it once")
+    return values
+
+
+def _encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise ValueError(f'unknown encoding "{name}"; try utf-8, utf-16 or cp1252') from None
+    return name
+
+
+def _two_files(value: object) -> object:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError("name the source's file and the target's, such as [train.en, train.de]")
+    return value
+
+
+Listed = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+Distinct = Annotated[Listed[T], AfterValidator(_distinct)]
+Encoding = Annotated[str, AfterValidator(_encoding)]
+Parallel = Annotated[tuple[str, str], BeforeValidator(_two_files)]
+
+
+class TrainSettings(Optimiser):
+    steps: Count = 1000
+    tokens: Count | None = None
+    epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    batch: Size = 16
+    lr: Distinct[Rate] = (1e-3,)
+    warmup: Whole | None = None
+    precision: Literal["auto", Dtype] = "auto"
+    micro_batch: Size | None = None
+    compile: bool | None = None
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        given = [key for key in BUDGETS if key in self.model_fields_set and getattr(self, key)]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} are each a budget; keep one")
+        return self
+
+    def overridden(self, *others: Self | None) -> Self:
+        """A later budget replaces an earlier one, whatever their units."""
+        changes: dict[str, object] = {}
+        for other in filter(None, others):
+            if other.model_fields_set.intersection(BUDGETS):
+                changes |= {"tokens": None, "epochs": None}
+            changes |= {key: getattr(other, key) for key in other.model_fields_set}
+        return self.replace(**changes)
+
+
+class _Task(Spec):
+    train: TrainSettings | None = None
+
+
+class LanguageSettings(_Task):
+    kind: Literal["language"] = "language"
+    corpus: str
+    validation: str | None = None
+    test: str | None = None
+    field: str | None = None
+    tokenizer: str = "bytes"
+    encoding: Encoding = "utf-8"
+    holdout: Holdout = Holdout()
+    max_tokens: Count | None = None
+    long_contexts: Distinct[Size] | None = None
+
+
+class SyntheticSettings(_Task):
+    kind: Literal["synthetic"] = "synthetic"
+    problem: Problem
+    length: Annotated[Size, Field(ge=2, le=4096)] = 16
+    examples: Annotated[Count, Field(le=1_000_000)] = 50_000
+
+
+class RecallSettings(_Task):
+    kind: Literal["recall"] = "recall"
+    pairs: Distinct[Size] = (4,)
+    symbols: Annotated[Size, Field(ge=4)] = 64
+
+
+class PictureSettings(_Task):
+    dataset: str
+    image_field: str | None = None
+    label_field: str | None = None
+    size: Annotated[Size, Field(le=1024)] | None = None
+
+
+class ImageSettings(PictureSettings):
+    kind: Literal["images"] = "images"
+    patch: Size | None = None
+
+
+class SetSettings(PictureSettings):
+    kind: Literal["set-anomaly"] = "set-anomaly"
+    features: str
+    feature_size: Annotated[Size, Field(le=1024)] = 224
+    set_size: Annotated[Size, Field(ge=3, le=1024)] = 10
+    max_images: Count | None = None
+
+
+class TranslationSettings(_Task):
+    kind: Literal["translation"] = "translation"
+    corpus: Parallel
+    validation: Parallel | None = None
+    test: Parallel | None = None
+    tokenizer: str = "bpe"
+    bpe_size: Annotated[Size, Field(ge=257, le=1_000_000)] = 8000
+    encoding: Encoding = "utf-8"
+    holdout: Holdout = Holdout(max_bytes=200_000)
+    label_smoothing: Fraction = 0.1
+    too_long: Literal["refuse", "skip"] = "refuse"
+
+
+AnyTask = (
+    LanguageSettings
+    | SyntheticSettings
+    | RecallSettings
+    | ImageSettings
+    | SetSettings
+    | TranslationSettings
+)
+TASK_KINDS: dict[str, type[AnyTask]] = {
+    each.model_fields["kind"].default: each for each in get_args(AnyTask)
+}
+
+
+def _by_kind(value: object, _: Any) -> AnyTask:
+    """Pydantic's own unions have no default kind, and put the class's name in every error."""
+    if isinstance(value, AnyTask):
+        return value
+    kind = str(value.get("kind", "language") if isinstance(value, Mapping) else "language")
+    if kind.lower() not in TASK_KINDS:
+        raise ValueError(f'kind: unknown task "{kind}"; {suggest(kind, TASK_KINDS)}')
+    return TASK_KINDS[kind.lower()].model_validate(value)
+
+
+TaskSettings = Annotated[AnyTask, WrapValidator(_by_kind)]

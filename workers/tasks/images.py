@@ -1,0 +1,40 @@
+"""Image classification with a ViT, without augmentation."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from workers.data.arrays import Arrays
+from workers.spec.data import ImageData
+from workers.tasks.base import Batch, HeldOut, Scores, Task, integers
+
+
+class ImageTask(Task):
+    data: ImageData
+
+    def __init__(self, data: ImageData, arrays: Arrays, context: int, seed: int) -> None:
+        super().__init__(data, dict(arrays), context, seed)
+
+    @property
+    def examples(self) -> int:
+        return len(self.arrays["train"])
+
+    def _load(self, rows: NDArray[np.int64]) -> Batch:
+        mean, spread = self.arrays["mean_and_spread"]
+        pixels = np.asarray((self.arrays["images"][rows] - mean) / spread)
+        return torch.from_numpy(pixels), integers(self.arrays["labels"][rows])
+
+    def batch(self, step: int, size: int) -> Batch:
+        return self._load(self.arrays["train"][self.draw(step, size)])
+
+    def held_out(self, split: HeldOut, size: int) -> Iterator[Batch]:
+        rows = self.arrays[split]
+        return (self._load(rows[start : start + size]) for start in range(0, len(rows), size))
+
+    def evaluate(self, model: Any, split: HeldOut, size: int) -> Scores:
+        scores = super().evaluate(model, split, size)
+        scores.metrics["chance"] = 1 / self.data.classes
+        return scores
