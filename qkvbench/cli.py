@@ -15,11 +15,13 @@ from typing import Annotated
 
 import typer
 
-from qkvbench.formats import Format, print_records, print_rows, printable
+from qkvbench.formats import Format, print_records, print_rows
+from qkvbench.options import DEFAULT_STORE, Db, Form, say
+from qkvbench.reporting import report
+from qkvbench.serving import dashboard
 from qkvbench.sizing import size
 from workers.errors import InputError, suggest
 
-DEFAULT_STORE = "results/results.db"
 DEFAULT_SUITE = Path("benchmarks.yaml")
 
 app = typer.Typer(
@@ -31,18 +33,10 @@ app = typer.Typer(
 )
 
 SuitePath = Annotated[Path, typer.Argument(help="The suite file.")]
-Db = Annotated[
-    str, typer.Option(envvar="QKVBENCH_DB", help="The store: a file or a SQLAlchemy URL.")
-]
-Form = Annotated[Format, typer.Option("--format", case_sensitive=False, help="How to print rows.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.steps=50."),
 ]
-
-
-def say(message: str) -> None:
-    print(printable(message), file=sys.stderr)
 
 
 @app.command()
@@ -175,17 +169,8 @@ def check(
         raise typer.Exit(1)
 
 
-@app.command()
-def dashboard(
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 8501,
-    db: Db = DEFAULT_STORE,
-) -> None:
-    """Serve the dashboard, to this machine only."""
-    from dashboard.server import serve
-
-    serve(db, port)
-
-
+app.command()(dashboard)
+app.command()(report)
 app.command()(size)
 
 
