@@ -5,7 +5,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from orchestrator.store.connection import store_path, stored_revision
+from orchestrator.store.connection import locate
 from workers.errors import InputError
 
 HOST = "127.0.0.1"
@@ -31,8 +31,8 @@ def stop_address_lookups() -> None:
 def serve(db: str, port: int) -> None:
     if not find_spec("streamlit"):
         raise InputError("Streamlit is not installed; run `pip install streamlit altair`")
-    path = store_path(db).resolve()
-    stored_revision(path)
+    path = locate(db).url
+    locate(db).revision()
     try:
         socket.create_server((HOST, port)).close()
     except OSError as error:

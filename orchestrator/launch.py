@@ -10,7 +10,7 @@ from orchestrator.executors import Executor
 from orchestrator.executors.in_process import InProcessExecutor
 from orchestrator.executors.ray_cluster import embedded_cluster, joined_cluster
 from orchestrator.plan import Plan, make_plan
-from orchestrator.store.connection import store_path, stored_revision
+from orchestrator.store.connection import locate
 from orchestrator.store.reader import Reader
 from orchestrator.store.writer import open_for_writing
 from orchestrator.suite import SuiteFile
@@ -52,7 +52,7 @@ def run_suite(
         raise InputError("--address and --in-process exclude each other; drop one")
     if not in_process and not find_spec("ray"):
         raise InputError("Ray is not installed; run `pip install ray`, or pass --in-process")
-    stored_revision(store_path(db))
+    locate(db).revision()
     resources, entries = file.suite.resources, resolve_entries(file, announce=listener.note)
     with ExitStack() as stack:
         executor: Executor | None = None

@@ -11,12 +11,12 @@ from typing import Any
 from alembic import command
 from alembic.config import Config
 from filelock import FileLock, Timeout
-from sqlalchemy import Connection, NullPool, Table, create_engine, event, select
+from sqlalchemy import Connection, Table, select
 from sqlalchemy.exc import OperationalError
 
 from orchestrator.plan import Plan, PlannedRun
 from orchestrator.store import tables
-from orchestrator.store.connection import REVISIONS, connect, store_path, stored_revision
+from orchestrator.store.connection import REVISIONS, locate
 from workers.errors import InputError
 from workers.spec.base import digest
 from workers.spec.events import (
@@ -43,13 +43,14 @@ def migration_config(connection: Connection | None = None) -> Config:
 @contextmanager
 def open_for_writing(db: str) -> Iterator["Writer"]:
     """One driver at a time: a second would run the same jobs, and disturb the first's timings."""
-    path = store_path(db)
-    stored_revision(path)
+    store = locate(db)
+    path = store.path
+    store.revision()
     with ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(f"{path.resolve()}.lock", timeout=0))
-            connection = stack.enter_context(_connect(path))
+            connection = stack.enter_context(store.engine("rwc").connect())
         except Timeout:
             raise InputError(
                 f"{path}: another run is using it; wait, or pass another --db"
@@ -58,7 +59,7 @@ def open_for_writing(db: str) -> Iterator["Writer"]:
             reason = error.strerror if isinstance(error, OSError) else error.orig
             raise InputError(f"{path}: cannot write here ({reason}); pass another --db") from None
         writer = Writer(connection)
-        if stored_revision(path) != REVISIONS[-1]:
+        if store.revision() != REVISIONS[-1]:
             with connection.begin():
                 command.upgrade(migration_config(connection), "head")
         writer.cancel_running()  # a driver that was killed left these
@@ -67,20 +68,6 @@ def open_for_writing(db: str) -> Iterator["Writer"]:
         finally:
             connection.rollback()
             writer.cancel_running()
-
-
-def _connect(path: Path) -> Connection:
-    def create() -> object:
-        connection = connect(path, "rwc")
-        # Without WAL, one open reader would block every commit.
-        for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON"):
-            connection.execute(f"PRAGMA {pragma}")
-        return connection
-
-    engine = create_engine("sqlite://", creator=create, poolclass=NullPool)
-    # The sqlite3 module would leave a migration's statements outside the transaction.
-    event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
-    return engine.connect()
 
 
 def _job_row(job: Job, plan: Plan, dtype: str) -> Row:

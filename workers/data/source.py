@@ -29,8 +29,8 @@ class Request:
         return self.folder / Path(name).expanduser()
 
     def prepare(self, key: str, write: Callable[[Draft], Facts], costly: bool) -> Prepared:
-        if not is_prepared(key):
-            if costly and self.offline:
+        if costly and not is_prepared(key):
+            if self.offline:
                 raise NotHereError
             self.announce("preparing its data")
         return prepare(key, write)
