@@ -1,0 +1,29 @@
+"""The results that ship inside the package: those of suites/study.yaml."""
+
+import hashlib
+import lzma
+from importlib import resources
+
+from sqlalchemy import select
+
+from orchestrator.store.connection import open_for_reading
+from orchestrator.store.tables import jobs
+from workers.data.arrays import cache_root, is_prepared, publishing
+
+
+def example_store() -> str:
+    """A store of its own, unpacked once into the data cache."""
+    packed = (resources.files("orchestrator") / "example.db.xz").read_bytes()
+    key = f"example-{hashlib.sha256(packed).hexdigest()[:16]}"
+    if not is_prepared(key):
+        with publishing(key) as folder:
+            if folder:
+                (folder / "example.db").write_bytes(lzma.decompress(packed))
+    return str(cache_root() / key / "example.db")
+
+
+def describe() -> str:
+    with open_for_reading(example_store()).connect() as connection:
+        named = select(jobs.c.device_name).where(jobs.c.device_name.is_not(None)).distinct()
+        hardware = " and ".join(sorted(connection.scalars(named)))
+    return f"The example that ships with qkvbench: tiny models, trained and timed on {hardware}."
