@@ -28,14 +28,15 @@ train: {steps: 500, batch: 8, lr: 4e-3}
 decode: {contexts: [128, 4096], batches: [8], turns: 3, prefill: false}
 scales:
   small:
-    <<: &small {layers: 4, width: 64, heads: 4, context: 128, tasks: code}
+    <<: &small {layers: 2, width: 64, heads: 4, context: 128, tasks: code}
     variants: &paper [mha, gqa-2, mqa, q-k=v, q=k-v, q=k=v, q-gqa-2, q-mqa]
     train: {lr: [2e-3, 4e-3, 8e-3]}
   large:
     <<: *small
+    layers: 4
     width: 128
     variants: *paper
-    train: {steps: 1000, lr: 3e-3}
+    train: {lr: 3e-3}
   # The small shape again. Its MHA runs are those of `small`, and are not repeated.
   families:
     <<: *small
