@@ -1,19 +1,7 @@
-"""The script that Streamlit runs. Its one argument is the store."""
+"""The script that Streamlit runs. Its one argument is the store; without any, it is the example."""
 
 import sys
 
-import streamlit as st
+from dashboard.pages import show
 
-from dashboard.views import tradeoffs
-from orchestrator.store.connection import EmptyStoreError
-from orchestrator.store.reader import Reader
-
-st.set_page_config(page_title="qkvbench", layout="wide")
-st.html("<style>.stMainBlockContainer { padding-top: 2.5rem; }</style>")
-st.header("Quality against cache", anchor=False)
-try:
-    reader = Reader(sys.argv[1])
-except EmptyStoreError:
-    st.info("No results yet. Run `qkvbench init` and `qkvbench run`, then reload this page.")
-else:
-    tradeoffs.show(reader)
+show(next(iter(sys.argv[1:]), None))

@@ -1,11 +1,13 @@
 """Placing direct labels clear of each other, the marks and the front's steps. Sizes are pixels."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count, pairwise
 
-LINE_HEIGHT = 15
-CHARACTER_WIDTH = 7
+LINE_HEIGHT = 16
+FONT_SIZE = 13
+LONGEST = 30
 GAP = 14  # between a mark and its label
 MARK = 12
 
@@ -22,19 +24,41 @@ class Box:
         return near and self.left < other.right and other.left < self.right
 
 
+def shortened(name: str) -> str:
+    """Names often differ only at their ends, so it is the middle that goes."""
+    return name if len(name) <= LONGEST else f"{name[: LONGEST // 2]}…{name[-LONGEST // 2 :]}"
+
+
+def text_width(text: str) -> float:
+    """At least that of bold Helvetica."""
+
+    def ems(character: str) -> float:
+        if unicodedata.east_asian_width(character) in "WF":
+            return 1.3
+        if character in "mwMW@%" or not character.isascii():
+            return 1.0
+        return 0.78 if character.isupper() or character == "&" else 0.62
+
+    return FONT_SIZE * sum(map(ems, text))
+
+
 def place_labels(
     labels: Sequence[tuple[str, float, float]],
     marks: Sequence[tuple[float, float]],
     height: float,
     front: Sequence[tuple[float, float]] = (),
 ) -> list[Box]:
-    """For each text, x and y: the free box that starts at x and lies nearest to y."""
+    """For each text, x and y: the free box that starts at x and lies nearest to y.
+
+    `front` holds the corners of its steps, in order.
+    """
     taken = [Box(x - MARK / 2, x + MARK / 2, y, MARK) for x, y in marks]
-    taken += [Box(x, end, y, 2) for (x, y), (end, _) in pairwise(sorted(front))]
+    for (x, y), (next_x, next_y) in pairwise(front):
+        taken += [Box(min(x, next_x), max(x, next_x), y, 2)] if y == next_y else []
     placed = []
     for text, x, y in labels:
         for distance in count(0, 2):
-            boxes = (Box(x, x + CHARACTER_WIDTH * len(text), y + way * distance) for way in (-1, 1))
+            boxes = (Box(x, x + text_width(text), y + way * distance) for way in (-1, 1))
             inside = (box for box in boxes if 0 < box.middle < height or distance > height)
             if free := next((box for box in inside if not any(map(box.overlaps, taken))), None):
                 break

@@ -1,7 +1,7 @@
 """Stored runs as comparisons. The terminal and the dashboard both show exactly these."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -19,6 +19,8 @@ class Standing:
 
     run: Run
     """Any one of its runs, for the labels and costs that they share."""
+    runs: Sequence[Run]
+    """All of them, at every rate."""
     metric: Metric
     by_seed: dict[int, float]
     """The metric's column, as stored."""
@@ -34,6 +36,11 @@ class Standing:
     @property
     def seeds(self) -> int:
         return len(self.by_seed)
+
+    @property
+    def finished(self) -> list[Run]:
+        """The runs behind its figures."""
+        return [run for run in self.runs if run.selected and run.seed in self.by_seed]
 
     @property
     def verdict(self) -> str:
@@ -54,6 +61,11 @@ class Comparison:
 
     standings: list[Standing]
 
+    def only(self, variants: Collection[str]) -> "Comparison | None":
+        """These and the baseline, with their figures as they were."""
+        kept = [e for e in self.standings if e.run.variant in (*variants, e.run.baseline)]
+        return Comparison(kept) if any(e.run.variant in variants for e in kept) else None
+
     @property
     def setting(self) -> Run:
         return self.standings[0].run
@@ -63,25 +75,62 @@ class Comparison:
         return self.standings[0].metric
 
     @property
+    def variants(self) -> list[str]:
+        return [each.run.variant for each in self.standings]
+
+    @property
+    def baseline(self) -> Standing | None:
+        return next((each for each in self.standings if each.verdict == "baseline"), None)
+
+    @property
+    def chance(self) -> float | None:
+        return next(filter(None, (each.means["chance"] for each in self.standings)), None)
+
+    @property
+    def devices(self) -> list[str]:
+        names = {run.device_name for each in self.standings for run in each.runs if run.device_name}
+        return sorted(names) or [self.setting.device]
+
+    @property
+    def training(self) -> str:
+        """The budget, context, dtype and device, in words."""
+        run = self.setting
+        budget = f"{run.train_tokens:,} tokens at context {run.context:,}"
+        return f"{budget}, in {run.dtype} on {' and '.join(self.devices)}"
+
+    @property
+    def conditions(self) -> str:
+        counts = [each.seeds for each in self.standings if each.seeds]
+        return f"Test split, after {self.training}; {seeds_in_words(counts)}."
+
+    @property
     def caption(self) -> str:
-        run, cost = self.setting, "An encoder keeps no cache. "
+        run, cost = self.setting, "An encoder keeps no cache."
         if run.has_cache:
             source = " and a source as long" if run.source_cache_bytes else ""
-            cost = f"Cache of one sequence at context {run.context:,}{source}, 2 bytes an element. "
+            cost = f"Cache of one sequence at context {run.context:,}{source}, 2 bytes an element."
         text = (
-            f"Test split, after {run.train_tokens:,} tokens in {run.dtype} on {run.device}. "
-            f"{cost}Intervals are 95% over seeds; changes are paired against {run.baseline}."
+            f"{self.conditions} {cost} "
+            f"Intervals are 95% over seeds; changes are paired against {run.baseline}."
         )
-        if chance := next(filter(None, (each.means["chance"] for each in self.standings)), None):
-            text += f" Chance is {100 * chance:.3g}%."
-        cell = next((each.speed for each in self.standings if each.speed), None)
-        if cell:
-            threads = f", {cell.threads} threads" if cell.device == "cpu" else ""
-            text += (
-                f" Decode at context {cell.context:,}, batch {cell.batch}, in {cell.dtype} on "
-                f"{cell.device_name}{threads}."
-            )
+        if self.chance:
+            text += f" Chance is {100 * self.chance:.3g}%."
+        if cell := next((each.speed for each in self.standings if each.speed), None):
+            text += f" {decode_conditions(cell)}"
         return text
+
+
+def seeds_in_words(counts: Sequence[int]) -> str:
+    """From each variant's count of finished seeds."""
+    if not counts:
+        return "no finished seed"
+    low, high = min(counts), max(counts)
+    return f"{low} to {high} seeds" if low < high else f"{high} seed{'s' * (high > 1)}"
+
+
+def decode_conditions(cell: Cell) -> str:
+    size = f"context {cell.context:,}, batch {cell.batch}"
+    return f"Decode at {size}, in {cell.dtype} on {cell.hardware}."
 
 
 def speed_notes(cell: Cell) -> list[str]:
@@ -97,12 +146,16 @@ def speed_notes(cell: Cell) -> list[str]:
     return [note for note, applies in doubts.items() if applies]
 
 
-def _headline_cells(cells: Sequence[Cell], run: Run) -> dict[str, Cell]:
-    """One cell for all variants: the largest of those that the most variants finished."""
-    mine = [cell for cell in cells if (cell.scale, cell.vocab) == (run.scale, run.vocab)]
-    done = Counter((cell.context, cell.batch) for cell in mine if cell.status == "done")
-    best = max(done, key=lambda size: (done[size], size), default=None)
-    return {cell.variant: cell for cell in mine if (cell.context, cell.batch) == best}
+def cells_of(run: Run, cells: Sequence[Cell]) -> list[Cell]:
+    """Those that timed the models of this run's task and scale."""
+    timed = run.task_kind in TIMED_KINDS
+    return [cell for cell in cells if timed and (cell.scale, cell.vocab) == (run.scale, run.vocab)]
+
+
+def headline_size(cells: Sequence[Cell]) -> tuple[int, int] | None:
+    """The largest context and batch of those that the most variants finished."""
+    done = Counter((cell.context, cell.batch) for cell in cells if cell.status == "done")
+    return max(done, key=lambda size: (done[size], size), default=None)
 
 
 def _by_seed(runs: Sequence[Run], column: str) -> dict[int, float]:
@@ -126,19 +179,27 @@ def _run_notes(runs: Sequence[Run]) -> list[str]:
     return notes
 
 
-def _front(
-    variants: dict[str, list[Run]], values: dict[str, dict[int, float]], metric: Metric
-) -> set[str]:
-    """On the seeds that all have, if any, so that missing an unlucky seed is no advantage."""
-    finished = {name: own for name, own in values.items() if own}
-    common = set.intersection(*map(set, finished.values())) if finished else set()
-    sign = -1 if metric.higher_is_better else 1
-    points = {}
-    for name, own in finished.items():
-        run = variants[name][0]
-        cost = run.cache_bytes if run.has_cache else run.parameters
-        points[name] = cost, sign * fmean(own[seed] for seed in common or own)
-    return pareto_front(points)
+def common_seeds(values: Mapping[str, Mapping[int, float]]) -> set[int]:
+    finished = [set(own) for own in values.values() if own]
+    return set.intersection(*finished) if finished else set()
+
+
+def scores(values: Mapping[str, Mapping[int, float]], metric: Metric) -> dict[str, float]:
+    """Lower is better. On the seeds that all have, if any: missing an unlucky one must not help."""
+    common, sign = common_seeds(values), -1 if metric.higher_is_better else 1
+    return {
+        name: sign * fmean(own[seed] for seed in common or own)
+        for name, own in values.items()
+        if own
+    }
+
+
+def _front(variants: dict[str, list[Run]], ranked: dict[str, float]) -> set[str]:
+    costs = {
+        name: run.cache_bytes if run.has_cache else run.parameters
+        for name, (run, *_) in variants.items()
+    }
+    return pareto_front({name: (costs[name], score) for name, score in ranked.items()})
 
 
 def _comparison(
@@ -148,8 +209,10 @@ def _comparison(
     offered = metrics_of(setting.task_kind)
     metric = metric if metric and metric in offered else offered[0]
     values = {name: _by_seed(runs, metric.column) for name, runs in variants.items()}
-    front = _front(variants, values, metric)
-    speeds = _headline_cells(cells, setting) if setting.task_kind in TIMED_KINDS else {}
+    front = _front(variants, scores(values, metric))
+    timed = cells_of(setting, cells)
+    size = headline_size(timed)
+    speeds = {cell.variant: cell for cell in timed if (cell.context, cell.batch) == size}
     standings = []
     for name, runs in variants.items():
         selected, speed = [run for run in runs if run.selected] or runs[:1], speeds.get(name)
@@ -160,6 +223,7 @@ def _comparison(
         standings.append(
             Standing(
                 run=selected[0],
+                runs=runs,
                 metric=metric,
                 by_seed=values[name],
                 quality=mean and mean.through(metric.shown),

@@ -1,11 +1,20 @@
 """A comparison in words and rounded figures, for people: in the terminal and on the pages."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 from orchestrator.comparison import Comparison, Standing, speed_notes
 from orchestrator.metrics import SEQUENCES
 from orchestrator.statistics import Estimate
-from orchestrator.store.reader import Cell
+from orchestrator.store.reader import Cell, round_names
+from workers.errors import InputError
+
+
+def read_context(text: str) -> int:
+    """Not "32k", which is 32,000 to some and 32,768 to others."""
+    if not re.fullmatch(r"[1-9](\d{0,9}|\d{0,2}(,\d{3}){1,3})", text.strip(), re.ASCII):
+        raise InputError(f"context: found {text!r:.40}; write the tokens in full, such as 32768")
+    return int(text.replace(",", ""))
 
 
 def format_bytes(size: float | None) -> str:
@@ -16,6 +25,24 @@ def format_bytes(size: float | None) -> str:
             return f"{size:.4g} {unit}"
         size /= 1024
     return f"{size:,.1f} TiB"
+
+
+def format_count(count: float) -> str:
+    """Three figures and a metric prefix, such as 306M."""
+    count = float(f"{count:.3g}")
+    for prefix in ("", "k", "M", "G", "T"):
+        if count < 1000:
+            return f"{count:.3g}{prefix}"
+        count /= 1000
+    return f"{count:.3g}P"
+
+
+def listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def format_number(value: float | None, form: str) -> str:
@@ -64,14 +91,18 @@ def comparison_rows(comparison: Comparison) -> list[dict[str, str]]:
 
 
 def comparison_notes(comparison: Comparison) -> list[str]:
+    return grouped_notes({each.run.variant: each.notes for each in comparison.standings})
+
+
+def grouped_notes(notes: Mapping[str, Sequence[str]]) -> list[str]:
     """Each note once, with the variants that it is about."""
     about: dict[str, list[str]] = {}
-    for standing in comparison.standings:
-        for note in standing.notes:
-            about.setdefault(note, []).append(standing.run.variant)
-    everyone = len(comparison.standings)
+    for variant, own in notes.items():
+        for note in own:
+            about.setdefault(note, []).append(variant)
+    everyone = len(notes)
     return [
-        f"{note[0].upper()}{note[1:]}: {'all' if len(names) == everyone > 1 else ', '.join(names)}."
+        f"{capitalised(note)}: {'all' if len(names) == everyone > 1 else ', '.join(names)}."
         for note, names in about.items()
     ]
 
@@ -88,3 +119,15 @@ def cell_row(cell: Cell) -> dict[str, str]:
         "roofline": format_number(cell.roofline_fraction, ".2f"),
         "notes": "; ".join(speed_notes(cell)),
     }
+
+
+def timing_caption(cell: Cell) -> str:
+    return f"In {cell.dtype} on {cell.hardware}. Cache and peak are measured, for the whole batch."
+
+
+def rounds_of(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
+    """The cells that were timed together, by name."""
+    rounds: dict[tuple[str, int], list[Cell]] = {}
+    for cell in cells:
+        rounds.setdefault((cell.scale, cell.vocab), []).append(cell)
+    return {name: rounds[key] for key, name in round_names(rounds).items()}

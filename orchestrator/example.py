@@ -9,11 +9,16 @@ from sqlalchemy import select
 from orchestrator.store.connection import open_for_reading
 from orchestrator.store.tables import jobs
 from workers.data.arrays import cache_root, is_prepared, publishing
+from workers.errors import InputError
+
+PACKED = resources.files("orchestrator") / "example.db.xz"
 
 
 def example_store() -> str:
     """A store of its own, unpacked once into the data cache."""
-    packed = (resources.files("orchestrator") / "example.db.xz").read_bytes()
+    if not PACKED.is_file():
+        raise InputError("this copy of qkvbench lacks its example; install it again")
+    packed = PACKED.read_bytes()
     key = f"example-{hashlib.sha256(packed).hexdigest()[:16]}"
     if not is_prepared(key):
         with publishing(key) as folder:

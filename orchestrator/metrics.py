@@ -21,6 +21,18 @@ class Metric:
     change_unit: str
     change_form: str = "+.1f"
 
+    @property
+    def noun(self) -> str:
+        return self.label.removesuffix(" %").removesuffix(" (nats)")
+
+    @property
+    def title(self) -> str:
+        """For an axis."""
+        return f"{self.noun} (%)" if self.scale == "per cent" else self.label
+
+    def change_in_words(self, change: float) -> str:
+        return f"{change:{self.change_form}}{' ' * (self.change_unit != '%')}{self.change_unit}"
+
     def shown(self, mean: float) -> float:
         if self.scale == "exponential":
             return _exp(mean)

@@ -6,12 +6,20 @@ import typer
 
 from qkvbench.options import DEFAULT_STORE, Db
 
+Example = Annotated[
+    bool, typer.Option("--example", help="Show the results that ship with qkvbench, not a store.")
+]
+
 
 def dashboard(
+    host: Annotated[
+        str, typer.Option(help="Where to listen. There is no login, so take care with others.")
+    ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8501,
+    example: Example = False,
     db: Db = DEFAULT_STORE,
 ) -> None:
-    """Serve the dashboard, to this machine only."""
+    """Serve the dashboard, by default to this machine only."""
     from dashboard.server import serve
 
-    serve(db, port)
+    serve(None if example else db, host, port)

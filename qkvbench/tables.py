@@ -1,16 +1,21 @@
 """What `results` prints: rounded tables for people, and full figures for programs."""
 
-import shutil
-import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from orchestrator.comparison import Standing, compare
-from orchestrator.display import cell_row, comparison_notes, comparison_rows, without_empty_columns
+from orchestrator.comparison import Comparison, Standing, compare
+from orchestrator.display import (
+    cell_row,
+    comparison_notes,
+    comparison_rows,
+    rounds_of,
+    timing_caption,
+    without_empty_columns,
+)
 from orchestrator.metrics import PERPLEXITY
 from orchestrator.statistics import Estimate
 from orchestrator.store.reader import Cell, Reader
-from qkvbench.formats import Format, print_records
+from qkvbench.formats import Format, print_records, print_section
 
 
 def _estimate(name: str, estimate: Estimate | None) -> dict[str, float | None]:
@@ -49,45 +54,38 @@ def standing_record(standing: Standing) -> dict[str, object]:
     }
 
 
-def _print_section(title: str, rows: Sequence[dict[str, str]], remarks: Sequence[str]) -> None:
-    print(f"\n{title}\n")
-    print_records(without_empty_columns(rows), Format.TABLE)
-    print()
-    for remark in remarks:
-        print(textwrap.fill(remark, min(100, shutil.get_terminal_size().columns)))
+def _print_timings(cells: Sequence[Cell], form: Format) -> None:
+    for name, own in rounds_of(cells).items():
+        rows = without_empty_columns(list(map(cell_row, own)))
+        title = f"{own[0].suite}: decoding at scale {name}"
+        print_section(title, rows, [timing_caption(own[0])], form)
 
 
-def _print_timings(cells: Sequence[Cell]) -> None:
-    for scale in dict.fromkeys(cell.scale for cell in cells):
-        mine = [cell for cell in cells if cell.scale == scale]
-        first = mine[0]
-        threads = f", {first.threads} threads" if first.device == "cpu" else ""
-        remark = (
-            f"In {first.dtype} on {first.device_name or first.device}{threads}. "
-            "Cache and peak are measured, for the whole batch."
-        )
-        _print_section(
-            f"{first.suite}: decoding at scale {scale}", list(map(cell_row, mine)), [remark]
-        )
+def _print_comparison(comparison: Comparison, form: Format) -> None:
+    run = comparison.setting
+    cost = "cache" if run.has_cache else "parameters"
+    front = f"* marks the Pareto front of {comparison.metric.noun} and {cost}."
+    remarks = [f"{front} {comparison.caption}", *comparison_notes(comparison)]
+    title = f"{run.suite}: task {run.task} at scale {run.scale}"
+    print_section(title, without_empty_columns(comparison_rows(comparison)), remarks, form)
+
+
+def result_records(reader: Reader, suites: Sequence[str], decode: bool) -> list[dict[str, object]]:
+    """A record for each variant of each comparison; or for each timed cell, as `print_results`."""
+    stored = [([] if decode else reader.runs(suite), reader.cells(suite)) for suite in suites]
+    standings = (one for rows in stored for each in compare(*rows) for one in each.standings)
+    cells = (cell for _, own in stored for cell in own)
+    return list(map(standing_record, standings)) or [asdict(cell) for cell in cells]
 
 
 def print_results(reader: Reader, suites: Sequence[str], form: Format, decode: bool) -> None:
     """Timings take the place of comparisons on request, and where nothing was trained."""
-    stored = [(reader.runs(suite), reader.cells(suite)) for suite in suites]
-    if form is not Format.TABLE:
-        comparisons = [] if decode else [each for rows in stored for each in compare(*rows)]
-        records = [standing_record(standing) for each in comparisons for standing in each.standings]
-        print_records(records or [asdict(cell) for _, cells in stored for cell in cells], form)
+    if form in (Format.CSV, Format.JSON):
+        print_records(result_records(reader, suites, decode), form)
         return
-    for runs, cells in stored:
-        if decode or not runs:
-            _print_timings(cells)
-            continue
+    for suite in suites:
+        runs, cells = [] if decode else reader.runs(suite), reader.cells(suite)
         for comparison in compare(runs, cells):
-            run = comparison.setting
-            cost = "cache" if run.has_cache else "parameters"
-            quality = comparison.metric.label.rstrip(" %")
-            front = f"* marks the Pareto front of {quality} and {cost}."
-            remarks = [f"{front} {comparison.caption}", *comparison_notes(comparison)]
-            title = f"{run.suite}: task {run.task} at scale {run.scale}"
-            _print_section(title, comparison_rows(comparison), remarks)
+            _print_comparison(comparison, form)
+        trained = {run.scale for run in runs}
+        _print_timings([cell for cell in cells if cell.scale not in trained], form)

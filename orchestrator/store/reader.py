@@ -1,9 +1,11 @@
 """Typed rows from the views."""
 
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from sqlalchemy import column, select, table
+from sqlalchemy import Executable, column, inspect, select, table
 
 from orchestrator.store.connection import open_for_reading
 from orchestrator.store.tables import jobs, plans
@@ -47,6 +49,7 @@ class Run:
     steps_to_99: int | None
     bleu: float | None
     chance: float | None
+    device_name: str | None
 
     @property
     def has_cache(self) -> bool:
@@ -78,39 +81,72 @@ class Cell:
     roofline_fraction: float | None
     bound: str | None
 
+    @property
+    def hardware(self) -> str:
+        return hardware_name(self.device, self.device_name, self.threads)
+
+
+def hardware_name(device: str, name: str | None, threads: int) -> str:
+    cores = f", {threads} thread{'s' * (threads != 1)}"
+    return f"{name or device}{cores if device == 'cpu' else ''}"
+
+
+def round_names(keys: Iterable[tuple[str, int]]) -> dict[tuple[str, int], str]:
+    """A round of timings goes by its scale, and by its vocabulary if the scale has several."""
+    distinct = dict.fromkeys(keys)
+    scales = Counter(scale for scale, _ in distinct)
+    return {
+        (scale, vocab): f"{scale}, vocabulary {vocab:,}" if scales[scale] > 1 else scale
+        for scale, vocab in distinct
+    }
+
 
 class Reader:
     """It holds no connection between calls, so it never stands in a writer's way."""
 
     def __init__(self, db: str) -> None:
+        self.db = db
         self._engine = open_for_reading(db)
+
+    def rows(self, query: Executable) -> Sequence[Any]:
+        with self._engine.connect() as connection:
+            return connection.execute(query).all()
+
+    def columns(self, view: str) -> list[str]:
+        return [each["name"] for each in inspect(self._engine).get_columns(view)]
 
     def suites(self) -> list[str]:
         """The most recently planned first."""
-        with self._engine.connect() as connection:
-            names = connection.scalars(select(plans.c.suite).order_by(plans.c.id.desc()))
-            return list(dict.fromkeys(names))
+        planned = self.rows(select(plans.c.suite).order_by(plans.c.id.desc()))
+        return list(dict.fromkeys(row.suite for row in planned))
 
     def statuses(self) -> dict[str, Status]:
-        with self._engine.connect() as connection:
-            return {
-                row.id: row.status for row in connection.execute(select(jobs.c.id, jobs.c.status))
-            }
+        return {row.id: row.status for row in self.rows(select(jobs.c.id, jobs.c.status))}
 
     def errors(self) -> dict[str, str]:
         failed = select(jobs.c.id, jobs.c.error).where(jobs.c.error.is_not(None))
-        with self._engine.connect() as connection:
-            return {row.id: row.error for row in connection.execute(failed)}
+        return {row.id: row.error for row in self.rows(failed)}
 
-    def runs(self, suite: str) -> list[Run]:
-        return [Run(*row) for row in self._view("results", Run, suite, "position")]
+    def runs(self, suite: str, plan_id: int | None = None, **labels: object) -> list[Run]:
+        """Of the suite's latest plan, unless one is named. `labels` are columns to match."""
+        rows = self._view("results", Run, plan_id, {"suite": suite, **labels}, "position")
+        return [Run(*row) for row in rows]
 
-    def cells(self, suite: str) -> list[Cell]:
-        order = "context", "batch", "position"
-        return [Cell(*row) for row in self._view("decode_results", Cell, suite, *order)]
+    def cells(self, suite: str, plan_id: int | None = None, **labels: object) -> list[Cell]:
+        """As `runs`."""
+        where, order = {"suite": suite, **labels}, ("context", "batch", "position")
+        return [Cell(*row) for row in self._view("decode_results", Cell, plan_id, where, *order)]
 
-    def _view(self, name: str, record: type[Run | Cell], suite: str, *order: str) -> list[Any]:
+    def _view(
+        self,
+        name: str,
+        record: type[Run | Cell],
+        plan_id: int | None,
+        where: Mapping[str, object],
+        *order: str,
+    ) -> Sequence[Any]:
+        if plan_id is not None:
+            name, where = f"{name}_history", {**where, "plan_id": plan_id}
         view = table(name, *(column(field.name) for field in fields(record)))
-        query = select(view).where(view.c.suite == suite).order_by(*map(column, order))
-        with self._engine.connect() as connection:
-            return list(connection.execute(query))
+        conditions = (column(key) == value for key, value in where.items())
+        return self.rows(select(view).where(*conditions).order_by(*map(column, order)))

@@ -1,0 +1,173 @@
+"""The parts that charts are made of.
+
+Users' names go into rows, scale domains and axis titles only. Vega-Lite pastes a field's title and
+a sort order into expressions, where a name would be code.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import altair as alt
+
+from dashboard.figure import Row
+from dashboard.palette import Palette
+
+HALF_WIDTH, FULL_WIDTH, HEIGHT = 390, 1000, 270
+_BYTES = " : ".join(
+    [
+        *(
+            f"datum.value >= {1024**power} ? format(datum.value / {1024**power}, '.4~r') + ' {unit}'"
+            for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB"))
+        ),
+        "datum.value < 0 ? '' : datum.value + ' B'",
+    ]
+)
+COLOUR = alt.Color("colour:N", scale=None)
+TIP: dict[str, Any] = {"tooltip": "tip:N", "description": "tip:N"}
+
+
+def source(rows: Sequence[Row]) -> alt.Chart:
+    """As a plain mapping, the rows are spared Altair's limit of 5,000."""
+    return alt.Chart({"values": list(rows)})
+
+
+def layered(layers: Iterable[Any], width: float, height: float) -> alt.LayerChart:
+    return alt.LayerChart(layer=list(layers), width=width, height=height)
+
+
+def bytes_axis(title: str, octaves: tuple[float, float] | None, most_ticks: int = 8) -> alt.Axis:
+    """Between these powers of two, on a log scale."""
+    if octaves is None:
+        return alt.Axis(title=title, labelExpr=_BYTES, tickCount=most_ticks)
+    low, high = octaves
+    stride = max(1, math.ceil((high - low) / most_ticks))
+    ticks = [2.0**n for n in range(math.ceil(low), math.floor(high) + 1, stride)]
+    return alt.Axis(title=f"{title} (log scale)", labelExpr=_BYTES, values=ticks, labelOverlap=True)
+
+
+def bytes_up(title: str, sizes: Sequence[float]) -> alt.Y:
+    if min(sizes) <= 0:  # a log scale has no place for these
+        return alt.Y("y:Q", axis=bytes_axis(title, None))
+    low, high = math.floor(math.log2(min(sizes)) - 0.1), math.ceil(math.log2(max(sizes)) + 0.1)
+    scale = alt.Scale(type="log", domain=[2.0**low, 2.0**high], nice=False)
+    return alt.Y("y:Q", scale=scale, axis=bytes_axis(title, (low, high)))
+
+
+def up(title: str, zero: bool = False) -> alt.Y:
+    return alt.Y("y:Q", scale=alt.Scale(zero=zero, padding=0 if zero else 8), axis=_axis(title))
+
+
+def _axis(title: str) -> alt.Axis:
+    return alt.Axis(title=title, tickCount=6)
+
+
+def across(title: str) -> alt.X:
+    return alt.X("x:Q", scale=alt.Scale(zero=False, nice=False, padding=12), axis=_axis(title))
+
+
+def log_across(title: str, ticks: Iterable[float], form: str = ",") -> alt.X:
+    axis = alt.Axis(
+        title=f"{title}, log scale", values=sorted(set(ticks)), format=form, labelOverlap="greedy"
+    )
+    return alt.X("x:Q", scale=alt.Scale(type="log", nice=False, padding=14), axis=axis)
+
+
+def points(chart: alt.Chart, filled: bool = True, size: int = 70, **options: Any) -> alt.Chart:
+    """Each in its variant's colour and shape."""
+    marks: alt.Chart = chart.mark_point(
+        **{"filled": filled, "size": size, "opacity": 1, "strokeWidth": 1.6} | options
+    ).encode(color=COLOUR, shape=alt.Shape("shape:N", scale=None), **TIP)
+    return marks
+
+
+def legend(names: Sequence[str], palette: Palette) -> alt.Chart:
+    """A layer that draws nothing but the key."""
+    styles = [palette[name] for name in names]
+    key = alt.Legend(title=None, symbolOpacity=1, symbolSize=80, rowPadding=1)
+    colours = alt.Scale(domain=names, range=[style.colour for style in styles])
+    shapes = alt.Scale(domain=names, range=[style.shape for style in styles])
+    layer: alt.Chart = (
+        source([{"variant": names[0]}])
+        .mark_point(filled=True, opacity=0, aria=False)
+        .encode(
+            color=alt.Color("variant:N", scale=colours, legend=key),
+            shape=alt.Shape("variant:N", scale=shapes, legend=key),
+        )
+    )
+    return layer
+
+
+def reference(channel: str, value: float, text: str = "") -> list[alt.Chart]:
+    """A dashed line at a value of "x" or "y", with a word on it."""
+    at = source([{channel: value, "text": text}]).encode(**{channel: f"{channel}:Q"})
+    rule = at.mark_rule(strokeDash=[3, 3], opacity=0.55, aria=False)
+    corner: dict[str, Any] = {"y": 0, "dy": 7} if channel == "x" else {"x": 0, "dy": -7}
+    label = at.mark_text(align="left", dx=4, fontSize=11, opacity=0.75, aria=False, **corner)
+    return [rule, label.encode(text="text:N")] if text else [rule]
+
+
+def line_chart(
+    rows: Sequence[Row],
+    palette: Palette,
+    x: alt.X,
+    y: alt.Y,
+    extras: Sequence[alt.Chart] = (),
+    width: int = HALF_WIDTH,
+) -> alt.LayerChart:
+    """A line for each variant through its rows' `x` and `y`, each of which has a `tip`.
+
+    A row may be `hollow`, or `bare` of any mark, and may carry a `sign` to be written by it. A
+    variant with several lines numbers each `line`.
+    """
+    rows = [row | palette.of(row["variant"]) for row in rows]
+    names = list(dict.fromkeys(row["variant"] for row in rows))
+    marked = [row for row in rows if not row.get("bare")]
+
+    def placed(own: Sequence[Row]) -> alt.Chart:
+        chart: alt.Chart = source(own).encode(x=x, y=y)
+        return chart
+
+    lines = placed(rows).mark_line(strokeWidth=1.6, opacity=0.85, aria=False)
+    layers = [lines.encode(color=COLOUR, detail=["variant:N", "line:N"]), *extras]
+    for hollow in (False, True):
+        if own := [row for row in marked if bool(row.get("hollow")) == hollow]:
+            layers.append(points(placed(own), filled=not hollow))
+    if signed := [row for row in marked if row.get("sign")]:
+        signs = placed(signed).mark_text(dx=10, dy=-6, fontSize=15, aria=False)
+        layers.append(signs.encode(text="sign:N", color=COLOUR))
+    return layered([*layers, legend(names, palette)], width, max(HEIGHT, 14 * len(names)))
+
+
+def grid_chart(
+    cells: Sequence[Row], x_title: str, y_title: str | None = None, column_width: int = 150
+) -> alt.LayerChart:
+    """A heat map of cells with a `column`, `row`, `text`, `colour`, `strength` to 1 and `tip`.
+
+    A tab in a column's name starts its second line.
+    """
+    columns, rows = ([*dict.fromkeys(cell[key] for cell in cells)] for key in ("column", "row"))
+    step = max(64, min(column_width, FULL_WIDTH // len(columns)))
+    bare: dict[str, Any] = {"ticks": False, "domain": False, "labelPadding": 6}
+    heads = alt.Axis(
+        title=x_title,
+        orient="bottom",
+        labelAngle=0,
+        labelExpr="split(datum.value, '\\t')",
+        labelLimit=step - 2,
+        **bare,
+    )
+    shaded = [cell | {"opacity": 0.07 + 0.53 * cell["strength"]} for cell in cells]
+    base = source(shaded).encode(
+        x=alt.X("column:N", scale=alt.Scale(domain=columns, paddingInner=0.02), axis=heads),
+        y=alt.Y(
+            "row:N",
+            scale=alt.Scale(domain=rows, paddingInner=0.08),
+            axis=alt.Axis(title=y_title, **bare),
+        ),
+    )
+    tiles = base.mark_rect(cornerRadius=3).encode(
+        color=COLOUR, opacity=alt.Opacity("opacity:Q", scale=None), **TIP
+    )
+    texts = base.mark_text(fontSize=12, aria=False).encode(text="text:N", tooltip="tip:N")
+    return layered([tiles, texts], step * len(columns), 28 * len(rows))

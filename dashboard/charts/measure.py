@@ -1,0 +1,68 @@
+"""Quality as a chart shows it: as measured, or as the paired change against the baseline."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from dashboard.figure import Row
+from dashboard.labels import shortened
+from orchestrator.comparison import Comparison, Standing
+from orchestrator.display import capitalised
+from orchestrator.metrics import Metric
+from orchestrator.statistics import Estimate
+
+
+@dataclass(frozen=True)
+class Measure:
+    metric: Metric
+    baseline: str
+    paired: bool
+
+    @classmethod
+    def of_comparison(cls, comparison: Comparison, paired: bool) -> Self:
+        """Nothing can be paired until the baseline has a result."""
+        possible = bool(comparison.baseline and comparison.baseline.seeds)
+        return cls(comparison.metric, comparison.setting.baseline, paired and possible)
+
+    def of(self, standing: Standing) -> Estimate | None:
+        return standing.change if self.paired else standing.quality
+
+    @property
+    def title(self) -> str:
+        if not self.paired:
+            return f"Test {self.metric.title}"
+        unit, baseline = self.metric.change_unit, shortened(self.baseline)
+        return f"{capitalised(self.metric.noun)} against {baseline} ({unit})"
+
+    @property
+    def conditions(self) -> str:
+        paired = f", of differences from {self.baseline} at the same seed" * self.paired
+        return f"Bars are 95% intervals over seeds{paired}."
+
+    def amount(self, value: float) -> str:
+        return self.metric.change_in_words(value) if self.paired else f"{value:{self.metric.form}}"
+
+    def in_words(self, row: Row) -> str:
+        """Of a row with the `estimate_columns`."""
+        text = (
+            f"{self.metric.noun if self.paired else self.metric.label} {self.amount(row['mean'])}"
+        )
+        if row["low"] is None:
+            return text
+        return f"{text} ({self.amount(row['low'])} to {self.amount(row['high'])})"
+
+
+def estimate_columns(estimate: Estimate | None) -> Row:
+    values = (estimate.mean, estimate.low, estimate.high) if estimate else (None,) * 3
+    return dict(zip(("mean", "low", "high"), values, strict=True))
+
+
+def reach(rows: Sequence[Row], others: Sequence[float] = ()) -> tuple[float, float]:
+    """An axis that covers the intervals, but cuts a wild one off before it flattens the means."""
+    means = [*(row["mean"] for row in rows), *others]
+    ends = means + [row[end] for row in rows for end in ("low", "high") if row[end] is not None]
+    room = 1.5 * (max(means) - min(means)) or math.inf
+    low, high = max(min(ends), min(means) - room), min(max(ends), max(means) + room)
+    margin = 0.06 * (high - low) or max(1.0, 0.01 * abs(high))
+    return low - margin, high + margin

@@ -1,0 +1,142 @@
+"""Several comparisons at once: every task at one scale, and one task at every scale."""
+
+from collections.abc import Iterable, Sequence
+
+import altair as alt
+
+from dashboard.charts import marks
+from dashboard.charts.measure import Measure, estimate_columns, reach
+from dashboard.figure import Figure, Row
+from dashboard.labels import shortened
+from dashboard.palette import BLUE, VERMILION, Palette
+from orchestrator.comparison import Comparison, Standing, seeds_in_words
+from orchestrator.display import format_count, listed
+
+SHADES = {"better": BLUE, "worse": VERMILION}
+MOST_COLUMNS = 10  # of a heat map that has every scale
+
+
+def _span(values: Iterable[int]) -> str:
+    low, *_, high = sorted([*values] * 2)
+    return f"{low:,}" if low == high else f"{low:,} to {high:,}"
+
+
+def _conditions(comparisons: Sequence[Comparison], data: Iterable[str]) -> str:
+    runs = [each.setting for each in comparisons]
+    dtypes = sorted({run.dtype for run in runs})
+    devices = sorted({name for each in comparisons for name in each.devices})
+    seeds = [one.seeds for each in comparisons for one in each.standings if one.seeds]
+    return (
+        f"Data: {'; '.join(dict.fromkeys(data))}. Test split, after "
+        f"{_span(run.train_tokens for run in runs)} tokens at context "
+        f"{_span(run.context for run in runs)}, in {listed(dtypes)} on {listed(devices)}; "
+        f"{seeds_in_words(seeds)}."
+    )
+
+
+def _told_apart(comparisons: Sequence[Comparison], names: Sequence[str]) -> list[str]:
+    """Runs of one task and scale on unlike devices are separate comparisons."""
+    return [
+        f"{name} ({each.setting.device})" if names.count(name) > 1 else name
+        for each, name in zip(comparisons, names, strict=True)
+    ]
+
+
+def _record(standing: Standing, measure: Measure) -> Row:
+    run = standing.run
+    return (
+        {"variant": run.variant, "task": run.task, "scale": run.scale, "device": run.device}
+        | estimate_columns(measure.of(standing))
+        | {"mean_is": measure.title, "seeds": standing.seeds, "verdict": standing.verdict}
+    )
+
+
+def heat_map(comparisons: Sequence[Comparison], data: Iterable[str]) -> Figure:
+    """Each task in its headline metric. The units differ, so each column has its own shading."""
+    rows, cells = [], []
+    settings = [f"{each.setting.task}\t{each.setting.scale}" for each in comparisons]
+    tasks = _told_apart(comparisons, settings)
+    for task, comparison in zip(tasks, comparisons, strict=True):
+        metric = comparison.metric
+        measure = Measure(metric, comparison.setting.baseline, paired=True)
+        own = [_record(each, measure) for each in comparison.standings]
+        largest = max((abs(row["mean"]) for row in own if row["verdict"] in SHADES), default=0)
+        for row in own:
+            verdict, tip = row["verdict"], f"{row['variant']} on {row['task']} at {row['scale']}"
+            tip += f": {verdict}"
+            text = verdict
+            if row["mean"] is not None and verdict != "baseline":
+                change = f"{row['mean']:{metric.change_form}}"
+                text = change if verdict in SHADES else f"({change})"
+                tip += f", {measure.in_words(row)}"
+            cells.append(
+                {"row": row["variant"], "column": f"{task}\t{metric.noun} ({metric.change_unit})"}
+                | {"text": text, "tip": tip, "colour": SHADES.get(verdict, "#888")}
+                | {"strength": 0.2 + 0.8 * abs(row["mean"]) / largest if verdict in SHADES else 0}
+            )
+        rows += own
+    baseline = comparisons[0].setting.baseline
+    caption = (
+        f"Mean difference from {baseline} at the same seed. Blue is better and orange is worse, "
+        "shaded within each column. A figure in brackets has no 95% interval that excludes zero. "
+        f"A gap is a variant that was not run there. {_conditions(comparisons, data)}"
+    )
+    chart = marks.grid_chart(cells, f"Task, scale, and what changes against {shortened(baseline)}")
+    return Figure("Variants by tasks", chart, rows, caption)
+
+
+def trend(
+    comparisons: Sequence[Comparison], paired: bool, palette: Palette, data: str
+) -> Figure | None:
+    """None with results at fewer than two scales."""
+
+    def size(comparison: Comparison) -> int:
+        return (comparison.baseline or comparison.standings[0]).run.parameters
+
+    ordered = sorted(comparisons, key=size)
+    paired = any(Measure.of_comparison(each, paired).paired for each in ordered)
+    measure = Measure(ordered[0].metric, ordered[0].setting.baseline, paired)
+    names = _told_apart(ordered, [each.setting.scale for each in ordered])
+    variants = list(dict.fromkeys(name for each in ordered for name in each.variants))
+    rows, drawn = [], []
+    for place, (name, comparison) in enumerate(zip(names, ordered, strict=True)):
+        for standing in filter(measure.of, comparison.standings):
+            rows.append(row := _record(standing, measure))
+            aside = 0.4 * ((variants.index(row["variant"]) + 0.5) / len(variants) - 0.5)
+            tip = f"{row['variant']} at {name}: {measure.in_words(row)}"
+            drawn.append(row | {"x": place + aside, "y": row["mean"], "tip": tip})
+    if len({row["scale"] for row in rows}) < 2:
+        return None
+    low, high = reach(rows)
+    ends = [-0.4, len(names) - 0.6]
+    x = alt.X("x:Q", scale=alt.Scale(domain=ends, nice=False, zero=False), axis=None)
+    y = alt.Y(
+        "y:Q",
+        scale=alt.Scale(domain=[low, high], nice=False, zero=False),
+        axis=alt.Axis(title=measure.title, tickCount=6),
+    )
+    bars = [
+        row
+        | palette.of(row["variant"])
+        | {"y": max(row["low"], low), "end": min(row["high"], high)}
+        for row in drawn
+        if row["low"] is not None
+    ]
+    rules = marks.source(bars).mark_rule(opacity=0.45, strokeWidth=1.5, aria=False)
+    scales = [
+        {"scale": f"{name} ({format_count(size(each))})"}
+        for name, each in zip(names, ordered, strict=True)
+    ]
+    labels = alt.X(
+        "scale:N",
+        scale=alt.Scale(type="point", domain=[row["scale"] for row in scales], padding=0.4),
+        axis=alt.Axis(title="Scale (the baseline's parameters)", labelAngle=-40 * (len(names) > 3)),
+    )
+    extras = [rules.encode(x=x, y=y, y2="end:Q", color=marks.COLOUR)] if bars else []
+    lines = marks.line_chart(drawn, palette, x, y, extras)
+    ticks = marks.source(scales).mark_point(opacity=0, aria=False).encode(x=labels)
+    chart = marks.layered(
+        [alt.LayerChart(layer=lines.layer), ticks], marks.HALF_WIDTH, lines.height
+    ).resolve_scale(x="independent")
+    caption = f"{measure.conditions} {_conditions(ordered, [data])}"
+    return Figure("Trend over scales", chart, rows, caption)

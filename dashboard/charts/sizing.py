@@ -1,0 +1,84 @@
+"""A model's cache under each variant. Every figure here is computed, none is measured."""
+
+from collections.abc import Sequence
+
+import altair as alt
+
+from dashboard.charts import marks
+from dashboard.figure import Figure
+from dashboard.palette import Palette
+from orchestrator.display import format_bytes
+from orchestrator.sizing import Architecture, Scenario, size_model
+
+COMPUTED = "Computed, not measured"
+
+
+def _caption(title: str, scenario: Scenario) -> str:
+    return (
+        f"{COMPUTED}: the least that one sequence needs in {scenario.dtype}, for "
+        f"{title} and for its depth, width and heads under each other variant."
+    )
+
+
+def cache_sizes(
+    title: str, models: Sequence[Architecture], scenario: Scenario, palette: Palette
+) -> Figure:
+    sizes = {each.name: size_model(each, scenario).cache_bytes for each in models}
+    rows = [{"variant": name, "cache_bytes": size} for name, size in sizes.items()]
+    drawn = [
+        palette.of(name)
+        | {"x": size, "text": format_bytes(size), "tip": f"{name}: {format_bytes(size)}"}
+        for name, size in sizes.items()
+    ]
+    largest = max(1, *sizes.values())
+    step = 2 ** max(0, largest.bit_length() - 3)
+    ticks = marks.bytes_axis(f"Cache of one sequence at context {scenario.context:,}", None)
+    ticks["values"] = list(range(0, largest + 1, step))
+    ticks["labelOverlap"] = True
+    base = marks.source(drawn).encode(
+        x=alt.X("x:Q", scale=alt.Scale(domain=[0, 1.2 * largest], nice=False), axis=ticks),
+        y=alt.Y(
+            "variant:N",
+            scale=alt.Scale(domain=list(sizes)),
+            axis=alt.Axis(title=None, ticks=False, labelPadding=10, labelLimit=150),
+        ),
+    )
+    layers = [
+        base.mark_bar(height=7, opacity=0.45, aria=False).encode(color=marks.COLOUR),
+        marks.points(base),
+        base.mark_text(align="left", dx=10, fontSize=12, aria=False).encode(text="text:N"),
+    ]
+    chart = marks.layered(layers, marks.HALF_WIDTH, max(marks.HEIGHT, 16 * len(models)))
+    return Figure(
+        "Cache by variant", chart.properties(title=COMPUTED), rows, _caption(title, scenario)
+    )
+
+
+def cache_growth(
+    title: str, models: Sequence[Architecture], scenario: Scenario, palette: Palette
+) -> Figure:
+    longest = max(17, scenario.context.bit_length())
+    octaves = [
+        2**n for n in range(min(longest - 9, scenario.context.bit_length() - 1), longest + 1)
+    ]
+    rows, drawn = [], []
+    for model in models:
+        windows = {slot.limit or 0 for slot in model.layout.slots if slot.growth == "window"}
+        bends = {limit for limit in windows if octaves[0] < limit < octaves[-1]}
+        for context in sorted({*octaves, *bends, scenario.context}):
+            size = size_model(model, scenario.replace(context=context)).cache_bytes
+            rows.append({"variant": model.name, "context": context, "cache_bytes": size})
+            drawn.append(
+                {"variant": model.name, "x": context, "y": size}
+                | {"bare": context not in (scenario.context, octaves[0])}
+                | {"tip": f"{model.name} at {context:,}: {format_bytes(size)}"}
+            )
+    sizes, extras = [row["y"] for row in drawn], []
+    if (room := (scenario.memory or 0) - (scenario.weights or 0)) > 0:
+        sizes, extras = [*sizes, room], marks.reference("y", room, "memory for the cache")
+    x = marks.log_across("Context (tokens)", octaves)
+    chart = marks.line_chart(
+        drawn, palette, x, marks.bytes_up("Cache of one sequence", sizes), extras
+    )
+    caption = _caption(title, scenario)
+    return Figure("Cache against context", chart.properties(title=COMPUTED), rows, caption)

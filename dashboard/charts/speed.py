@@ -1,0 +1,99 @@
+"""One round of timings: throughput, memory, and the distance from the roofline."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import altair as alt
+
+from dashboard.charts import marks
+from dashboard.figure import Figure, Row
+from dashboard.palette import BLUE, Palette
+from orchestrator.comparison import speed_notes
+from orchestrator.display import format_bytes
+from orchestrator.store.reader import Cell
+
+NOISY = "~"
+DOUBTS = f"A hollow mark is bound by overhead, so says little of the design; {NOISY} is noisy."
+
+
+def _conditions(cells: Sequence[Cell], held: str) -> str:
+    cell = cells[0]
+    missing = sum(each.status != "done" for each in cells)
+    return (
+        f"Scale {cell.scale}{held}, with fresh weights and a random cache, in {cell.dtype} on "
+        f"{cell.hardware}." + f" {missing} of {len(cells)} cells have no figure." * bool(missing)
+    )
+
+
+def _point(cell: Cell, x: int, y: float, amount: str, doubts: Sequence[str] = ()) -> Row:
+    tip = f"{cell.variant}, context {cell.context:,}, batch {cell.batch}: {amount}"
+    return {"variant": cell.variant, "x": x, "y": y, "tip": "; ".join([tip, *doubts])}
+
+
+def _across(cells: Sequence[Cell], along: str) -> alt.X:
+    title = {"context": "Context (tokens)", "batch": "Batch (sequences)"}[along]
+    return marks.log_across(title, (getattr(cell, along) for cell in cells))
+
+
+def throughput(cells: Sequence[Cell], along: str, palette: Palette) -> Figure | None:
+    """`along` is "context" or "batch", and the cells agree in the other."""
+    drawn = [
+        _point(cell, getattr(cell, along), speed, f"{speed:,.1f} tok/s", speed_notes(cell))
+        | {"hollow": cell.bound == "overhead", "sign": NOISY * bool(cell.noisy)}
+        for cell in cells
+        if (speed := cell.tokens_per_second)
+    ]
+    if not drawn:
+        return None
+    held = f", batch {cells[0].batch}" if along == "context" else f", context {cells[0].context:,}"
+    y = marks.up("Decode speed (tokens/s, whole batch)", zero=True)
+    chart = marks.line_chart(drawn, palette, _across(cells, along), y)
+    caption = f"The median step. {DOUBTS} {_conditions(cells, held)}"
+    return Figure(f"Throughput against {along}", chart, list(map(asdict, cells)), caption)
+
+
+def memory(cells: Sequence[Cell], peak: bool, palette: Palette) -> Figure | None:
+    """The cache, or else the peak, over the contexts of one batch."""
+    drawn = [
+        _point(cell, cell.context, size, format_bytes(size))
+        for cell in cells
+        if (size := cell.peak_bytes if peak else cell.cache_bytes) is not None
+    ]
+    if not drawn:
+        return None
+    y = marks.bytes_up("Peak memory" if peak else "Cache", [row["y"] for row in drawn])
+    chart = marks.line_chart(drawn, palette, _across(cells, "context"), y)
+    what = "Weights, cache and working memory" if peak else "The storage of the live tensors"
+    held = f", batch {cells[0].batch}"
+    caption = f"{what}, measured for the whole batch. {_conditions(cells, held)}"
+    title = "Peak memory" if peak else "Cache growth"
+    return Figure(title, chart, list(map(asdict, cells)), caption)
+
+
+def _roofline_cell(cell: Cell) -> Row:
+    fraction, overhead = cell.roofline_fraction, cell.bound == "overhead"
+    text = cell.status.replace("_", " ")
+    if fraction is not None:
+        text = (f"({fraction:.2f})" if overhead else f"{fraction:.2f}") + f" {NOISY}" * bool(
+            cell.noisy
+        )
+    amount = text if fraction is None else f"{fraction:.2f} of the roofline, bound by {cell.bound}"
+    return {
+        "row": cell.variant,
+        "column": f"{cell.context:,}\tbatch {cell.batch}",
+        "text": text,
+        "tip": _point(cell, 0, 0, amount, speed_notes(cell))["tip"],
+        "colour": "#888" if overhead or fraction is None else BLUE,
+        "strength": min(1, fraction or 0),
+    }
+
+
+def roofline(cells: Sequence[Cell]) -> Figure:
+    chart = marks.grid_chart(list(map(_roofline_cell, cells)), "Context (tokens) and batch")
+    caption = (
+        "The least time that the device's measured bandwidth and matrix rate allow, over the time "
+        "of a step. Near 1, a cell measures the design; above 1, the model fitted in the "
+        f"processor's cache. Grey cells in brackets are bound by overhead; {NOISY} is noisy. "
+        f"{_conditions(cells, '')}"
+    )
+    return Figure("Fraction of the roofline", chart, list(map(asdict, cells)), caption)

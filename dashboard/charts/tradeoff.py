@@ -1,0 +1,220 @@
+"""Quality against a cost, with intervals, direct labels, the front and the budget."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import altair as alt
+
+from dashboard.charts.marks import (
+    COLOUR,
+    FULL_WIDTH,
+    bytes_axis,
+    layered,
+    points,
+    reference,
+    source,
+)
+from dashboard.charts.measure import Measure, estimate_columns, reach
+from dashboard.figure import Figure, Row
+from dashboard.labels import FONT_SIZE, GAP, LINE_HEIGHT, place_labels, shortened, text_width
+from dashboard.palette import Palette
+from orchestrator.cost_axes import Cost
+from orchestrator.display import capitalised
+from orchestrator.published import SOURCE, Published
+from orchestrator.tradeoff import TradeOff
+
+DODGE = 9  # pixels between variants of one cost
+OVER_BUDGET_OPACITY = 0.4
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """A map between values and pixels. On a log scale, its ends are powers of two."""
+
+    low: float
+    high: float
+    pixels: float
+    log: bool = False
+
+    def pixel(self, value: float) -> float:
+        place = math.log2(value) if self.log else value
+        return (place - self.low) / (self.high - self.low) * self.pixels
+
+    def value(self, pixel: float) -> float:
+        place = self.low + pixel / self.pixels * (self.high - self.low)
+        return 2**place if self.log else place
+
+    @property
+    def scale(self) -> alt.Scale:
+        domain = [self.value(0), self.value(self.pixels)]
+        if self.log:
+            return alt.Scale(type="log", domain=domain, nice=False)
+        return alt.Scale(domain=domain, nice=False, zero=False)
+
+
+def _cost_ruler(tradeoff: TradeOff, costs: Sequence[float], label_width: float) -> Ruler:
+    """With room on the right for labels, and for the budget unless it is far from everything."""
+    log = tradeoff.axis.cost is Cost.CACHE and min(costs) > 0
+    places = [math.log2(cost) if log else cost for cost in costs]
+    least = 1.0 if log else 0.02 * max(places) or 1.0
+    if tradeoff.budget:
+        limit = math.log2(tradeoff.budget) if log else tradeoff.budget
+        near = max(max(places) - min(places), least)
+        places += [limit] * (min(places) - near <= limit <= max(places) + near)
+    left, right = 70, label_width + 2 * GAP
+    per_pixel = max(max(places) - min(places), least) / (FULL_WIDTH - left - right)
+    low = min(places) - left * per_pixel
+    return Ruler(low, low + FULL_WIDTH * per_pixel, FULL_WIDTH, log)
+
+
+def _dodged(rows: Sequence[Row], ruler: Ruler, budget: float | None) -> dict[str, float]:
+    """Each mark's pixel. Of one cost, the first stands exactly at it and the rest to its left.
+
+    They stay in the nearer half of the gap, so that none passes another cost or the budget.
+    """
+    sharing = defaultdict(list)
+    for row in rows:
+        sharing[row["cost"]].append(row["variant"])
+    stops = [ruler.pixel(cost) for cost in (*sharing, *filter(None, [budget]))]
+    pixels = {}
+    for cost, names in sharing.items():
+        exact = ruler.pixel(cost)
+        gap = min(exact - stop for stop in (-50, *stops) if stop < exact)
+        step = min(DODGE, gap / 2 / max(1, len(names) - 1))
+        pixels |= {name: exact - step * place for place, name in enumerate(names)}
+    return pixels
+
+
+def _rows(tradeoff: TradeOff, measure: Measure, published: Published | None) -> list[Row]:
+    """The best first."""
+    rows = [
+        {"variant": name, "cost": tradeoff.axis.values[name]}
+        | estimate_columns(estimate)
+        | {"seeds": standing.seeds, "verdict": standing.verdict}
+        | {"on_front": name in tradeoff.front, "within_budget": tradeoff.fits(name)}
+        | ({"published": published.changes.get(name)} if published else {})
+        for name, standing in tradeoff.placed.items()
+        if (estimate := measure.of(standing))
+    ]
+    return sorted(rows, key=lambda row: row["mean"], reverse=measure.metric.higher_is_better)
+
+
+def _steps(front: Sequence[tuple[float, float]], sign: int) -> list[tuple[float, float]]:
+    """From the cheapest on: along at its quality, until the next one can be had."""
+    ordered = sorted(front, key=lambda point: sign * point[0])
+    corners = [point for (_, y), (x, then) in pairwise(ordered) for point in ((x, y), (x, then))]
+    return [*ordered[:1], *corners]
+
+
+def _chart(
+    tradeoff: TradeOff, measure: Measure, rows: Sequence[Row], palette: Palette
+) -> alt.LayerChart:
+    axis, height = tradeoff.axis, max(340, 24 * len(rows) + LINE_HEIGHT)
+    texts = [shortened(row["variant"]) for row in rows]
+    across = _cost_ruler(tradeoff, [row["cost"] for row in rows], max(map(text_width, texts)))
+    theirs = [row for row in rows if row.get("published") is not None]
+    up = Ruler(*reach(rows, [row["published"] for row in theirs]), height)
+    pixels = _dodged(rows, across, tradeoff.budget)
+
+    exact = [(across.pixel(row["cost"]), up.pixel(row["mean"])) for row in rows]
+    marks = [(pixels[row["variant"]], up.pixel(row["mean"])) for row in rows]
+    marks += [(pixels[row["variant"]], up.pixel(row["published"])) for row in theirs]
+    steps = _steps([at for at, row in zip(exact, rows, strict=True) if row["on_front"]], axis.sign)
+    wanted = [(text, x + GAP, y) for text, (x, y) in zip(texts, exact, strict=True)]
+    drawn = [
+        row
+        | palette.of(row["variant"])
+        | {"x": across.value(pixels[row["variant"]]), "y": row["mean"], "label": text}
+        | {"label_x": across.value(box.left), "label_y": up.value(box.middle)}
+        | {"opacity": 1.0 if row["within_budget"] else OVER_BUDGET_OPACITY}
+        | {"tip": f"{row['variant']}: {axis.amount(row['cost'])}; {measure.in_words(row)}"}
+        for row, text, box in zip(
+            rows, texts, place_labels(wanted, marks, height, steps), strict=True
+        )
+    ]
+
+    counted = alt.Axis(title=axis.title, format=",~r" if axis.cost is Cost.SPEED else "~s")
+    octaves = (across.low, across.high) if across.log else None
+    ticks = bytes_axis(axis.title, octaves, 12) if axis.cost is Cost.CACHE else counted
+    x = alt.X("x:Q", scale=across.scale, axis=ticks)
+    y = alt.Y("y:Q", scale=up.scale, axis=alt.Axis(title=measure.title, tickCount=8))
+    fade = alt.Opacity("opacity:Q", scale=None)
+
+    def placed(own: Sequence[Row]) -> alt.Chart:
+        chart: alt.Chart = source(own).encode(x=x, y=y)
+        return chart
+
+    front = [{"x": across.value(a), "y": up.value(b), "n": n} for n, (a, b) in enumerate(steps)]
+    bars = [
+        row | {"y": max(row["low"], up.low), "end": min(row["high"], up.high)}
+        for row in drawn
+        if row["low"] is not None
+    ]
+    leaders = placed(drawn).mark_rule(strokeWidth=0.6, opacity=0.4, aria=False)
+    layers = [
+        leaders.encode(x2="label_x:Q", y2="label_y:Q"),
+        placed(front).mark_line(color="#888", strokeDash=[6, 4], aria=False).encode(order="n:Q"),
+    ]
+    if bars:
+        rules = placed(bars).mark_rule(strokeWidth=2, opacity=0.45, aria=False)
+        layers.append(rules.encode(y2="end:Q", color=COLOUR))
+    if tradeoff.budget and 0 <= across.pixel(tradeoff.budget) <= FULL_WIDTH:
+        rule, label = reference("x", tradeoff.budget, f"budget: {axis.amount(tradeoff.budget)}")
+        layers += [rule, label.mark_text(y=0, dy=-8, fontSize=12, aria=False)]
+    if theirs:
+        hollow = [
+            row
+            | {"y": row["published"]}
+            | {"tip": f"{row['variant']}, published: {measure.amount(row['published'])}"}
+            for row in drawn
+            if row["published"] is not None
+        ]
+        layers.append(points(placed(hollow), filled=False, size=130))
+    layers.append(points(placed(drawn), size=130).encode(opacity=fade))
+    for best in (False, True):
+        if own := [row for row in drawn if (row["variant"] == tradeoff.best) == best]:
+            labels = placed([row | {"x": row["label_x"], "y": row["label_y"]} for row in own])
+            layers.append(
+                labels.mark_text(
+                    align="left", dx=2, fontSize=FONT_SIZE, fontWeight=700 if best else 400
+                ).encode(text="label:N", opacity=fade, description=alt.value("label"))
+            )
+    chart = layered(layers, FULL_WIDTH, height)
+    key = f"Hollow marks: published by {SOURCE}, not measured here"
+    return chart.properties(title=key) if theirs else chart
+
+
+def tradeoff_figure(
+    tradeoff: TradeOff,
+    paired: bool,
+    palette: Palette,
+    data: str,
+    published: Published | None = None,
+) -> Figure | None:
+    """None if there is no point to draw. Published figures are differences, so need `paired`."""
+    measure, axis = Measure.of_comparison(tradeoff.comparison, paired), tradeoff.axis
+    published = published if measure.paired else None
+    if not (rows := _rows(tradeoff, measure, published)):
+        return None
+    corner = f"{'Upper' if measure.metric.higher_is_better else 'Lower'} "
+    corner += "right" if axis.sign < 0 else "left"
+    caption = (
+        f"{corner} is better; the dashed steps are the Pareto front, and variants of one cost stand "
+        f"side by side. Data: {data}. {tradeoff.comparison.conditions} {axis.conditions} "
+        f"{measure.conditions}"
+    )
+    if published:
+        absent = [
+            f"{name} {measure.amount(change)}"
+            for name, change in published.changes.items()
+            if name not in tradeoff.placed
+        ]
+        caption += f" Hollow marks stand at our variant's cost. {published.caveat}"
+        caption += f" Also published: {', '.join(absent)}." * bool(absent)
+    title = f"{capitalised(measure.metric.noun)} against {axis.cost}"
+    units = {"cost_is": axis.title, "mean_is": measure.title}
+    chart = _chart(tradeoff, measure, rows, palette)
+    return Figure(title, chart, [row | units for row in rows], caption)

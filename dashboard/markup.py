@@ -1,0 +1,66 @@
+"""The HTML that the pages and the report share. Everything given to it is shown as text."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from typing import Literal
+
+Kind = Literal["answer", "warning", "notice", "caption", "heading", "section"]
+STYLE = """
+.rows { overflow: auto; max-height: 48rem; }
+.rows table { width: 100%; border-collapse: collapse; font-size: 0.875rem; }
+.rows th, .rows td { padding: 0.3rem 0.6rem; text-align: left; border-bottom: 1px solid #8884; }
+.rows th { font-weight: 600; vertical-align: bottom; }
+.rows td { white-space: pre; font-variant-numeric: tabular-nums; }
+.rows .number { text-align: right; }
+p.answer, p.warning, p.notice { margin: 0; border-left: 4px solid; border-radius: 4px; }
+p.answer { padding: 0.7rem 1rem; font-size: 1.1rem; border-color: #0072B2; background: #0072B21c; }
+p.warning, p.notice { padding: 0.35rem 1rem; font-size: 0.9rem; }
+p.warning { border-color: #E69F00; background: #E69F001c; }
+p.notice { border-color: #888; background: #8881; }
+p.caption { margin: 0; font-size: 0.82rem; line-height: 1.45; opacity: 0.75; }
+p.heading { margin: 0; font-size: 1.15rem; font-weight: 600; }
+p.section { margin: 0; font-size: 1.4rem; font-weight: 700; }
+.stack p { overflow-wrap: anywhere; }
+.stack { display: grid; gap: 0.35rem; grid-template-columns: minmax(0, 1fr); }
+.stack summary { cursor: pointer; font-size: 0.9rem; overflow-wrap: anywhere; }
+pre.text { margin: 0.3rem 0; padding: 0.7rem; font-size: 0.8rem; background: #8881;
+  border-radius: 4px; overflow: auto; max-height: 28rem; }
+"""
+
+
+def paragraphs(kind: Kind, texts: Iterable[str]) -> str:
+    return stack(f'<p class="{kind}">{escape(text)}</p>' for text in texts)
+
+
+def stack(parts: Iterable[str]) -> str:
+    inner = "".join(parts)
+    return inner and f'<div class="stack">{inner}</div>'
+
+
+def preformatted(text: str) -> str:
+    return f'<pre class="text">{escape(text)}</pre>'
+
+
+def folded(summary: str, text: str) -> str:
+    return f"<details><summary>{escape(summary)}</summary>{preformatted(text)}</details>"
+
+
+def grid(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    def is_number(index: int) -> bool:
+        texts = [row[index].lstrip("+-") for row in rows if row[index]]
+        return index > 0 and 2 * sum(text[:1].isdigit() for text in texts) > len(texts)
+
+    classes = [' class="number"' * is_number(index) for index in range(len(columns))]
+
+    def line(tag: str, texts: Sequence[str]) -> str:
+        cells = zip(classes, texts, strict=True)
+        return f"<tr>{''.join(f'<{tag}{kind}>{escape(text)}</{tag}>' for kind, text in cells)}</tr>"
+
+    body = "".join(line("td", row) for row in rows)
+    return f'<div class="rows"><table>{line("th", columns)}{body}</table></div>'
+
+
+def table(rows: Sequence[Mapping[str, str]]) -> str:
+    """Columns with nothing in them are left out."""
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    return grid(columns, [[row[name] for name in columns] for row in rows])

@@ -1,0 +1,49 @@
+"""One colour and shape for each variant, on every page and in every figure."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+INK = "currentColor"  # the text's colour, so it follows the light and the dark theme
+# Okabe and Ito's colours, which colour-blind readers can tell apart. Their black is our ink.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9")
+BLUE, VERMILION = COLOURS[0], COLOURS[3]
+SHAPES = (
+    *"square diamond triangle-up triangle-down cross triangle-right triangle-left circle".split(),
+    "M0,-1.2L.35,-.45L1.14,-.37L.55,.2L.7,.97L0,.6L-.7,.97L-.55,.2L-1.14,-.37L-.35,-.45Z",  # star
+    "M-1,-.5L-.5,-1L0,-.5L.5,-1L1,-.5L.5,0L1,.5L.5,1L0,.5L-.5,1L-1,.5L-.5,0Z",  # saltire
+    "M-.9,-1H.9L.2,0L.9,1H-.9L-.2,0Z",  # hourglass
+)
+# These look the same in every store, so figures of different people agree. Only ever append.
+FIXED = tuple(
+    """
+    gqa-2 mqa q-k=v q=k-v q=k=v q-gqa-2 q-mqa q=k=v+ swa local-global mla q=k-v+ gated gated-mla
+    dsa gated-deltanet kda lightning mamba2 linear hybrid-deltanet hybrid-kda hybrid-lightning
+    hybrid-mamba2 gqa-4 gqa-8 gqa q-gqa-8 attention q-gqa-4
+    """.split()
+)
+
+
+@dataclass(frozen=True)
+class Style:
+    colour: str
+    shape: str
+
+
+class Palette:
+    """The two lengths share no factor, so 66 variants pass before a pair comes again."""
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        """Other names than the fixed ones take the next places, in the order given."""
+        order = dict.fromkeys(name for name in (*FIXED, *names) if name != "mha")
+        self._places = {name: place for place, name in enumerate(order)}
+
+    def __getitem__(self, name: str) -> Style:
+        if name == "mha":
+            return Style(INK, "circle")
+        place = self._places.setdefault(name, len(self._places))
+        return Style(COLOURS[place % len(COLOURS)], SHAPES[place % len(SHAPES)])
+
+    def of(self, name: str) -> dict[str, str]:
+        """The fields that a chart's row needs."""
+        style = self[name]
+        return {"variant": name, "colour": style.colour, "shape": style.shape}

@@ -1,0 +1,81 @@
+"""A console for one read-only statement."""
+
+import streamlit as st
+
+from dashboard import elements, markup
+from dashboard.gallery import Gallery
+from dashboard.selections import Selections
+from orchestrator.csv_text import csv_text
+from orchestrator.store.query import run_query
+
+MAX_SECONDS, MAX_ROWS = 10, 100_000
+SHOWN_ROWS, SHOWN_CHARACTERS = 200, 200
+VIEWS = "results", "decode_results"
+EXAMPLES = {
+    "Suites": """SELECT suite, MAX(created_at) AS planned, COUNT(*) AS plans
+FROM plans
+GROUP BY suite
+ORDER BY planned DESC""",
+    "Mean loss": """SELECT suite, task, scale, variant, cache_bytes,
+    AVG(loss) AS loss, COUNT(loss) AS seeds, COUNT(*) - COUNT(loss) AS missing
+FROM results
+WHERE selected
+GROUP BY suite, task, scale, comparison_id, variant, cache_bytes
+ORDER BY suite, task, scale, loss""",
+    "Speeds": """SELECT suite, scale, variant, context, batch, tokens_per_second, bound, noisy
+FROM decode_results
+WHERE status = 'done'""",
+    "Failures": """SELECT suite, task, scale, variant, seed, lr, status, error
+FROM results
+WHERE status IN ('failed', 'out_of_memory', 'diverged')""",
+    "A training curve": """SELECT step, loss, gradient_norm, lr
+FROM curve_points
+WHERE run_id = (SELECT MIN(run_id) FROM curve_points)
+ORDER BY step""",
+}
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    text = "NULL" if value is None else value.hex() if isinstance(value, bytes) else str(value)
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]}…"
+
+
+def _show_answer(db: str, sql: str) -> None:
+    columns, rows = run_query(db, sql, MAX_SECONDS, MAX_ROWS)
+    with st.container(horizontal=True, vertical_alignment="center"):
+        cut = f", of which the first {SHOWN_ROWS} are shown" * (len(rows) > SHOWN_ROWS)
+        elements.write("heading", f"{len(rows):,} row{'s' * (len(rows) != 1)}{cut}")
+        st.download_button(
+            "Download CSV",
+            lambda: csv_text(columns, rows),
+            "query.csv",
+            "text/csv",
+            on_click="ignore",
+            icon=":material/download:",
+        )
+    st.html(markup.grid(columns, [list(map(_cell, row)) for row in rows[:SHOWN_ROWS]]))
+
+
+def show(gallery: Gallery, selections: Selections) -> None:
+    console, reference = st.columns([3, 1], gap="large")
+    with reference:
+        for view in VIEWS:
+            elements.write("heading", view)
+            elements.write("caption", ", ".join(gallery.reader.columns(view)))
+        elements.write(
+            "notice",
+            "The views show each suite's latest plan. "
+            "results_history and decode_results_history have every plan.",
+        )
+    with console:
+        sql = selections.text("One SELECT", "query", EXAMPLES["Suites"], height=170)
+        with st.container(horizontal=True, vertical_alignment="center"):
+            # Leaving the field sends its text, so the button has only to be there.
+            st.button("Run", type="primary", on_click=selections.hold)
+            for name, example in EXAMPLES.items():
+                st.button(name, type="tertiary", on_click=selections.set, args=["query", example])
+        elements.write("caption", f"Read-only. It stops at {MAX_SECONDS} s or {MAX_ROWS:,} rows.")
+        with elements.explained():
+            _show_answer(gallery.reader.db, sql)

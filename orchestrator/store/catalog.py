@@ -1,0 +1,126 @@
+"""What a store's plans hold. A plan never changes, so this is read again only after a new one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from sqlalchemy import func, select
+
+from orchestrator.store.reader import Reader, hardware_name, round_names
+from orchestrator.store.tables import jobs, planned_runs, planned_timings, plans, rounds
+
+
+@dataclass(frozen=True)
+class PlannedSuite:
+    """A suite's latest plan."""
+
+    name: str
+    plan_id: int
+    settings: Mapping[str, Any]
+    """The keys that its file set."""
+    trained: tuple[tuple[str, str], ...]
+    """Each task and scale that has runs."""
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(dict.fromkeys(task for task, _ in self.trained))
+
+    def scales_of(self, task: str) -> list[str]:
+        return [scale for own, scale in self.trained if own == task]
+
+    def task_keys(self, task: str) -> Mapping[str, Any]:
+        return (self.settings.get("tasks") or {}).get(task) or {}
+
+    def data(self, task: str) -> str:
+        """A task's data in words, as the suite names it."""
+        keys = self.task_keys(task)
+        match keys.get("kind", "language"):
+            case "language":
+                return f"{keys.get('corpus', task)}, tokenizer {keys.get('tokenizer', 'bytes')}"
+            case "translation":
+                return " to ".join(keys["corpus"])
+            case "synthetic":
+                return f"generated lists of digits, problem {keys['problem']}"
+            case "recall":
+                return "generated key-value pairs"
+        return str(keys.get("dataset", task))
+
+
+@dataclass(frozen=True)
+class Catalog:
+    suites: Mapping[str, PlannedSuite]
+    """The most recently planned first."""
+    variants: tuple[str, ...]
+    """Every name that was ever planned, oldest first."""
+
+
+def read_catalog(reader: Reader) -> Catalog:
+    newest = select(plans.c.id, plans.c.digest, plans.c.created_at).order_by(plans.c.id.desc())
+    # On a server, a plan with a lower id can be committed later: hence the count.
+    counted = newest.add_columns(select(func.count()).select_from(plans.alias()).scalar_subquery())
+    return _catalog(reader.db, tuple(map(tuple, reader.rows(counted.limit(1)))))
+
+
+@lru_cache(maxsize=8)
+def _catalog(db: str, _stamp: object) -> Catalog:
+    reader, planned = Reader(db), planned_runs.c
+    latest = select(func.max(plans.c.id)).group_by(plans.c.suite)
+    headers = reader.rows(select(plans).where(plans.c.id.in_(latest)).order_by(plans.c.id.desc()))
+    trained: dict[int, list[tuple[str, str]]] = {row.id: [] for row in headers}
+    keys = planned.plan_id, planned.task, planned.scale
+    settings = select(*keys).where(planned.plan_id.in_(trained)).group_by(*keys)
+    for plan_id, task, scale in reader.rows(settings.order_by(func.min(planned.position))):
+        trained[plan_id].append((task, scale))
+    appearances = sorted(
+        tuple(row)
+        for labels in (planned, planned_timings.c)
+        for row in reader.rows(
+            select(labels.plan_id, func.min(labels.position), labels.variant).group_by(
+                labels.plan_id, labels.variant
+            )
+        )
+    )
+    suites = {
+        row.suite: PlannedSuite(row.suite, row.id, row.settings, tuple(trained[row.id]))
+        for row in headers
+    }
+    return Catalog(suites, tuple(dict.fromkeys(name for *_, name in appearances)))
+
+
+@dataclass(frozen=True)
+class TimedRound:
+    name: str
+    hardware: str
+    plan_id: int
+    scale: str
+    vocab: int
+    is_earlier: bool
+
+    @property
+    def warnings(self) -> list[str]:
+        text = "These timings are of an earlier plan of the suite, whose models may have differed."
+        return [text] * self.is_earlier
+
+
+def timed_rounds(reader: Reader, suite: PlannedSuite) -> list[TimedRound]:
+    """Those of the latest plan, then their counterparts from earlier plans on other hardware."""
+    timed = planned_timings.c
+    facts = jobs.c.device, jobs.c.device_name, rounds.c.threads, jobs.c.dtype
+    keys = timed.plan_id, timed.scale, timed.vocab, *facts
+    found = reader.rows(
+        select(*keys)
+        .select_from(plans.join(planned_timings).join(rounds).join(jobs))
+        .where(plans.c.suite == suite.name, plans.c.id <= suite.plan_id)
+        .group_by(*keys)
+        .order_by(timed.plan_id.desc(), func.min(timed.position))
+    )
+    names = round_names((row.scale, row.vocab) for row in found if row.plan_id == suite.plan_id)
+    kept: dict[tuple[str, str], TimedRound] = {}
+    for plan_id, scale, vocab, device, device_name, threads, dtype in found:
+        name = names.get((scale, vocab))
+        if name and (device_name or plan_id == suite.plan_id):
+            hardware = f"{hardware_name(device, device_name, threads)}, {dtype}"
+            made = TimedRound(name, hardware, plan_id, scale, vocab, plan_id != suite.plan_id)
+            kept.setdefault((name, hardware), made)
+    return list(kept.values())
