@@ -4,13 +4,14 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain, combinations, groupby
 
 import numpy as np
 
 from workers.data.arrays import Draft, Facts
 from workers.data.files import is_costly
 from workers.data.source import SPLITS, NotHereError, Request, Source
+from workers.data.splits import KEYS, held_out_bytes, leak, require_apart
 from workers.data.texts import Text, open_text, pieces
 from workers.data.tokens import KNOWN_VOCABS, Tokenizer, load_tokenizer, token_dtype
 from workers.errors import InputError, located
@@ -19,14 +20,9 @@ from workers.spec.data import LanguageData
 from workers.spec.jobs import Holdout
 from workers.spec.settings import LanguageSettings
 
-KEYS = {"train": "corpus", "validation": "validation", "test": "test"}
 BATCH_CHARACTERS = 2**20
 
 Parts = Iterator[tuple[str, str]]  # a split's name, and some of its text
-
-
-def held_out_bytes(total: int, holdout: Holdout) -> int:
-    return max(1, min(round(total * holdout.fraction), holdout.max_bytes))
 
 
 def _cut_end(text: Text, missing: list[str], holdout: Holdout) -> Parts:
@@ -57,12 +53,10 @@ def _cut_start(text: Text, missing: list[str], holdout: Holdout) -> Parts:
         total += len(document.encode())
         if total * holdout.fraction > holdout.max_bytes:
             break
-    documents = text.read()
+    documents, held = text.read(), held_out_bytes(total, holdout)
     for split in reversed(missing):
         taken = 0
-        while (
-            taken < held_out_bytes(total, holdout) and (each := next(documents, None)) is not None
-        ):
+        while taken < held and (each := next(documents, None)) is not None:
             taken += len(each.encode())
             yield split, each
     yield from (("train", document) for document in documents)
@@ -96,9 +90,8 @@ def _write_split(
     """Returns the bytes of text. A separator follows each document, and is no part of them."""
     dtype, text_bytes, tokens, blank = token_dtype(tokenizer), 0, 0, True
     separator = np.array([tokenizer.separator], dtype)
-    for batch in _batches(
-        _ended_pieces(texts) if documents else ((p, False) for p in pieces(texts))
-    ):
+    parts = _ended_pieces(texts) if documents else ((piece, False) for piece in pieces(texts))
+    for batch in _batches(parts):
         encoded = [separator[:0]]
         for (text, ends), ids in zip(batch, tokenizer.encode([t for t, _ in batch]), strict=True):
             encoded += [ids, separator] if ends else [ids]
@@ -151,17 +144,13 @@ def _is_lossy(tokenizer: Tokenizer) -> bool:
 def _open_texts(settings: LanguageSettings, request: Request) -> dict[str, Text]:
     texts: dict[str, Text] = {}
     for split, key in KEYS.items():
-        if (source := getattr(settings, key)) is None:
-            continue
-        with located(key):
-            texts[split] = text = open_text(source, split, settings, request.folder)
-            corpus = texts["train"]
-            both = {f.resolve() for f in text.files} & {f.resolve() for f in corpus.files}
-            if split != "train" and (both or text.key == corpus.key):
-                raise InputError(
-                    f"{min(both, default=source)} is also in the corpus, so it would be trained "
-                    "on; narrow the corpus with a glob, or drop this key to hold out some of it"
-                )
+        if (source := getattr(settings, key)) is not None:
+            with located(key):
+                texts[split] = open_text(source, split, settings, request.folder)
+    require_apart({split: text.files for split, text in texts.items()})
+    for earlier, later in combinations(texts, 2):
+        if not texts[later].files and texts[later].key == texts[earlier].key:
+            raise leak(getattr(settings, later), earlier, later)
     return texts
 
 

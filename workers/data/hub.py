@@ -66,10 +66,10 @@ class DataSet:
         return cls(found[1], found[2], found[3], found[4] or split)
 
     def _open(self) -> Any:
-        datasets = require_extra("datasets", "hub")
         if not Path(self.name).is_dir():
             hub = require_extra("huggingface_hub", "hub")
             hub.HfApi().dataset_info(self.name, revision=self.revision, timeout=ANSWER_SECONDS)
+        datasets = require_extra("datasets", "hub")
         return datasets.load_dataset(self.name, self.subset, revision=self.revision, streaming=True)
 
     def splits(self) -> list[str]:

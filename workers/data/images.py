@@ -2,7 +2,6 @@
 
 from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,8 @@ from workers.spec.settings import ImageSettings, PictureSettings
 
 HELD_FRACTION, MAX_HELD = 0.05, 5000
 BLOCK_BYTES = 2**24
+
+Notes = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,9 @@ def _write_pixels(
     first, grey = None, True
     for split in SPLITS:
         for picture in (each for read in readers.get(split, ()) for each in read()):
-            image = (
-                picture.image.resize((size, size), Image.Resampling.BILINEAR)
-                if size
-                else picture.image
-            )
+            image = picture.image
+            if size:
+                image = image.resize((size, size), Image.Resampling.BILINEAR)
             first = first or image.size
             if image.size != first:
                 raise InputError(f"{picture.place}: {image.size} pixels after {first}; set `size`")
@@ -123,35 +122,45 @@ def _write(readers: Readers, size: int | None, draft: Draft) -> Facts:
     return {"fingerprint": fingerprint, "classes": len(classes), **sizes}
 
 
-def _local_files(name: str, request: Request) -> tuple[Path, list[Path], list[Path]]:
-    root = request.path(name)
-    if not root.exists():
+def _from_hub(name: str, settings: PictureSettings, request: Request) -> tuple[Prepared, Notes]:
+    dataset = hub.DataSet.parse(name, "")
+    if dataset.split:
+        raise InputError(f"images are read from all the splits of {name}; drop #{dataset.split}")
+
+    def write(draft: Draft) -> Facts:
+        readers, unread = hub_readers(dataset, settings)
+        return _write(readers, settings.size, draft) | {"unread": unread}
+
+    arrays = request.prepare(digest(asdict(dataset), *_options(settings)), write, costly=True)
+    return arrays, tuple(f'its split "{x}" is not read' for x in arrays.facts.get("unread", ()))
+
+
+def _from_files(settings: PictureSettings, request: Request) -> tuple[Prepared, Notes]:
+    name, path = settings.dataset, request.path(settings.dataset)
+    if not path.exists():
         raise InputError(
-            f"no folder at {root}, and no data set of that name; {suggest(name, NAMED)}"
+            f"no folder at {path}, and no data set of that name; {suggest(name, NAMED)}"
         )
-    found = find_files(name, request.folder)
+    root, found = path if path.is_dir() else path.parent, find_files(name, request.folder)
     files = picture_files(found)
-    return root if root.is_dir() else root.parent, files, sorted(set(found) - set(files))
+    key = digest(content_key(files), [str(f.relative_to(root)) for f in files], *_options(settings))
+    write = partial(_write, file_readers(root, files, settings), settings.size)
+    others = sorted(set(found) - set(files))
+    notes = (f"{len(others):,} other files are not read, such as {others[0]}",) if others else ()
+    return request.prepare(key, write, is_costly(files)), notes
 
 
-def prepare_images(settings: PictureSettings, request: Request) -> tuple[Prepared, tuple[str, ...]]:
-    options = settings.image_field, settings.label_field, settings.size
+def _options(settings: PictureSettings) -> tuple[object, ...]:
+    return settings.image_field, settings.label_field, settings.size
+
+
+def prepare_images(settings: PictureSettings, request: Request) -> tuple[Prepared, Notes]:
     known = _known(settings, request)
+    name = hub.PREFIX + known.repo if known else settings.dataset
     with located("dataset"):
-        if known or settings.dataset.startswith(hub.PREFIX):
-            dataset = hub.DataSet.parse(hub.PREFIX + known.repo if known else settings.dataset, "")
-
-            def write(draft: Draft) -> Facts:
-                return _write(hub_readers(dataset, settings), settings.size, draft)
-
-            return request.prepare(digest(asdict(dataset), *options), write, costly=True), ()
-        root, files, others = _local_files(settings.dataset, request)
-        key = digest(content_key(files), [str(f.relative_to(root)) for f in files], *options)
-        from_files = partial(_write, file_readers(root, files, settings), settings.size)
-        notes = [
-            f"{len(others):,} other files are not read, such as {other}" for other in others[:1]
-        ]
-        return request.prepare(key, from_files, is_costly(files)), tuple(notes)
+        if name.startswith(hub.PREFIX):
+            return _from_hub(name, settings, request)
+        return _from_files(settings, request)
 
 
 def image_source(settings: ImageSettings, request: Request) -> Source:
@@ -180,4 +189,4 @@ def _patched(facts: Facts, patch: int | None) -> ImageData:
         raise InputError(
             f"patch: {patch} does not tile {height}×{width} pixels; use {fitting}, or set `size`"
         )
-    return ImageData(**facts, patch=patch)
+    return ImageData(**{key: facts[key] for key in facts.keys() - {"unread"}}, patch=patch)

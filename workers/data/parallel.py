@@ -1,7 +1,7 @@
 """From pairs of files, aligned by line, to a translation task's sentences."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from workers.data.arrays import Draft, Facts
-from workers.data.corpus import KEYS, held_out_bytes
 from workers.data.files import content_key, is_costly, read_lines
 from workers.data.source import SPLITS, NotHereError, Request, Source
+from workers.data.splits import KEYS, held_out_bytes, require_apart
 from workers.data.tokens import KNOWN_VOCABS, Tokenizer, learn_bpe, load_tokenizer, token_dtype
 from workers.errors import InputError, located
 from workers.spec.base import digest
@@ -39,6 +39,8 @@ class Lines:
 
 def _whole(files: tuple[Path, ...], encoding: str) -> Lines:
     """Blank lines at the end of a file are not sentences."""
+    if files[0] == files[1]:
+        raise InputError(f"{files[0]} is both source and target; name its translation second")
     counts = [max((n for n, x in read_lines(f, encoding) if x.strip()), default=0) for f in files]
     if counts[0] != counts[1]:
         longer = files[counts[1] > counts[0]]
@@ -78,7 +80,7 @@ def _write_split(
     draft: Draft, split: str, lines: Lines, tokenizer: Tokenizer, context: int, skip: bool
 ) -> int:
     """Every sentence ends in the separator. Returns how many pairs were too long."""
-    number, skipped = lines.start, 0
+    number, skipped, dtype = lines.start, 0, token_dtype(tokenizer)
     for batch in zip(_batches(lines.side(0)), _batches(lines.side(1)), strict=True):
         kept = []
         for pair in zip(*map(tokenizer.encode, batch), strict=True):
@@ -96,9 +98,7 @@ def _write_split(
                 )
         for index, name in enumerate(SIDES):
             sentences = [pair[index] for pair in kept]
-            draft.append(
-                f"{split}_{name}", np.concatenate([[], *sentences]), token_dtype(tokenizer)
-            )
+            draft.append(f"{split}_{name}", np.concatenate([[], *sentences]), dtype)
             draft.append(f"{split}_{name}_lengths", list(map(len, sentences)), np.int32)
     return skipped
 
@@ -113,10 +113,10 @@ def _write(
     splits = _splits(files, settings)
     sample = chain(*(islice(splits["train"].side(index), BPE_LINES) for index in (0, 1)))
     tokenizer = tokenizer or learn_bpe(sample, settings.bpe_size)
-    skip = {"train": settings.too_long == "skip"}
-    skipped = sum(
-        _write_split(draft, s, splits[s], tokenizer, context, skip.get(s, False)) for s in SPLITS
-    )
+    skipped = 0
+    for split in SPLITS:
+        skip = split == "train" and settings.too_long == "skip"
+        skipped += _write_split(draft, split, splits[split], tokenizer, context, skip)
     if not len(lengths := draft.read("train_target_lengths")):
         raise InputError(
             f"corpus: no pair fits a context of {context}; raise the scale's `context`"
@@ -138,12 +138,9 @@ def _find(settings: TranslationSettings, request: Request) -> dict[str, tuple[Pa
     for split, key in KEYS.items():
         if pair := getattr(settings, key):
             files[split] = tuple(request.path(name).resolve() for name in pair)
-            if split != "train" and files[split][1] == files["train"][1]:
-                raise InputError(f"{key}: {pair[1]} is the corpus; drop this key to hold some out")
-    for split, paths in files.items():
-        for path in paths:
-            if not path.is_file():
-                raise InputError(f"{KEYS[split]}: no file at {path}; paths start at the suite file")
+            for path in files[split]:
+                if not path.is_file():
+                    raise InputError(f"{key}: no file at {path}; paths start at the suite file")
     return files
 
 
@@ -156,25 +153,25 @@ def translation_source(settings: TranslationSettings, request: Request) -> Sourc
         label_smoothing=settings.label_smoothing,
         mean_target_tokens=1,
     )
+    stand_in = Source(data, unknown="content" if vocab else "sizes")
     try:
         files = _find(settings, request)
     except InputError as error:
         if not request.offline:
             raise
-        return Source(data, notes=(str(error),), unknown="content" if vocab else "sizes")
+        return replace(stand_in, notes=(str(error),))
+    keys = {split: content_key(pair) for split, pair in files.items()}
+    require_apart(files)
     try:
         with located("tokenizer"):
             tokenizer = None if learnt else load_tokenizer(settings.tokenizer, request)
         options = settings.encoding, settings.holdout, settings.too_long, context
-        keys = {split: content_key(pair) for split, pair in files.items()}
         key = digest(keys, tokenizer.name if tokenizer else settings.bpe_size, *options)
         costly = is_costly([file for pair in files.values() for file in pair])
         arrays = request.prepare(key, partial(_write, files, settings, tokenizer, context), costly)
     except NotHereError:
-        return Source(data, unknown="content" if vocab else "sizes")
+        return stand_in
     facts = dict(arrays.facts)
     skipped = facts.pop("skipped")
-    notes = [f"{skipped:,} training pairs are longer than {context} tokens, and skipped"] * bool(
-        skipped
-    )
-    return Source(data.replace(**facts), arrays, tuple(notes))
+    note = f"{skipped:,} training pairs are longer than {context} tokens, and skipped"
+    return Source(data.replace(**facts), arrays, (note,) if skipped else ())

@@ -103,14 +103,17 @@ def _row_pictures(rows: Callable[[], Rows], settings: PictureSettings) -> Iterat
         yield Picture(place, _decode(place, io.BytesIO(content)), label)
 
 
-def hub_readers(dataset: hub.DataSet, settings: PictureSettings) -> Readers:
+def hub_readers(dataset: hub.DataSet, settings: PictureSettings) -> tuple[Readers, list[str]]:
+    """Also the hub's splits whose names say nothing about their use."""
     readers: Readers = defaultdict(list)
+    unread = []
     for name in dataset.splits():
         if split := split_named(name):
-            readers[split].append(
-                partial(_row_pictures, replace(dataset, split=name).rows, settings)
-            )
-    return readers
+            rows = replace(dataset, split=name).rows
+            readers[split].append(partial(_row_pictures, rows, settings))
+        else:
+            unread.append(name)
+    return readers, unread
 
 
 def _class_picture(path: Path, label: str) -> Iterator[Picture]:
@@ -134,18 +137,15 @@ def file_readers(root: Path, files: Sequence[Path], settings: PictureSettings) -
     # By depth as well as by name, since a class may be called "train".
     nested = any(len(parts) > 2 and split_named(parts[0]) for parts in paths)
     for file, parts in zip(files, paths, strict=True):
+        named = split_named("/".join(parts)) or "train"
         if "idx3" in file.name:
-            readers[split_named("/".join(parts)) or "train"].append(
-                partial(_idx_pictures, file, files)
-            )
+            readers[named].append(partial(_idx_pictures, file, files))
         elif plain_suffix(file) == ".parquet":
-            read = partial(_row_pictures, partial(parquet_rows, file), settings)
-            readers[split_named("/".join(parts)) or "train"].append(read)
+            readers[named].append(partial(_row_pictures, partial(parquet_rows, file), settings))
         elif "idx1" not in file.name:
             split = split_named(parts[0]) if nested else None
             if len(parts) < (3 if split else 2) or (nested and not split):
                 raise InputError(f"{file} is in no class's folder; use train/CLASS/ or CLASS/")
-            readers[split or "train"].append(
-                partial(_class_picture, file, parts[1 if split else 0])
-            )
+            label = parts[1 if split else 0]
+            readers[split or "train"].append(partial(_class_picture, file, label))
     return readers

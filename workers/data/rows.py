@@ -22,9 +22,8 @@ def json_rows(path: Path, encoding: str) -> Rows:
         try:
             row = json.loads(line)
         except (ValueError, RecursionError) as error:
-            raise InputError(
-                f"{place}: not JSON ({getattr(error, 'msg', error)}); {way_out}"
-            ) from None
+            reason = str(error).replace("line 1 ", "")  # the parser counts from this line
+            raise InputError(f"{place}: not JSON ({reason}); {way_out}") from None
         if not isinstance(row, dict):
             raise InputError(f"{place}: not a JSON object; {way_out}")
         yield place, row

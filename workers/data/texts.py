@@ -25,7 +25,7 @@ class Text:
     documents: bool
     key: str
     files: tuple[Path, ...]
-    """None for a stream from the hub."""
+    """Empty for a stream from the hub."""
 
 
 def _running_text(files: Iterable[Path], encoding: str) -> Iterator[str]:

@@ -118,11 +118,31 @@ def test_a_bad_corpus_is_refused_with_its_cause(tmp_path, content, message):
         load(tmp_path)
 
 
-def test_a_test_file_inside_the_corpus_is_refused(tmp_path):
-    for name in ("train.txt", "test.txt"):
-        (tmp_path / name).write_text(TEXT, "utf-8")
-    with pytest.raises(InputError, match=r"test: .*test.txt is also in the corpus"):
-        load(tmp_path, ".", test="test.txt")
+@pytest.mark.parametrize(
+    ("source", "keys", "message"),
+    [
+        (".", {"test": "test.txt"}, r"test: .*test.txt is also in the corpus"),
+        ("t*.txt", {"test": "copy.txt"}, r"test: .*copy.txt is also in the corpus"),
+        ("t*.txt", {"validation": "copy.txt"}, r"validation: .*copy.txt is also in the corpus"),
+        ("train.txt", {"validation": "copy.txt", "test": "test.txt"}, "also in `validation`"),
+        ("hf:a/b", {"test": "hf:a/b#train"}, "test: hf:a/b#train is also in the corpus"),
+        ("hf:a/b", {"validation": "hf:a/b#test", "test": "hf:a/b"}, "also in `validation`"),
+    ],
+)
+def test_text_in_two_splits_is_refused_under_any_name(tmp_path, source, keys, message):
+    for name, text in {"train.txt": TEXT.upper(), "test.txt": TEXT, "copy.txt": TEXT}.items():
+        (tmp_path / name).write_text(text, "utf-8")
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, source, **keys)
+
+
+def test_splits_may_each_have_an_empty_file_and_files_of_one_size(tmp_path):
+    for split in SPLITS:
+        (tmp_path / split).mkdir()
+        (tmp_path / split / "__init__.py").touch()
+        (tmp_path / split / "a.py").write_text(split[:4])
+    source = load(tmp_path, "train", validation="validation", test="test")
+    assert texts(source) == ["trai", "vali", "test"]
 
 
 def test_documents_are_packed_and_split_whole(tmp_path):
@@ -177,7 +197,7 @@ def test_long_text_is_tokenised_as_in_one_piece_and_nothing_in_it_is_a_command(t
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b'{"text": "a"}\n{"text": "b', r"a.jsonl, line 2: not JSON"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b', r"a.jsonl, line 2: not JSON.* at: column 10"),
         (
             "a.jsonl",
             b'{"text": "a"}\n\n{"body": "b"}',

@@ -60,6 +60,15 @@ def test_a_named_set_is_read_by_its_real_columns_and_has_the_sizes_that_plan_ass
     assert len(found.arrays["test"]) == 2
 
 
+def test_no_split_of_a_hub_set_is_passed_over_in_silence(tmp_path):
+    write_parquet(tmp_path / "data", train=TRAIN, test=TEST, extra=TEST)
+    name = f"hf:{tmp_path}"
+    for offline in (False, True):
+        assert load(tmp_path, name, offline).notes == ('its split "extra" is not read',)
+    with pytest.raises(InputError, match="drop #test"):
+        load(tmp_path, f"{name}#test")
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -52,13 +52,23 @@ def test_pairs_stay_aligned(task):
         ({"target": b"one\ntwo\n"}, r"a.en has 200 lines and .*a.de has 2, so line 3 of a.en"),
         ({"target": b"one\nzw\xf6lf\n"}, r"a.de, line 2: not utf-8.*`encoding`"),
         ({"context": 12}, r"a.de, line \d+: \d+ tokens do not fit.*`too_long: skip`"),
-        ({"test": ("a.en", "a.de")}, "test: a.de is the corpus"),
+        ({"test": ("a.en", "a.de")}, r"test: .*a.en is also in the corpus"),
+        ({"name": "a.en"}, "a.en is both source and target"),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_bad_files_are_refused_by_line(tmp_path, keys, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, **keys)
+
+
+def test_pairs_in_two_splits_are_refused_under_any_name(tmp_path):
+    for name, lines in {"b.en": SOURCE[:9], "b.de": TARGET[:9], "copy.de": TARGET}.items():
+        (tmp_path / name).write_bytes("\n".join(lines).encode())
+    with pytest.raises(InputError, match=r"test: .*copy.de is also in the corpus"):
+        load(tmp_path, test=("b.en", "copy.de"))
+    with pytest.raises(InputError, match=r"test: .*b.en is also in `validation`"):
+        load(tmp_path, validation=("b.en", "b.de"), test=("b.en", "b.de"))
 
 
 def test_long_training_pairs_are_skipped_only_on_request_and_counted(tmp_path):
