@@ -14,7 +14,7 @@ import transformers
 
 from workers.hardware import clock
 from workers.spec.model import ModelSpec
-from workers.training import Trainer
+from workers.trainer import Trainer
 
 STEPS = 16  # the last ones of the context
 

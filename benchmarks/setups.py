@@ -23,7 +23,7 @@ from workers.spec.jobs import Holdout, Placement, Recipe, TimingJob, TrainJob
 from workers.spec.model import ModelSpec
 from workers.spec.settings import LanguageSettings
 from workers.spec.variants import Catalogue
-from workers.training import Trainer
+from workers.trainer import Trainer
 
 MEDIUM = Scale(layers=8, width=512, heads=8, ffn=1408, vocab=8192, context=2048)
 TINY = Scale(layers=2, width=64, heads=4, context=128)

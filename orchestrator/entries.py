@@ -14,6 +14,7 @@ from workers.errors import InputError, UnsuitedError, located, suggest
 from workers.spec.data import BYTES_VOCAB, LanguageData, TaskData
 from workers.spec.ends import PairEnds
 from workers.spec.model import ModelSpec
+from workers.spec.resources import Resources
 from workers.spec.settings import TrainSettings
 from workers.spec.shape import Shape
 from workers.spec.variants import Catalogue, Variant, canonical_name, variant_name
@@ -36,6 +37,15 @@ class Setting:
     source: Source | None
     train: TrainSettings
     """With its budget in steps."""
+    resources: Resources
+
+    @property
+    def place(self) -> str:
+        return _place(self.scale, self.task)
+
+
+def _place(scale: str, task: str | None) -> str:
+    return f'tasks.{task} at scale "{scale}"' if task else f"scales.{scale}"
 
 
 @dataclass(frozen=True)
@@ -141,7 +151,7 @@ def resolve_entries(
             found.warnings += [f'task "{name}": {note}' for note in source.notes]
         for scale in suite.scales:
             for task in suite.tasks_of(scale) or [None]:
-                with located(f'tasks.{task} at scale "{scale}"' if task else f"scales.{scale}"):
+                with located(_place(scale, task)):
                     setting = _setting(suite, scale, task, sources[task] if task else None, found)
                 _add_variants(suite, catalogue, setting, found)
         return found
@@ -170,9 +180,14 @@ def _source(file: SuiteFile, task: str, offline: bool, announce: Callable[[str],
 def _setting(
     suite: Suite, scale: str, task: str | None, source: Source | None, found: Resolution
 ) -> Setting:
-    train = suite.train_settings(scale, task)
+    train, resources = suite.train_settings(scale, task), suite.resources_of(scale, task)
     if source is None:
-        return Setting(scale, task, suite.scales[scale].shape(BYTES_VOCAB), None, train)
+        return Setting(scale, task, suite.scales[scale].shape(BYTES_VOCAB), None, train, resources)
+    if resources.world > train.batch:
+        raise InputError(
+            f"resources: {resources.world} ranks cannot share a batch of {train.batch}; "
+            "ask for fewer, or raise train.batch"
+        )
 
     def warn(text: str) -> None:
         found.warnings.append(f'task "{task}" at scale "{scale}": {text}')
@@ -186,7 +201,8 @@ def _setting(
         if examples and not train.epochs and steps * train.batch > examples:
             warn(f"the budget repeats the data: {steps * train.batch / examples:.3g} epochs")
         train = train.replace(steps=steps, tokens=None, epochs=None)
-    return Setting(scale, task, shape, Source(data, source.arrays, unknown=source.unknown), train)
+    fitted = Source(data, source.arrays, unknown=source.unknown)
+    return Setting(scale, task, shape, fitted, train, resources)
 
 
 def _fitted(scale: Scale, data: TaskData) -> Shape:

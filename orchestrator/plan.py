@@ -1,15 +1,23 @@
 """A suite's jobs, each addressed by its content, with the labels that the suite gives them."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 from orchestrator.entries import Entry, Resolution
 from orchestrator.suite import DecodeSettings, Suite
+from workers.errors import located
 from workers.spec.base import Dtype, digest
+from workers.spec.events import FAILURES, RESULTS, Status
 from workers.spec.jobs import TRAIN_NUMERICS, Hardware, Optimiser, Recipe, TimingJob, TrainJob
+from workers.spec.resources import Resources
 
 WARMUP_FRACTION = 0.05
+
+Survey = Callable[[Resources], Hardware]
+"""The device that a request would get. It refuses one that cannot be met."""
 
 
 @dataclass(frozen=True)
@@ -18,19 +26,20 @@ class PlannedRun:
     job: TrainJob
     comparison: str
     """Equal for runs that differ only in variant, seed, and rate within one sweep."""
+    hardware: Hardware
 
 
 @dataclass(frozen=True)
 class PlannedRound:
     entries: list[Entry]
     job: TimingJob
+    resources: Resources
 
 
 @dataclass(frozen=True)
 class Plan:
     suite: Suite
     resolution: Resolution
-    hardware: Hardware
     runs: list[PlannedRun]
     rounds: list[PlannedRound]
 
@@ -60,10 +69,12 @@ def _dtype(precision: Literal["auto"] | Dtype, hardware: Hardware) -> Dtype:
     return "bfloat16" if hardware.device == "cuda" else "float32"
 
 
-def _runs(entry: Entry, suite: Suite, hardware: Hardware) -> list[PlannedRun]:
+def _runs(entry: Entry, suite: Suite, survey: Survey) -> list[PlannedRun]:
     setting = entry.setting
     if setting.source is None or setting.source.unknown:
         return []
+    with located(f"{setting.place}: resources"):
+        hardware = survey(setting.resources)
     train, data = setting.train, setting.source.data
     recipe = Recipe(
         **train.model_dump(include={"steps", "batch", *Optimiser.model_fields}),
@@ -76,13 +87,21 @@ def _runs(entry: Entry, suite: Suite, hardware: Hardware) -> list[PlannedRun]:
             entry,
             TrainJob(model=entry.model, data=data, recipe=recipe, lr=lr, seed=seed),
             comparison,
+            hardware,
         )
         for lr in train.lr
         for seed in suite.seeds
     ]
 
 
-def _round(entries: list[Entry], decode: DecodeSettings, hardware: Hardware) -> PlannedRound:
+def _round(
+    entries: list[Entry], decode: DecodeSettings, suite: Suite, survey: Survey
+) -> PlannedRound:
+    scale = entries[0].setting.scale
+    with located(f"scales.{scale}: resources"):
+        asked = suite.resources_of(scale)
+        one_device = {"cpus": None, "gpus": asked.gpus and 1, "ranks": None}
+        hardware = survey(resources := asked.replace(**one_device))
     # Sorted, so that reordering a suite's lists gives the same job.
     job = TimingJob(
         models=tuple(sorted({entry.model for entry in entries}, key=digest)),
@@ -94,19 +113,24 @@ def _round(entries: list[Entry], decode: DecodeSettings, hardware: Hardware) -> 
         prefill=decode.prefill,
         plain_kernels=decode.kernels == "plain",
     )
-    return PlannedRound(entries, job)
+    return PlannedRound(entries, job, resources)
 
 
-def make_plan(suite: Suite, resolution: Resolution, hardware: Hardware) -> Plan:
-    runs = [run for entry in resolution.entries for run in _runs(entry, suite, hardware)]
+def make_plan(suite: Suite, resolution: Resolution, survey: Survey) -> Plan:
+    survey = cache(survey)
+    runs = [run for entry in resolution.entries for run in _runs(entry, suite, survey)]
     decoders: dict[tuple[str, int], dict[str, Entry]] = {}
     for entry in resolution.entries:
         setting = entry.setting
         if entry.model.ends is None and not (setting.source and setting.source.unknown == "sizes"):
             decoders.setdefault((setting.scale, setting.shape.vocab), {})[entry.variant] = entry
     rounds = [
-        _round(list(same.values()), decode, hardware)
+        _round(list(same.values()), decode, suite, survey)
         for (scale, _), same in decoders.items()
         if (decode := suite.decode_settings(scale))
     ]
-    return Plan(suite, resolution, hardware, runs, rounds)
+    return Plan(suite, resolution, runs, rounds)
+
+
+def jobs_left(plan: Plan, statuses: Mapping[str, Status]) -> set[str]:
+    return {job_id for job_id in plan.job_ids if statuses.get(job_id) not in RESULTS + FAILURES}

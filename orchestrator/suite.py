@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from orchestrator.yaml_text import parse_yaml
 from workers.errors import InputError, located, suggest
 from workers.spec.base import Dtype, Size, Spec, Whole
+from workers.spec.resources import Resources
 from workers.spec.settings import BUDGETS, Distinct, Listed, TaskSettings, TrainSettings
 from workers.spec.shape import Depth, PositionCode, Shape, Style, default_ffn
 
@@ -56,6 +57,7 @@ class Scale(Spec):
     tasks: Listed[str] | None = None
     train: TrainSettings | None = None
     decode: DecodeSettings | None = None
+    resources: Resources | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -90,13 +92,6 @@ class Scale(Spec):
                 "vocab": max(self.vocab, tokenizer_vocab),
             }
         ).with_positions(self.positions)
-
-
-class Resources(Spec):
-    """What one training job gets. A timing job always gets its device alone."""
-
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    cpus: Size | None = None
 
 
 class Suite(Spec):
@@ -135,6 +130,11 @@ class Suite(Spec):
     def train_settings(self, scale: str, task: str | None) -> TrainSettings:
         of_task = self.tasks[task].train if self.tasks and task else None
         return TrainSettings().overridden(self.train, self.scales[scale].train, of_task)
+
+    def resources_of(self, scale: str, task: str | None = None) -> Resources:
+        of_task = self.tasks[task].resources if self.tasks and task else None
+        with located("resources"):
+            return self.resources.overridden(self.scales[scale].resources, of_task)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """qkvbench compares attention designs on quality, cache size and decode speed.
 
-These are the names that a plug-in is written against. They load on first use, so that the
-command line starts without torch.
+These are the functions that run suites and read results, and the names that a plug-in is written
+against. They load on first use, so that the command line starts without torch.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from qkvbench.api import decode_results, query, results, run, submit
     from workers.errors import InputError
     from workers.layers import Projections, RMSNorm, merge_heads, split_heads
     from workers.mixers.base import Mixer
@@ -25,8 +26,13 @@ __all__ = [
     "Shape",
     "Slot",
     "Step",
+    "decode_results",
     "merge_heads",
+    "query",
+    "results",
+    "run",
     "split_heads",
+    "submit",
 ]
 
 _HOMES = {
@@ -37,6 +43,7 @@ _HOMES = {
     "Slot": "workers.spec.cache",
     "Step": "workers.step",
     **dict.fromkeys(("Projections", "RMSNorm", "merge_heads", "split_heads"), "workers.layers"),
+    **dict.fromkeys(("decode_results", "query", "results", "run", "submit"), "qkvbench.api"),
 }
 
 

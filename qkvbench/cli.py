@@ -3,11 +3,7 @@
 Exit status: 0 done, 1 a job or check failed, 2 bad input, 130 interrupted.
 """
 
-import io
 import shlex
-import signal
-import sys
-from contextlib import closing
 from dataclasses import asdict
 from importlib import resources
 from pathlib import Path
@@ -15,14 +11,23 @@ from typing import Annotated
 
 import typer
 
+from qkvbench import storing, submitting
 from qkvbench.formats import Format, print_records, print_rows
-from qkvbench.options import DEFAULT_STORE, Db, Form, say
+from qkvbench.options import (
+    DEFAULT_STORE,
+    DEFAULT_SUITE,
+    Db,
+    Form,
+    Overrides,
+    SuitePath,
+    as_a_command,
+    say,
+)
 from qkvbench.reporting import report
+from qkvbench.running import run
 from qkvbench.serving import dashboard
 from qkvbench.sizing import size
 from workers.errors import InputError, suggest
-
-DEFAULT_SUITE = Path("benchmarks.yaml")
 
 app = typer.Typer(
     help="Compare attention designs on quality, cache size and decode speed.",
@@ -31,12 +36,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-SuitePath = Annotated[Path, typer.Argument(help="The suite file.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.steps=50."),
-]
 
 
 @app.command()
@@ -72,49 +71,7 @@ def plan(
         say(remark)
 
 
-@app.command()
-def run(
-    suite: SuitePath = DEFAULT_SUITE,
-    overrides: Overrides = None,
-    address: Annotated[str | None, typer.Option(help="A running Ray cluster: HOST:PORT.")] = None,
-    in_process: Annotated[bool, typer.Option("--in-process", help="Run without Ray.")] = False,
-    retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Rerun failed jobs.")
-    ] = False,
-    retime: Annotated[bool, typer.Option("--retime", help="Replace stored timings.")] = False,
-    db: Db = DEFAULT_STORE,
-    form: Form = Format.TABLE,
-) -> None:
-    """Run the jobs of a suite that the store lacks, and show the comparison."""
-    from orchestrator.suite import load_suite
-
-    file = load_suite(suite, overrides or ())
-
-    from orchestrator.launch import run_suite
-    from orchestrator.store.reader import Reader
-    from qkvbench.progress import ProgressDisplay, last_line
-    from qkvbench.results import print_results
-
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with closing(ProgressDisplay()) as display:
-            outcome = run_suite(file, db, display, address, in_process, retry_failed, retime)
-    except KeyboardInterrupt:
-        say("Interrupted. Finished jobs are stored; the same command runs the rest.")
-        raise typer.Exit(130) from None
-    print_results(Reader(db), [file.suite.name], form, decode=False)
-    sys.stdout.flush()
-    say(f"Ran {outcome.ran} of {outcome.planned} jobs; the store had the rest.")
-    if not outcome.planned:
-        say("The suite has neither `tasks` nor `decode`; `qkvbench plan` shows its costs.")
-    for label, error in outcome.failures.items():
-        say(f"Failed: {label}: {last_line(error)}")
-    if outcome.failures:
-        say("The views' `error` column has the tracebacks; --retry-failed runs these again.")
-        raise typer.Exit(1)
-    program = sys.argv[0] if Path(sys.argv[0]).name == "qkvbench" else "qkvbench"
-    store = [] if db == DEFAULT_STORE else ["--db", db]
-    say(f"To see the chart: {shlex.join([program, 'dashboard', *store])}")
+app.command()(run)
 
 
 @app.command()
@@ -126,7 +83,7 @@ def results(
 ) -> None:
     """Show the stored comparisons."""
     from orchestrator.store.reader import Reader
-    from qkvbench.results import print_results
+    from qkvbench.tables import print_results
 
     reader = Reader(db)
     suites = reader.suites()
@@ -144,7 +101,7 @@ def query(
     """Run read-only SQL, on the views `results` and `decode_results` for example."""
     from orchestrator.store.query import run_query
 
-    print_rows(*run_query(db, sql), form)
+    print_rows(*run_query(db, sql, trusted=True), form)
 
 
 @app.command()
@@ -172,13 +129,15 @@ def check(
 app.command()(dashboard)
 app.command()(report)
 app.command()(size)
+app.command()(submitting.submit)
+app.command()(submitting.status)
+app.command()(submitting.logs)
+app.command()(submitting.cancel)
+app.command()(storing.export)
+app.command("import")(storing.import_)
+app.command()(storing.migrate)
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # not every locale has every character
-    try:
+    with as_a_command():
         app(prog_name="qkvbench")
-    except InputError as error:
-        say(f"error: {error}")
-        sys.exit(2)

@@ -2,9 +2,8 @@
 
 from collections import Counter
 
-from orchestrator.driver import jobs_left
 from orchestrator.entries import Entry, Setting
-from orchestrator.plan import Plan
+from orchestrator.plan import Plan, jobs_left
 from orchestrator.store.connection import EmptyStoreError
 from orchestrator.store.reader import Reader
 
@@ -70,8 +69,10 @@ def plan_records(plan: Plan, db: str) -> tuple[list[dict[str, object]], list[str
         for each in plan.resolution.skipped
     ]
     runs, rounds = {run.job.id for run in plan.runs}, {each.job.id for each in plan.rounds}
+    devices = {run.hardware.name for run in plan.runs} | {r.job.hardware.name for r in plan.rounds}
+    where = f" on {' and '.join(sorted(devices))}" if devices else ""
     summary = (
-        f"Left to run on {plan.hardware.name}: {len(runs & left)} of {len(runs)} training jobs, "
+        f"Left to run{where}: {len(runs & left)} of {len(runs)} training jobs, "
         f"{len(rounds & left)} of {len(rounds)} timing jobs."
     )
     if unknown:

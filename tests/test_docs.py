@@ -6,11 +6,11 @@ import pytest
 from orchestrator.store.query import run_query
 from orchestrator.suite import (
     DecodeSettings,
-    Resources,
     Scale,
     Suite,
 )
 from tests.suites import DECODE, cli, run_here
+from workers.spec.resources import Resources
 from workers.spec.settings import TASK_KINDS, TrainSettings
 from workers.spec.variants import ALIASES, BUILTIN_NAMES, KINDS
 

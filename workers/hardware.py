@@ -89,6 +89,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def local_hardware(device: str) -> Hardware:
-    """`device` is a suite's choice: "cpu", "cuda", or "auto" for a GPU if there is one."""
+    """`device` is "cpu", "cuda", or "auto" for a GPU if there is one."""
     wants_gpu = device == "cuda" or (device == "auto" and gpu_count() > 0)
     return probe("cuda" if wants_gpu else "cpu", cpu_count())

@@ -1,43 +1,59 @@
 """A job as a function: from its spec to a stream of events that always ends in `Finished`."""
 
 import gc
+import os
 import platform
 import traceback
 from collections.abc import Generator
+from contextlib import ExitStack
 
 import torch
 
 from workers.data.arrays import Arrays
+from workers.exclusion import take_device
 from workers.hardware import device_name, is_out_of_memory, versions
+from workers.ranks import is_lost_peer
 from workers.soundness import UnsoundError, require_sound
 from workers.spec.events import Event, Finished, Started, Status
 from workers.spec.jobs import Job, Placement, TrainJob
+from workers.storage import Storage, StorageError
 from workers.timing.rounds import time_round
 from workers.training import train
 
 
-def run_job(job: Job, placement: Placement, arrays: Arrays | None) -> Generator[Event, None, None]:
-    threads = torch.get_num_threads()
+def run_job(
+    job: Job, placement: Placement, arrays: Arrays | None, storage: Storage | None = None
+) -> Generator[Event, None, None]:
+    """A rank that lost a peer raises instead, since that says nothing about the job."""
+    threads, held = torch.get_num_threads(), ExitStack()
     torch.set_num_threads(placement.threads)
     try:
         provenance = {
             "placement": placement.model_dump(),
             "host": platform.node(),
+            "pid": os.getpid(),
             "platform": platform.platform(),
             "versions": versions(),
         }
         yield Started(placement.device, device_name(placement.device), dict(provenance))
+        alone = not isinstance(job, TrainJob)
+        yield from take_device(held, placement.device, alone, in_turn=placement.ranks == 1)
         if isinstance(job, TrainJob):
             require_sound(job.model, placement.device)
-            yield from train(job, placement, arrays)
+            yield from train(job, placement, arrays, storage)
         else:
             yield from time_round(job, placement)
     except UnsoundError as error:
         yield Finished("failed", error=f"the plug-in failed its check: {error}")
+    except StorageError as error:
+        yield Finished("cancelled", error=f"its storage failed: {error}")
     except Exception as error:
+        if placement.ranks > 1 and is_lost_peer(error):
+            raise
         status: Status = "out_of_memory" if is_out_of_memory(error) else "failed"
         yield Finished(status, error=traceback.format_exc())
     finally:
+        held.close()
         torch.set_num_threads(threads)
         if placement.device == "cuda":  # an idle worker must not hold the next job's memory
             gc.collect()

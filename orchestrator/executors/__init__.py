@@ -1,46 +1,62 @@
 """Where jobs run. An executor owns processes and transport; the driver owns all decisions."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
+from orchestrator.executors.nodes import Demand
 from workers.data.arrays import Prepared
 from workers.spec.events import Event
-from workers.spec.jobs import Hardware, Job, Placement
+from workers.spec.jobs import Job, Placement
+from workers.spec.resources import Resources
+from workers.storage import Storage
+
+POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
 class Assignment:
     job: Job
     placement: Placement
+    resources: Resources
+    cost: float
+    """Relative to the other jobs of its kind."""
     arrays: Prepared | None = None
+    storage: Storage | None = None
+
+    @cached_property
+    def demand(self) -> Demand:
+        return Demand.of(self.resources, self.placement.device, self.placement.threads)
 
 
 @dataclass(frozen=True)
 class Lost:
-    """The job's process or node went away, which says nothing about the job."""
+    """The job's process or node went away or fell silent, which says nothing about the job."""
 
     reason: str
 
-
-@dataclass(frozen=True)
-class Capacity:
-    jobs: int
-    """How many training jobs can run at once."""
-    threads: int
-    """For each of them."""
+    @classmethod
+    def silent(cls, assignment: Assignment) -> "Lost":
+        return cls(
+            f"it hung: no progress for {assignment.resources.timeout:g} s (resources.timeout)"
+        )
 
 
 class Executor(Protocol):
-    def hardware(self) -> Hardware:
-        """The device that timing jobs get."""
+    def threads(self, demand: Demand, jobs: int) -> int:
+        """For each of this many jobs that leave their number of CPUs open."""
 
-    def capacity(self, jobs: int, cpus: int | None) -> Capacity:
-        """For a plan with this many training jobs, each of which may ask for a number of CPUs."""
+    def slots(self, demand: Demand) -> int:
+        """How many such jobs could run at once."""
+
+    def has_room(self, assignment: Assignment) -> bool: ...
 
     def start(self, assignment: Assignment) -> None: ...
 
-    def poll(self) -> list[tuple[Job, Event | Lost]]:
-        """Wait briefly for news. A job is over after its `Finished` or `Lost`."""
+    def poll(self) -> list[tuple[str, Event | Lost]]:
+        """Wait briefly for news, by job id. A job is over after its `Finished` or `Lost`."""
+
+    def stop(self, job_id: str) -> None: ...
 
     def close(self) -> None:
         """Stop what still runs."""

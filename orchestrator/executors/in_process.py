@@ -1,36 +1,77 @@
 """Jobs in the driver's own process, one at a time. It needs no Ray."""
 
-from collections.abc import Generator
+import signal
+import threading
+import time
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 
-from orchestrator.executors import Assignment, Capacity, Lost
-from workers.hardware import cpu_count, local_hardware
+from orchestrator.executors import POLL_SECONDS, Assignment, Lost
+from orchestrator.executors.nodes import Demand
+from workers.hardware import cpu_count
 from workers.run import run_job
 from workers.spec.events import Event, Finished
-from workers.spec.jobs import Hardware, Job
+
+
+class _Silence(BaseException):
+    """Not an `Exception`, which the job would take for its own."""
+
+
+@contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    """Only the main thread gets signals, so in another there is no limit."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        raise _Silence
+
+    before = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
 
 class InProcessExecutor:
-    def __init__(self, device: str) -> None:
-        self._device = device
-        self._running: tuple[Job, Generator[Event, None, None]] | None = None
+    def __init__(self) -> None:
+        self._running: tuple[Assignment, Generator[Event, None, None]] | None = None
 
-    def hardware(self) -> Hardware:
-        return local_hardware(self._device)
+    def threads(self, demand: Demand, jobs: int) -> int:
+        return cpu_count()
 
-    def capacity(self, jobs: int, cpus: int | None) -> Capacity:
-        return Capacity(jobs=1, threads=cpus or cpu_count())
+    def slots(self, demand: Demand) -> int:
+        return 1
+
+    def has_room(self, assignment: Assignment) -> bool:
+        return self._running is None
 
     def start(self, assignment: Assignment) -> None:
-        job = assignment.job
-        self._running = job, run_job(job, assignment.placement, assignment.arrays)
+        events = run_job(
+            assignment.job, assignment.placement, assignment.arrays, assignment.storage
+        )
+        self._running = assignment, events
 
-    def poll(self) -> list[tuple[Job, Event | Lost]]:
-        assert self._running
-        job, events = self._running
-        event = next(events)
-        if isinstance(event, Finished):
+    def poll(self) -> list[tuple[str, Event | Lost]]:
+        if not self._running:
+            time.sleep(POLL_SECONDS)
+            return []
+        assignment, events = self._running
+        news: Event | Lost
+        try:
+            with _within(assignment.resources.timeout):
+                news = next(events)
+        except _Silence:
+            news = Lost.silent(assignment)
+        if isinstance(news, Finished | Lost):
             self.close()
-        return [(job, event)]
+        return [(assignment.job.id, news)]
+
+    def stop(self, job_id: str) -> None:
+        self.close()
 
     def close(self) -> None:
         if self._running:

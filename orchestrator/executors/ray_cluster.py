@@ -8,35 +8,63 @@ is imported only inside these functions.
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
-import orchestrator
+from orchestrator.bundle import PACKAGES
 from workers.errors import InputError
 
-LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+LOOPBACK_ONLY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+}
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled://"}
+SUBMITTED = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 CONNECT_SECONDS = 5
 MAX_TEMP_PATH = 30  # Ray's sockets lie 70 characters below, and a socket's path may have 103
 
 
+def _set(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
 @contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
+def environment(values: Mapping[str, str | None]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
+    _set(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        _set(before)
+
+
+def _connect(**options: Any) -> None:
+    """Ray would take SIGTERM over, and exit without a word."""
+    import ray
+
+    handler = signal.getsignal(signal.SIGTERM)
+    ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
+    signal.signal(signal.SIGTERM, handler)
+
+
+def require_listening(address: str, host: str, port: int) -> None:
+    """Ray would keep trying for minutes."""
+    try:
+        socket.create_connection((host, port), CONNECT_SECONDS).close()
+    except OSError as error:
+        raise InputError(f"--address {address}: {error}; check that Ray's head is up") from None
 
 
 @contextmanager
@@ -45,7 +73,7 @@ def embedded_cluster(cpus: int, gpus: int) -> Iterator[None]:
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with (
         tempfile.TemporaryDirectory("", "qkv", None if short else "/tmp", True) as folder,
-        _environment(LOOPBACK_ONLY | NO_REPORTS | token),
+        environment(LOOPBACK_ONLY | NO_REPORTS | token),
     ):
         import ray
 
@@ -53,15 +81,13 @@ def embedded_cluster(cpus: int, gpus: int) -> Iterator[None]:
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         real_home = str(Path.home())
         try:
-            with _environment({"HOME": folder, "PYTHONUSERBASE": site.getuserbase()}):
-                ray.init(
+            with environment({"HOME": folder, "PYTHONUSERBASE": site.getuserbase()}):
+                _connect(
                     address="local",
                     num_cpus=cpus,
                     num_gpus=gpus,
                     include_dashboard=False,
                     runtime_env={"env_vars": {"HOME": real_home}},
-                    logging_level=logging.ERROR,
-                    log_to_driver=False,
                     _node_ip_address="127.0.0.1",
                     _temp_dir=folder,
                 )
@@ -71,7 +97,6 @@ def embedded_cluster(cpus: int, gpus: int) -> Iterator[None]:
 
 
 def _host(address: str) -> str | None:
-    """Check that something listens there: Ray would keep trying for minutes."""
     if address == "auto":
         return None
     try:
@@ -82,12 +107,9 @@ def _host(address: str) -> str | None:
     if "://" in address or not (host and port):
         raise InputError(
             f"--address {address}: give the head's HOST:PORT, such as 127.0.0.1:6379, or auto, and "
-            "run on one of the cluster's machines; progress cannot stream over ray:// or http://"
+            "run on one of the cluster's machines; from elsewhere, use `qkvbench submit`"
         )
-    try:
-        socket.create_connection((host, port), CONNECT_SECONDS).close()
-    except OSError as error:
-        raise InputError(f"--address {address}: {error}; check that Ray's head is up") from None
+    require_listening(address, host, port)
     return host
 
 
@@ -95,19 +117,13 @@ def _host(address: str) -> str | None:
 def joined_cluster(address: str) -> Iterator[None]:
     """The nodes need the same Python packages; qkvbench's own code is sent to them."""
     local = _host(address) in ("127.0.0.1", "localhost", "::1")
-    with _environment(NO_REPORTS | (LOOPBACK_ONLY if local else {})):
+    with environment(NO_REPORTS | (LOOPBACK_ONLY if local else {})):
         import ray
         from ray.exceptions import AuthenticationError
 
-        root = Path(orchestrator.__file__).parent.parent
-        packages = [str(root / name) for name in ("qkvbench", "orchestrator", "workers")]
-        try:
-            ray.init(
-                address=address,
-                runtime_env={"py_modules": packages, "excludes": ["__pycache__"]},
-                logging_level=logging.ERROR,
-                log_to_driver=False,
-            )
+        code = {"py_modules": list(map(str, PACKAGES)), "excludes": ["__pycache__", "*.xz"]}
+        try:  # a submission has brought it already
+            _connect(address=address, runtime_env=None if SUBMITTED in os.environ else code)
         except AuthenticationError:
             raise InputError(
                 f"--address {address}: the cluster wants its token; set RAY_AUTH_TOKEN to it"

@@ -101,7 +101,7 @@ def run_query(
     max_rows: int = MAX_ROWS,
     trusted: bool = False,
 ) -> Table:
-    """The column names and the rows of one statement, which is `trusted` if its author owns `db`."""
+    """The column names and rows of one statement. It is `trusted` if its author owns `db`."""
     store = locate(db).require_readable()
     try:
         if store.path:

@@ -1,5 +1,6 @@
 """The tables as they are now. Users query the views, which the migrations define."""
 
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from sqlalchemy import (
@@ -18,7 +19,15 @@ from sqlalchemy import (
     Text,
 )
 
+IDS_A_QUERY = 500
+
 metadata = MetaData()
+
+
+def in_chunks(ids: Collection[str]) -> Iterator[list[str]]:
+    """A statement takes only so many values."""
+    ordered = sorted(ids)
+    return (ordered[at : at + IDS_A_QUERY] for at in range(0, len(ordered), IDS_A_QUERY))
 
 
 def _columns(kind: Any, names: str, **options: Any) -> list[Column[Any]]:
@@ -32,7 +41,7 @@ jobs = Table(
     *_columns(Text, "kind status device dtype", nullable=False),
     Column("spec", JSON, nullable=False),
     *_columns(Text, "device_name error"),
-    Column("provenance", JSON),
+    Column("provenance", JSON(none_as_null=True)),
     *_columns(DateTime(timezone=True), "started_at finished_at"),
     Column("attempt", Integer, nullable=False, server_default="0"),
     Column("driver", Text, index=True),  # which holds the lease

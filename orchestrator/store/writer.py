@@ -1,223 +1,212 @@
-"""All writing to the store: a plan, and then the events of its jobs."""
+"""A driver's hold on the store: it leases jobs, and writes what they report.
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, fields
+A lease is renewed while its driver lives. Each claim raises the job's attempt number, and only the
+latest attempt is written, so a driver that was cut off cannot overwrite its successor.
+"""
+
+import os
+import platform
+import secrets
+import sqlite3
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
-from itertools import product
-from pathlib import Path
 from typing import Any
 
-from alembic import command
-from alembic.config import Config
-from filelock import FileLock, Timeout
-from sqlalchemy import Connection, Table, select
-from sqlalchemy.exc import OperationalError
+from sqlalchemy import ColumnElement, Connection, Double, Update, bindparam, literal_column, select
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 
-from orchestrator.plan import Plan, PlannedRun
 from orchestrator.store import tables
-from orchestrator.store.connection import REVISIONS, locate
+from orchestrator.store.connection import Store, cause, locate
+from orchestrator.store.plans import insert_rows
+from orchestrator.store.schema import migrate
+from orchestrator.store.tables import in_chunks, jobs
 from workers.errors import InputError
-from workers.spec.base import digest
 from workers.spec.events import (
     Ceilings,
     CurvePoint,
     Event,
     Finished,
     Started,
+    Status,
     TimedCell,
     Timing,
 )
-from workers.spec.jobs import Job
 
-Row = dict[str, Any]
-
-
-def migration_config(connection: Connection | None = None) -> Config:
-    config = Config(attributes={"connection": connection})
-    folder = str(Path(__file__).parent / "migrations")
-    config.set_main_option("script_location", folder.replace("%", "%%"))
-    return config
-
-
-@contextmanager
-def open_for_writing(db: str) -> Iterator["Writer"]:
-    """One driver at a time: a second would run the same jobs, and disturb the first's timings."""
-    store = locate(db)
-    path = store.path
-    store.revision()
-    with ExitStack() as stack:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(f"{path.resolve()}.lock", timeout=0))
-            connection = stack.enter_context(store.engine("rwc").connect())
-        except Timeout:
-            raise InputError(
-                f"{path}: another run is using it; wait, or pass another --db"
-            ) from None
-        except (OSError, OperationalError) as error:
-            reason = error.strerror if isinstance(error, OSError) else error.orig
-            raise InputError(f"{path}: cannot write here ({reason}); pass another --db") from None
-        writer = Writer(connection)
-        if store.revision() != REVISIONS[-1]:
-            with connection.begin():
-                command.upgrade(migration_config(connection), "head")
-        writer.cancel_running()  # a driver that was killed left these
-        try:
-            yield writer
-        finally:
-            connection.rollback()
-            writer.cancel_running()
+LEASE_SECONDS = 30.0
+RENEWALS = 6  # in the length of a lease
+OPEN: tuple[Status, ...] = ("pending", "running", "cancelled")
+# The store's clock, so that the drivers' clocks need not agree.
+NOW = {
+    "sqlite": "((julianday('now') - 2440587.5) * 86400)",
+    "postgresql": "CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS double precision)",
+}
 
 
-def _job_row(job: Job, plan: Plan, dtype: str) -> Row:
-    spec = job.model_dump(mode="json")
-    row = {"id": job.id, "kind": job.kind, "spec": spec, "dtype": dtype}
-    return row | {"status": "pending", "device": plan.hardware.device}
+class StoreDownError(Exception):
+    """The store may come back. What failed can be repeated, whether or not it took effect."""
 
 
-def _run_row(run: PlannedRun, costs: Row) -> Row:
-    job = run.job
-    return costs | {
-        "id": job.id,
-        "seed": job.seed,
-        "lr": job.lr,
-        "train_tokens": job.tokens,
-        "task_kind": job.data.kind,
-    }
+@dataclass
+class Report:
+    """What one attempt of a job has said since the last write."""
+
+    job_id: str
+    attempt: int
+    progress: float | None = None
+    events: list[Event] = field(default_factory=list)
 
 
-def _cost_columns(run: PlannedRun) -> Row:
-    shape, layout = run.job.model.shape, run.job.model.cache_layout()
-    return {
-        "context": shape.context,
-        "vocab": shape.vocab,
-        "parameters": run.entry.costs.parameters,
-        "macs": run.entry.costs.forward_macs,
-        "cache_layout": layout.model_dump(mode="json"),
-        "cache_bytes_per_token": layout.bytes_per_token(),
-        "cache_bytes": layout.stored_bytes(shape.context),
-        "cache_read_bytes": layout.read_bytes(shape.context),
-        "state_bytes": layout.state_bytes(),
-        "source_cache_bytes": layout.source_bytes(shape.context),
-    }
+def _storable(text: str | None) -> str | None:
+    """PostgreSQL takes no NUL, and neither database half of a surrogate pair."""
+    return text and text.replace("\0", "\\0").encode("utf-8", "backslashreplace").decode()
 
 
 class Writer:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-
-    def save_plan(self, plan: Plan) -> None:
-        """Add the jobs that are new, and make this the suite's latest plan."""
-        with self._connection.begin():
-            known = set(self._connection.scalars(select(tables.jobs.c.id)))
-            self._add_runs(plan, known)
-            self._add_rounds(plan, known)
-            self._add_labels(plan)
-
-    def _insert(self, table: Table, rows: Iterable[Row]) -> None:
-        if rows := list(rows):
-            self._connection.execute(table.insert(), rows)
-
-    def _update(self, table: Table, key: Row, values: Row) -> None:
-        self._connection.execute(table.update().filter_by(**key).values(values))
-
-    def _add_runs(self, plan: Plan, known: set[str]) -> None:
-        new = {run.job.id: run for run in plan.runs if run.job.id not in known}.values()
-        one_of_each = {run.job.model: run for run in new}
-        costs = {model: _cost_columns(run) for model, run in one_of_each.items()}
-        self._insert(tables.jobs, (_job_row(run.job, plan, run.job.recipe.dtype) for run in new))
-        self._insert(tables.runs, (_run_row(run, costs[run.job.model]) for run in new))
-
-    def _add_rounds(self, plan: Plan, known: set[str]) -> None:
-        for job in {
-            each.job.id: each.job for each in plan.rounds if each.job.id not in known
-        }.values():
-            self._insert(tables.jobs, [_job_row(job, plan, job.dtype)])
-            self._insert(tables.rounds, [{"id": job.id, "threads": job.hardware.threads}])
-            grid = product(map(digest, job.models), job.contexts, job.batches)
-            cells = (
-                {"round_id": job.id, "model_id": m, "context": c, "batch": b} for m, c, b in grid
-            )
-            self._insert(tables.timed_cells, cells)
-
-    def _add_labels(self, plan: Plan) -> None:
-        runs: list[Row] = [
-            {"run_id": run.job.id, "comparison": run.comparison, "task": run.entry.setting.task}
-            | {"variant": run.entry.variant, "scale": run.entry.setting.scale}
-            for run in plan.runs
-        ]
-        timings: list[Row] = [
-            {
-                "round_id": each.job.id,
-                "model_id": digest(entry.model),
-                "vocab": entry.setting.shape.vocab,
-            }
-            | {"variant": entry.variant, "scale": entry.setting.scale}
-            for each in plan.rounds
-            for entry in each.entries
-        ]
-        baseline = plan.resolution.baseline
-        header = {"suite": plan.suite.name, "digest": digest(runs, timings, baseline)}
-        latest = select(tables.plans.c.digest).filter_by(suite=plan.suite.name)
-        if self._connection.scalar(latest.order_by(tables.plans.c.id.desc())) == header["digest"]:
-            return
-        insert = tables.plans.insert().values(
-            **header,
-            baseline=baseline,
-            settings=plan.suite.model_dump(mode="json", exclude_unset=True),
-            created_at=datetime.now(UTC),
+    def __init__(self, store: Store) -> None:
+        self.store, self._engine = store, store.engine("rwc")
+        self.name = f"{platform.node()}:{os.getpid()}:{secrets.token_hex(4)}"
+        self.lease_seconds = float(os.environ.get("QKVBENCH_LEASE_SECONDS") or LEASE_SECONDS)
+        self._connection: Connection | None = None
+        now = literal_column(NOW[self._engine.name], Double)
+        self._lease = {"status": "running", "lease_until": now + self.lease_seconds}
+        self._free: ColumnElement[bool] = jobs.c.driver.is_(None) | (jobs.c.lease_until < now)
+        self._mine = jobs.c.driver == self.name
+        self._claim = (
+            jobs.update()
+            .where(jobs.c.id == bindparam("job"), jobs.c.status.in_(OPEN), self._free | self._mine)
+            .values(**self._lease, driver=self.name, attempt=jobs.c.attempt + 1)
+            .returning(jobs.c.attempt)
         )
-        plan_id = self._connection.scalar(insert.returning(tables.plans.c.id))
-        for table, rows in ((tables.planned_runs, runs), (tables.planned_timings, timings)):
-            self._insert(
-                table, (r | {"plan_id": plan_id, "position": n} for n, r in enumerate(rows))
-            )
 
-    def record(self, events: Sequence[tuple[Job, Event]]) -> None:
-        with self._connection.begin():
-            for job, happening in events:
-                self._record(job, happening)
+    @contextmanager
+    def _transaction(self) -> Iterator[Connection]:
+        try:
+            self._connection = self._connection or self._engine.connect()
+            with self._connection.begin():
+                yield self._connection
+        except DBAPIError as error:
+            self.disconnect()
+            busy = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+            passing = isinstance(error, OperationalError | InterfaceError)
+            if busy or (passing and self.store.server is not None):
+                raise StoreDownError(f"{self.store}: {cause(error)}") from None
+            raise InputError(
+                f"{self.store}: {cause(error)}; mend that, and the same command goes on from here"
+            ) from None
 
-    def _record(self, job: Job, happening: Event) -> None:
-        key, now = {"id": job.id}, datetime.now(UTC)
-        match happening:
-            case Started():
-                self._forget_attempt(job)
-                fresh = {"status": "running", "error": None, "started_at": now, "finished_at": None}
-                self._update(tables.jobs, key, asdict(happening) | fresh)
-            case CurvePoint():
-                self._insert(tables.curve_points, [asdict(happening) | {"run_id": job.id}])
-            case Ceilings():
-                self._update(tables.rounds, key, asdict(happening))
-            case TimedCell(model_id, context, batch, status, timing, error):
-                cell = {
-                    "round_id": job.id,
-                    "model_id": model_id,
-                    "context": context,
-                    "batch": batch,
-                }
-                measured = asdict(timing) if timing else {}
-                self._update(
-                    tables.timed_cells, cell, measured | {"status": status, "error": error}
-                )
-            case Finished(status, result, error, details):
-                self._update(
-                    tables.jobs, key, {"status": status, "error": error, "finished_at": now}
-                )
-                if result:
-                    self._update(tables.runs, key, asdict(result))
-                for name, rows in (asdict(details) if details else {}).items():
-                    self._insert(
-                        tables.metadata.tables[name], (r | {"run_id": job.id} for r in rows)
-                    )
+    def disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            with suppress(DBAPIError):
+                connection.close()
 
-    def _forget_attempt(self, job: Job) -> None:
-        """A job starts over, so that a curve or a round never holds parts of two attempts."""
-        self._connection.execute(tables.curve_points.delete().filter_by(run_id=job.id))
-        blank = dict.fromkeys(["status", "error", *(field.name for field in fields(Timing))])
-        self._update(tables.timed_cells, {"round_id": job.id}, blank)
+    def _execute(self, statement: Update) -> None:
+        with self._transaction() as connection:
+            connection.execute(statement)
 
-    def cancel_running(self) -> None:
-        with self._connection.begin():
-            self._update(tables.jobs, {"status": "running"}, {"status": "cancelled"})
+    def claim(self, job_id: str) -> int | None:
+        """The new attempt's number; None if the job is settled, or another driver's."""
+        with self._transaction() as connection:
+            attempt: int | None = connection.scalar(self._claim, {"job": job_id})
+            return attempt
+
+    def look(self, ids: Collection[str]) -> dict[str, Status]:
+        """The statuses of those on which no other driver has a live lease."""
+        found = select(jobs.c.id, jobs.c.status).where(self._free | self._mine)
+        with self._transaction() as connection:
+            return {
+                row.id: row.status
+                for some in in_chunks(ids)
+                for row in connection.execute(found.where(jobs.c.id.in_(some)))
+            }
+
+    def reopen(self, ids: Collection[str], statuses: Collection[Status]) -> None:
+        settled = jobs.update().where(jobs.c.status.in_(statuses)).values(status="pending")
+        for some in in_chunks(ids):
+            self._execute(settled.where(jobs.c.id.in_(some)))
+
+    def renew(self) -> None:
+        """On a connection of its own, for another thread. An outage is the driver's to report."""
+        with suppress(DBAPIError), self._engine.begin() as connection:
+            connection.execute(jobs.update().where(self._mine).values(self._lease))
+
+    def sweep(self) -> None:
+        """A killed driver's jobs are not running, whichever suite they belong to."""
+        abandoned = jobs.update().where(jobs.c.status == "running", self._free)
+        self._execute(abandoned.values(status="cancelled"))
+
+    def release(self) -> None:
+        """If the store is away, the leases run out by themselves."""
+        given_up = {"status": "cancelled", "driver": None, "lease_until": None}
+        with suppress(StoreDownError, InputError):
+            self._execute(jobs.update().where(self._mine).values(given_up))
+
+    def record(self, reports: Sequence[Report]) -> list[Report]:
+        """Returns those that were not written, because a later attempt has the job."""
+        with self._transaction() as connection:
+            return [report for report in reports if not self._write(connection, report)]
+
+    def _write(self, connection: Connection, report: Report) -> bool:
+        own = jobs.update().filter_by(id=report.job_id, attempt=report.attempt, driver=self.name)
+        progress = jobs.c.progress if report.progress is None else report.progress
+        if not connection.execute(own.values(progress=progress)).rowcount:
+            return False
+        for event in report.events:
+            _write_event(connection, report.job_id, event)
+        points = [asdict(each) for each in report.events if isinstance(each, CurvePoint)]
+        if points:
+            dialect: Any = sqlite if self.store.path else postgresql
+            insert = dialect.insert(tables.curve_points).on_conflict_do_nothing()
+            connection.execute(insert, [point | {"run_id": report.job_id} for point in points])
+        return True
+
+
+def _write_event(connection: Connection, job_id: str, event: Event) -> None:
+    job, now = jobs.update().filter_by(id=job_id), datetime.now(UTC)
+    cells = tables.timed_cells.update().filter_by(round_id=job_id)
+    match event:
+        case Started():  # so that a curve or a round never holds parts of two attempts
+            connection.execute(tables.curve_points.delete().filter_by(run_id=job_id))
+            blank = dict.fromkeys(["status", "error", *(each.name for each in fields(Timing))])
+            connection.execute(cells.values(blank))
+            fresh = {"error": None, "started_at": now, "finished_at": None}
+            connection.execute(job.values(asdict(event) | fresh))
+        case Ceilings():
+            connection.execute(tables.rounds.update().filter_by(id=job_id).values(asdict(event)))
+        case TimedCell(model_id, context, batch, status, timing, error):
+            cell = cells.filter_by(model_id=model_id, context=context, batch=batch)
+            measured = asdict(timing) if timing else {}
+            connection.execute(cell.values(**measured, status=status, error=_storable(error)))
+        case Finished(status, result, error, details):
+            ended = job.values(status=status, error=_storable(error), finished_at=now)
+            connection.execute(ended.values(driver=None, lease_until=None))
+            if result:
+                connection.execute(tables.runs.update().filter_by(id=job_id).values(asdict(result)))
+            for name, rows in (asdict(details) if details else {}).items():
+                table = tables.metadata.tables[name]
+                insert_rows(connection, table, (row | {"run_id": job_id} for row in rows))
+
+
+@contextmanager
+def open_for_writing(db: str) -> Iterator[Writer]:
+    store = locate(db)
+    migrate(store)
+    writer, closed = Writer(store), threading.Event()
+
+    def keep_leases() -> None:
+        while not closed.wait(writer.lease_seconds / RENEWALS):
+            writer.renew()
+
+    threading.Thread(target=keep_leases, daemon=True).start()
+    try:
+        yield writer
+    except StoreDownError as error:
+        raise InputError(f"{error}; check the server") from None
+    finally:
+        closed.set()
+        writer.release()
+        writer.disconnect()

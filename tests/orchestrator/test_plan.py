@@ -33,7 +33,7 @@ PAPER_1_2B = {
 
 def plan(folder, hardware=CPU, **keys):
     file = load_suite(write_suite(folder, **keys))
-    return make_plan(file.suite, resolve_entries(file), hardware)
+    return make_plan(file.suite, resolve_entries(file), lambda _: hardware)
 
 
 def run_ids(*args, **keys):

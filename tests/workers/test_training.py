@@ -7,7 +7,7 @@ from tests.support import corpus, events_of, model_spec, result_of, train_job
 from workers.spec.events import CurvePoint
 from workers.spec.jobs import TRAIN_NUMERICS, Placement, Recipe
 from workers.spec.variants import KINDS
-from workers.training import Trainer, learning_rate
+from workers.trainer import Trainer, learning_rate
 from workers.weights import initial_model
 
 # Test loss after 8 steps. If these move, stored results no longer follow from their specs:

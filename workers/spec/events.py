@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["pending", "running", "done", "diverged", "out_of_memory", "failed", "cancelled"]
+RESULTS: tuple[Status, ...] = ("done", "diverged")
+FAILURES: tuple[Status, ...] = ("failed", "out_of_memory")
 Bound = Literal["memory", "compute", "overhead"]
 
 
@@ -17,6 +19,13 @@ class Started:
 @dataclass(frozen=True)
 class Progress:
     fraction: float
+
+
+@dataclass(frozen=True)
+class Notice:
+    """For whoever watches the run. It is not stored."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -119,14 +128,17 @@ class TrainResult:
     steps_to_99: int | None = None
     bleu: float | None = None
     chance: float | None = None
+    weights: str | None = None
 
 
 @dataclass(frozen=True)
 class Finished:
+    """With `cancelled`, the machine stopped the job, and the run should start no other."""
+
     status: Status
     result: TrainResult | None = None
     error: str | None = None
     details: Details | None = None
 
 
-Event = Started | Progress | CurvePoint | Ceilings | TimedCell | Finished
+Event = Started | Progress | Notice | CurvePoint | Ceilings | TimedCell | Finished

@@ -98,3 +98,5 @@ class Placement(Spec):
     """Whether other jobs may be using the device, which makes training speed meaningless."""
     micro_batch: int | None = None
     compile: bool | None = None
+    ranks: int = 1
+    checkpoint_seconds: float = 300

@@ -11,6 +11,7 @@ from workers.errors import suggest
 from workers.spec.base import Count, Dtype, Size, Spec, Whole
 from workers.spec.data import Problem
 from workers.spec.jobs import Fraction, Holdout, Optimiser, Rate
+from workers.spec.resources import Resources
 
 T = TypeVar("T")
 BUDGETS = ("steps", "tokens", "epochs")
@@ -79,6 +80,7 @@ class TrainSettings(Optimiser):
 
 class _Task(Spec):
     train: TrainSettings | None = None
+    resources: Resources | None = None
 
 
 class LanguageSettings(_Task):

@@ -21,7 +21,7 @@ from workers.tasks.translation import TranslationTask
 
 
 def _synthetic(settings: SyntheticSettings, _: Request) -> Source:
-    return Source(SyntheticData(**settings.model_dump(exclude={"train"})))
+    return Source(SyntheticData(**settings.model_dump(exclude={"train", "resources"})))
 
 
 def _recall(settings: RecallSettings, _: Request) -> Source:

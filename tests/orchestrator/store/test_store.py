@@ -8,8 +8,8 @@ from alembic.script import ScriptDirectory
 
 from orchestrator.store.connection import REVISIONS, VERSION_TABLE, open_for_reading
 from orchestrator.store.query import run_query
+from orchestrator.store.schema import migration_config
 from orchestrator.store.tables import metadata
-from orchestrator.store.writer import migration_config, open_for_writing
 from tests.suites import cli, run_here, select
 from workers.errors import InputError
 
@@ -122,10 +122,3 @@ def test_an_open_reader_does_not_block_a_run(db, tmp_path):
     with closing(sqlite3.connect(db)) as reader:
         reader.execute("SELECT * FROM curve_points").fetchone()
         assert "Ran 2 of 4" in run_here(tmp_path).err
-
-
-def test_a_second_driver_is_refused_and_a_dead_one_s_jobs_are_run_again(db, tmp_path):
-    with open_for_writing(db):
-        assert "another run is using it" in run_here(tmp_path).err
-    execute(db, "UPDATE jobs SET status = 'running'")
-    assert "Ran 2 of 2" in run_here(tmp_path, seeds="0").err

@@ -1,0 +1,92 @@
+"""Which jobs fit on which machines."""
+
+import math
+import platform
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from workers.errors import InputError
+from workers.hardware import cpu_count, device_name, gpu_count
+from workers.spec.base import DeviceKind
+from workers.spec.resources import Resources
+
+
+def _count(number: float, noun: str) -> str:
+    return f"{number:g} {noun}{'s' * (number != 1)}"
+
+
+@dataclass(frozen=True)
+class Demand:
+    """`cpus` and `gpus` are those of one rank, which cannot span nodes."""
+
+    cpus: int
+    gpus: float
+    accelerator: str | None
+    ranks: int
+
+    @classmethod
+    def of(cls, resources: Resources, device: DeviceKind, threads: int) -> "Demand":
+        gpus = resources.gpu_share if device == "cuda" else 0
+        return cls(resources.cpus or threads, gpus, resources.accelerator, resources.world)
+
+    @property
+    def pool(self) -> tuple[bool, str | None]:
+        """Jobs of one pool compete for the same devices."""
+        return bool(self.gpus), self.accelerator
+
+    def __str__(self) -> str:
+        kind = f"{self.accelerator} GPU" if self.accelerator else "GPU"
+        each = _count(self.cpus, "CPU") + (f" and {_count(self.gpus, kind)}" if self.gpus else "")
+        return f"{self.ranks} ranks of {each}" if self.ranks > 1 else each
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    host: str
+    cpus: int
+    gpus: int
+    accelerators: tuple[str, ...] = ()
+
+    def holds(self, demand: Demand) -> int:
+        """The number of ranks. A fraction of a GPU cannot span two."""
+        if demand.accelerator not in (None, *self.accelerators):
+            return 0
+        on_gpus = self.gpus * math.floor(1 / demand.gpus + 1e-9) if demand.gpus else self.cpus
+        return min(self.cpus // demand.cpus, on_gpus)
+
+    def __str__(self) -> str:
+        kinds = f" ({' '.join(self.accelerators)})" if self.accelerators else ""
+        return f"{self.host}, with {_count(self.cpus, 'CPU')} and {_count(self.gpus, 'GPU')}{kinds}"
+
+
+def this_machine() -> Node:
+    words = re.findall(r"[A-Za-z0-9]+", device_name("cuda")) if gpu_count() else []
+    return Node("", platform.node(), cpu_count(), gpu_count(), tuple(words))
+
+
+def count_slots(nodes: Sequence[Node], demand: Demand) -> int:
+    return sum(node.holds(demand) for node in nodes) // demand.ranks
+
+
+def share_threads(nodes: Sequence[Node], demand: Demand, jobs: int) -> int:
+    """CPUs go to more jobs before they go to more threads. One thread drives a GPU."""
+    sizes = [node.cpus for node in nodes if node.cpus]
+    if demand.gpus or not sizes:
+        return 1
+    return max(1, min(*sizes, sum(sizes) // (jobs * demand.ranks)))
+
+
+def shortage(nodes: Sequence[Node], demand: Demand) -> str:
+    largest = max(nodes, key=lambda node: (node.gpus if demand.gpus else 0, node.cpus))
+    return f"no room for {demand} on {_count(len(nodes), 'node')}; the largest is {largest}"
+
+
+def choose_device(nodes: Sequence[Node], resources: Resources) -> DeviceKind:
+    return "cuda" if resources.wants_gpu(any(node.gpus for node in nodes)) else "cpu"
+
+
+def require_room(nodes: Sequence[Node], demand: Demand, way_out: str) -> None:
+    if not count_slots(nodes, demand):
+        raise InputError(f"{shortage(nodes, demand)}; {way_out}")

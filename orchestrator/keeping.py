@@ -1,0 +1,36 @@
+"""Where a run keeps its checkpoints and final weights."""
+
+import os
+from pathlib import Path
+
+from orchestrator.store.connection import Store
+from workers.errors import InputError
+from workers.storage import Storage, StorageError
+
+NONE = "none"
+
+
+def is_url(location: str) -> bool:
+    return "://" in location and not location.startswith(("file://", "local://"))
+
+
+def choose_storage(location: str | None, store: Store) -> Storage | None:
+    """By default beside a store that is a file, and in the user's data folder for a server."""
+    if location is None:
+        home = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share")
+        folder = Path(f"{store.url}.storage") if store.path else home / "qkvbench" / "storage"
+        return Storage(str(folder))
+    if location.lower() == NONE:
+        return None
+    if location.startswith("memory://"):
+        raise InputError("--storage: memory:// ends with its process; name a folder or a bucket")
+    local = location.partition("://")[2] or location
+    return Storage(location if is_url(location) else str(Path(local).expanduser().resolve()))
+
+
+def require_writable(storage: Storage) -> None:
+    try:
+        with storage.marked():
+            pass
+    except StorageError as error:
+        raise InputError(f"--storage {error}; name another, or `{NONE}`") from None

@@ -1,0 +1,16 @@
+"""How a suite is to be run. None of it changes a result."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of `qkvbench run`. The two locations may hold passwords."""
+
+    db: str = field(repr=False)
+    storage: str | None = field(default=None, repr=False)
+    address: str | None = None
+    in_process: bool = False
+    retry_failed: bool = False
+    retime: bool = False
+    wait_for_nodes: bool = False

@@ -1,0 +1,56 @@
+"""What a suite asks for on behalf of a training job. None of it changes a result."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from workers.spec.base import Size, Spec
+
+Seconds = Annotated[float, Field(gt=0, le=1e8)]
+
+
+class Resources(Spec):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    cpus: Size | None = None
+    """For each rank."""
+    gpus: Annotated[float, Field(ge=0.01, le=65_536)] | None = None
+    accelerator: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    ranks: Size | None = None
+    attempts: Annotated[int, Field(ge=1, le=100)] = 3
+    timeout: Seconds = 3600
+    checkpoint_every: Seconds = 300
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.device == "cpu" and (self.gpus or self.accelerator):
+            raise ValueError("device is cpu, but a GPU is asked for too; drop one")
+        if self.gpus and self.gpus > 1 and not self.gpus.is_integer():
+            raise ValueError(f"gpus is {self.gpus:g}; above 1, give a whole number")
+        if self.gpus and self.ranks not in (None, max(1, self.gpus)):
+            raise ValueError("each GPU is one rank; drop `ranks`")
+        return self
+
+    def overridden(self, *others: Self | None) -> Self:
+        """A later `device: cpu` withdraws an earlier request for GPUs."""
+        keys: dict[str, object] = {}
+        for each in filter(None, (self, *others)):
+            if each.device == "cpu":
+                keys |= {"gpus": None, "accelerator": None}
+            if each.gpus or each.accelerator:
+                keys["device"] = "cuda"
+            keys |= each.model_dump(exclude_unset=True)
+        return self.parse(keys)
+
+    @property
+    def world(self) -> int:
+        """The number of processes that share the job."""
+        return self.ranks or max(1, int(self.gpus or 1))
+
+    @property
+    def gpu_share(self) -> float:
+        """Of one rank, if the job runs on GPUs."""
+        return min(1, self.gpus or 1)
+
+    def wants_gpu(self, available: bool) -> bool:
+        asked = self.device == "cuda" or bool(self.gpus or self.accelerator)
+        return asked or (self.device == "auto" and available)

@@ -1,0 +1,135 @@
+"""A job's checkpoint and final weights, in a folder or at an fsspec URL.
+
+A file appears whole or not at all, and a new checkpoint replaces the old one.
+"""
+
+import json
+import os
+import re
+import secrets
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from workers.data.arrays import file_hash
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+STATE = "qkvbench.state"  # a tensor of JSON: safetensors does not load its own metadata
+TRIES = 3
+PAUSE_SECONDS = 1.0
+
+
+class StorageError(Exception):
+    """It says nothing about the job, which can go on from its last checkpoint."""
+
+
+def redacted(url: str) -> str:
+    """Without a user, a password or a signed query."""
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", url) if "://" in url else url
+
+
+@dataclass(frozen=True)
+class Storage:
+    url: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return redacted(self.url)
+
+    @contextmanager
+    def _open(self, *names: str) -> Iterator[tuple[Any, str]]:
+        """Each file system has exceptions of its own."""
+        try:
+            files, root = fsspec.core.url_to_fs(self.url, skip_instance_cache=True)
+            yield files, "/".join((root.rstrip("/"), *names))
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}".replace(self.url, str(self))
+            raise StorageError(f"{self}: {reason}") from None
+
+    @contextmanager
+    def marked(self) -> Iterator[str]:
+        """Proves that it can be written. Yields a name by which other machines can look for it."""
+        name = f"probe-{secrets.token_hex(8)}"
+        with self._open() as (files, root):
+            files.makedirs(root, exist_ok=True)
+            files.pipe_file(f"{root}/{name}", b"probe")
+        try:
+            yield name
+        finally:
+            with self._open(name) as (files, path):
+                files.rm_file(path)
+
+    def holds(self, name: str) -> bool:
+        with self._open(name) as (files, path):
+            return bool(files.exists(path))
+
+    def save_checkpoint(
+        self, job_id: str, device: str, tensors: Mapping[str, "Tensor"], state: object
+    ) -> None:
+        import torch
+
+        encoded = torch.frombuffer(bytearray(json.dumps(state), "ascii"), dtype=torch.uint8)
+        self._save(job_id, f"checkpoint-{device}", {**tensors, STATE: encoded})
+
+    def load_checkpoint(self, job_id: str, device: str) -> tuple[dict[str, "Tensor"], Any] | None:
+        from safetensors.torch import load
+
+        with self._open(job_id, f"checkpoint-{device}.safetensors") as (files, path):
+            if not files.exists(path):
+                return None
+            content = files.cat_file(path)
+        try:
+            tensors = load(content)
+        except Exception as error:
+            raise StorageError(
+                f"{self}/{job_id}: its checkpoint is damaged ({error}); delete that folder"
+            ) from None
+        return tensors, json.loads(tensors.pop(STATE).numpy().tobytes())
+
+    def save_weights(self, job_id: str, tensors: Mapping[str, "Tensor"]) -> str:
+        """Named by their content, so that a late attempt cannot replace a stored run's."""
+        return f"{str(self).rstrip('/')}/{job_id}/{self._save(job_id, None, tensors)}"
+
+    def drop_checkpoints(self, job_id: str) -> None:
+        """And what killed workers left half written."""
+        with self._open(job_id) as (files, folder):
+            for path in files.ls(folder, detail=False) if files.exists(folder) else ():
+                if not path.rpartition("/")[2].startswith("weights-"):
+                    files.rm_file(path)
+
+    def _save(self, job_id: str, stem: str | None, tensors: Mapping[str, "Tensor"]) -> str:
+        on_host = {name: each.detach().cpu().contiguous().clone() for name, each in tensors.items()}
+        for _ in range(TRIES - 1):
+            with suppress(StorageError):
+                return self._publish(job_id, stem, on_host)
+            time.sleep(PAUSE_SECONDS)
+        return self._publish(job_id, stem, on_host)
+
+    def _publish(self, job_id: str, stem: str | None, tensors: dict[str, "Tensor"]) -> str:
+        from safetensors.torch import save_file
+
+        with self._open(job_id) as (files, folder), tempfile.TemporaryDirectory() as scratch:
+            files.makedirs(folder, exist_ok=True)
+            partial = f"{folder}/partial-{secrets.token_hex(8)}"
+            direct = isinstance(files, LocalFileSystem)
+            local = Path(partial) if direct else Path(scratch, "tensors")
+            try:
+                save_file(tensors, local)
+                with local.open("rb") as file:
+                    os.fsync(file.fileno())
+                name = f"{stem or 'weights-' + file_hash(local)[:12]}.safetensors"
+                if not direct:
+                    files.put_file(str(local), partial)
+                files.mv(partial, f"{folder}/{name}")
+            finally:
+                if files.exists(partial):
+                    files.rm_file(partial)
+        return name
