@@ -17,6 +17,7 @@ STYLE = """
 .stMainBlockContainer { padding: 4.6rem 3rem 3rem; max-width: 92rem; }
 .stVegaLiteChart, .stVegaLiteChart .chart-wrapper { max-width: 100%; }
 .stVegaLiteChart svg.marks { max-width: 100%; height: auto; }
+[class*=st-key-fill-] :is(div:has(svg.marks), svg.marks) { width: 100% !important; }
 .stDownloadButton button { min-height: 0; }
 .stDownloadButton button p { font-size: 0.8rem; }
 textarea { font-family: "Source Code Pro", monospace !important; font-size: 0.85rem !important; }
@@ -34,14 +35,12 @@ def table(rows: Sequence[Mapping[str, str]]) -> None:
         st.html(markup.table(rows))
 
 
-def draw(figure: Figure, place: str = "") -> None:
-    """`place` tells it from another of the same title on the page."""
-    with st.container(gap="xsmall"):
+def draw(figure: Figure, place: str = "", fill: bool = False) -> None:
+    """`place` tells it from another of the same title on the page. It may `fill` the page's width."""
+    files = {form: (partial(figure.image, form), mime) for form, mime in MEDIA_TYPES.items()}
+    with st.container(gap="xsmall", key=f"fill-{place}" if fill else None):
         with st.container(horizontal=True, vertical_alignment="center"):
             write("heading", figure.title)
-            files = {
-                form: (partial(figure.image, form), mime) for form, mime in MEDIA_TYPES.items()
-            }
             for form, (content, mime) in (files | {"csv": (figure.csv, "text/csv")}).items():
                 st.download_button(
                     form.upper(),

@@ -19,14 +19,16 @@ MEDIA_TYPES: dict[ImageFormat, str] = {
     "pdf": "application/pdf",
     "png": "image/png",
 }
-_TEXT = {"labelColor": INK, "titleColor": INK, "labelFontSize": 12, "titleFontSize": 13}
+FONT = "Helvetica, Arial, Liberation Sans, sans-serif"
+_TEXT = {"labelColor": INK, "labelFont": FONT, "labelFontSize": 12}
+_TEXT |= {"titleColor": INK, "titleFont": FONT, "titleFontSize": 13}
 STYLE = {
-    "font": "Helvetica, Arial, Liberation Sans, sans-serif",
+    "font": FONT,
     "view": {"stroke": None},
     "axis": _TEXT
     | {"titleFontWeight": "normal", "titlePadding": 10, "labelLimit": 240}
     | {"gridColor": "#888", "gridOpacity": 0.18, "domainColor": "#888", "tickColor": "#888"},
-    "legend": _TEXT | {"titleFontWeight": "normal", "labelLimit": 130, "symbolLimit": 0},
+    "legend": _TEXT | {"titleFontWeight": "normal"},
     "title": {"color": INK, "fontSize": 12, "fontWeight": "normal", "anchor": "end"},
     "text": {"color": INK},
     "rule": {"color": INK},

@@ -67,7 +67,7 @@ class Gallery:
         figures = (
             quality.seeds(comparison, paired, self.palette, data),
             quality.sweep(comparison, self.palette, data),
-            *quality.breakdowns(comparison, stored, self.palette, data),
+            *quality.breakdowns(comparison, stored, paired, self.palette, data),
         )
         return list(filter(None, figures))
 

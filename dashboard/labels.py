@@ -24,9 +24,9 @@ class Box:
         return near and self.left < other.right and other.left < self.right
 
 
-def shortened(name: str) -> str:
+def shortened(name: str, longest: int = LONGEST) -> str:
     """Names often differ only at their ends, so it is the middle that goes."""
-    return name if len(name) <= LONGEST else f"{name[: LONGEST // 2]}…{name[-LONGEST // 2 :]}"
+    return name if len(name) <= longest else f"{name[: longest // 2]}…{name[-longest // 2 :]}"
 
 
 def text_width(text: str) -> float:

@@ -1,10 +1,12 @@
 """The HTML that the pages and the report share. Everything given to it is shown as text."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Literal
 
 Kind = Literal["answer", "warning", "notice", "caption", "heading", "section"]
+_NUMBER = re.compile(r"[-+]?\d[\d,.]*(e[-+]\d+)?([ %kMGT]|$)")
 STYLE = """
 .rows { overflow: auto; max-height: 48rem; }
 .rows table { width: 100%; border-collapse: collapse; font-size: 0.875rem; }
@@ -47,8 +49,8 @@ def folded(summary: str, text: str) -> str:
 
 def grid(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     def is_number(index: int) -> bool:
-        texts = [row[index].lstrip("+-") for row in rows if row[index]]
-        return index > 0 and 2 * sum(text[:1].isdigit() for text in texts) > len(texts)
+        texts = [row[index] for row in rows if row[index]]
+        return index > 0 and 2 * sum(bool(_NUMBER.match(text)) for text in texts) > len(texts)
 
     classes = [' class="number"' * is_number(index) for index in range(len(columns))]
 

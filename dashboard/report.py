@@ -1,4 +1,4 @@
-"""The pages' figures and tables as one HTML file that needs no network, and as files of their own."""
+"""The pages' figures and tables as one HTML file that needs no network, and as separate files."""
 
 import base64
 from collections.abc import Collection, Iterator, Sequence
@@ -23,7 +23,7 @@ from workers.errors import located
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 STYLE = """
 :root { color-scheme: light dark; }
-body { max-width: 72rem; margin: 2rem auto; padding: 0 1.5rem; font: 1rem/1.4 system-ui, sans-serif; }
+body { max-width: 72rem; margin: 2rem auto; padding: 0 1.5rem; font: 1rem/1.4 sans-serif; }
 body, section { display: grid; gap: 1rem; grid-template-columns: minmax(0, 1fr); }
 h1, h2, h3, nav ul { margin: 0; overflow-wrap: anywhere; }
 h2 { margin-top: 1.5rem; border-bottom: 1px solid #8886; }
@@ -32,7 +32,8 @@ nav ul { columns: 20rem; }
 figure { margin: 0; display: grid; gap: 0.4rem; align-content: start; break-inside: avoid; }
 figure svg { max-width: 100%; height: auto; }
 figure a { font-size: 0.8rem; font-weight: 400; margin-left: 0.6rem; }
-.pairs { display: grid; gap: 1.5rem 2.5rem; grid-template-columns: repeat(auto-fill, minmax(26rem, 1fr)); }
+.pairs { display: grid; gap: 1.5rem 2.5rem;
+  grid-template-columns: repeat(auto-fill, minmax(26rem, 1fr)); }
 .rows { max-height: none; }
 """
 

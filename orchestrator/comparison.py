@@ -79,6 +79,10 @@ class Comparison:
         return [each.run.variant for each in self.standings]
 
     @property
+    def has_result(self) -> bool:
+        return any(each.seeds for each in self.standings)
+
+    @property
     def baseline(self) -> Standing | None:
         return next((each for each in self.standings if each.verdict == "baseline"), None)
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from orchestrator.comparison import Comparison, Standing, common_seeds, scores, seeds_in_words
 from orchestrator.cost_axes import Cost, CostAxis
 from orchestrator.display import capitalised, listed
+from orchestrator.metrics import ACCURACY
 from orchestrator.statistics import paired_difference, pareto_front
 
 
@@ -117,6 +118,15 @@ class TradeOff:
         return f"{capitalised(self._limit)}, the best is {self._against_baseline(best)}; {others}."
 
     @property
+    def _is_guessing(self) -> bool:
+        chance = self.comparison.chance
+        if not (chance and self.best and self.comparison.metric == ACCURACY):
+            return False
+        quality = self.placed[self.best].quality
+        assert quality
+        return (quality.mean if quality.low is None else quality.low) <= 100 * chance
+
+    @property
     def warnings(self) -> list[str]:
         """What must be read with the sentence."""
         found, trained = [], self.comparison.setting.context
@@ -129,6 +139,11 @@ class TradeOff:
         absent = [n for n in self.comparison.variants if n not in self.placed and self.fits(n)]
         if absent and self.placed:
             found.append(f"Left out, having no result: {listed(absent)}.")
+        if self._is_guessing:
+            found.append(
+                f"Even {self.best} cannot be told from chance, which is "
+                f"{100 * (self.comparison.chance or 0):.3g}%. The task may not have been learned."
+            )
         seeds = self._seeds(self.affordable)
         common = len(common_seeds(seeds))
         if any(len(own) > common for own in seeds.values()):

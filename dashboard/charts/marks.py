@@ -11,17 +11,17 @@ from typing import Any
 import altair as alt
 
 from dashboard.figure import Row
+from dashboard.labels import shortened
 from dashboard.palette import Palette
 
-HALF_WIDTH, FULL_WIDTH, HEIGHT = 390, 1000, 270
-_BYTES = " : ".join(
-    [
-        *(
-            f"datum.value >= {1024**power} ? format(datum.value / {1024**power}, '.4~r') + ' {unit}'"
-            for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB"))
-        ),
-        "datum.value < 0 ? '' : datum.value + ' B'",
-    ]
+HALF_WIDTH, FULL_WIDTH, HEIGHT = 400, 960, 280
+KEY_LINE = 15
+_BYTES = (
+    "".join(
+        f"datum.value >= {size} ? format(datum.value / {size}, '.4~r') + ' {unit}' : "
+        for size, unit in ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"))
+    )
+    + "datum.value < 0 ? '' : datum.value + ' B'"
 )
 COLOUR = alt.Color("colour:N", scale=None)
 TIP: dict[str, Any] = {"tooltip": "tip:N", "description": "tip:N"}
@@ -58,6 +58,16 @@ def up(title: str, zero: bool = False) -> alt.Y:
     return alt.Y("y:Q", scale=alt.Scale(zero=zero, padding=0 if zero else 8), axis=_axis(title))
 
 
+def wide_up(title: str, values: Sequence[float], zero: bool = False) -> alt.Y:
+    """On a log scale if the values are far apart."""
+    if not 0 < 10 * min(values) < max(values):
+        return up(title, zero)
+    powers = range(math.floor(math.log10(min(values))), math.ceil(math.log10(max(values))) + 1)
+    ticks = [step * 10.0**n for n in powers for step in ((1, 2, 5) if len(powers) < 6 else (1,))]
+    axis = alt.Axis(title=f"{title}, log scale", values=ticks, format=",~g", labelOverlap=True)
+    return alt.Y("y:Q", scale=alt.Scale(type="log", nice=False, padding=10), axis=axis)
+
+
 def _axis(title: str) -> alt.Axis:
     return alt.Axis(title=title, tickCount=6)
 
@@ -68,7 +78,11 @@ def across(title: str) -> alt.X:
 
 def log_across(title: str, ticks: Iterable[float], form: str = ",") -> alt.X:
     axis = alt.Axis(
-        title=f"{title}, log scale", values=sorted(set(ticks)), format=form, labelOverlap="greedy"
+        title=f"{title}, log scale",
+        values=sorted(set(ticks)),
+        format=form,
+        labelOverlap="greedy",
+        labelSeparation=8,
     )
     return alt.X("x:Q", scale=alt.Scale(type="log", nice=False, padding=14), axis=axis)
 
@@ -81,21 +95,19 @@ def points(chart: alt.Chart, filled: bool = True, size: int = 70, **options: Any
     return marks
 
 
-def legend(names: Sequence[str], palette: Palette) -> alt.Chart:
-    """A layer that draws nothing but the key."""
-    styles = [palette[name] for name in names]
-    key = alt.Legend(title=None, symbolOpacity=1, symbolSize=80, rowPadding=1)
-    colours = alt.Scale(domain=names, range=[style.colour for style in styles])
-    shapes = alt.Scale(domain=names, range=[style.shape for style in styles])
-    layer: alt.Chart = (
-        source([{"variant": names[0]}])
-        .mark_point(filled=True, opacity=0, aria=False)
-        .encode(
-            color=alt.Color("variant:N", scale=colours, legend=key),
-            shape=alt.Shape("variant:N", scale=shapes, legend=key),
-        )
-    )
-    return layer
+def legend(names: Sequence[str], palette: Palette, left: float) -> list[alt.Chart]:
+    """Drawn mark by mark, since in a layered chart Vega's own splits colours from shapes."""
+    entries = [
+        palette.of(name) | {"left": left, "top": KEY_LINE * (n + 0.5), "text": shortened(name, 20)}
+        for n, name in enumerate(names)
+    ]
+    base = source(entries).encode(x=alt.X("left:Q", scale=None), y=alt.Y("top:Q", scale=None))
+    symbols = base.mark_point(filled=True, size=70, opacity=1, aria=False)
+    texts = base.mark_text(align="left", dx=10, fontSize=12, aria=False)
+    return [
+        symbols.encode(color=COLOUR, shape=alt.Shape("shape:N", scale=None)),
+        texts.encode(text="text:N", tooltip="variant:N"),
+    ]
 
 
 def reference(channel: str, value: float, text: str = "") -> list[alt.Chart]:
@@ -136,11 +148,12 @@ def line_chart(
     if signed := [row for row in marked if row.get("sign")]:
         signs = placed(signed).mark_text(dx=10, dy=-6, fontSize=15, aria=False)
         layers.append(signs.encode(text="sign:N", color=COLOUR))
-    return layered([*layers, legend(names, palette)], width, max(HEIGHT, 14 * len(names)))
+    layers += legend(names, palette, width + 18)
+    return layered(layers, width, max(HEIGHT, KEY_LINE * len(names)))
 
 
 def grid_chart(
-    cells: Sequence[Row], x_title: str, y_title: str | None = None, column_width: int = 150
+    cells: Sequence[Row], x_title: str, y_title: str | None = None, column_width: int = 190
 ) -> alt.LayerChart:
     """A heat map of cells with a `column`, `row`, `text`, `colour`, `strength` to 1 and `tip`.
 

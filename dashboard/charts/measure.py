@@ -38,7 +38,7 @@ class Measure:
     @property
     def conditions(self) -> str:
         paired = f", of differences from {self.baseline} at the same seed" * self.paired
-        return f"Bars are 95% intervals over seeds{paired}."
+        return f"Bars are 95% intervals over seeds{paired}, cut off at the edge of the plot."
 
     def amount(self, value: float) -> str:
         return self.metric.change_in_words(value) if self.paired else f"{value:{self.metric.form}}"

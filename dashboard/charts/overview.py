@@ -22,6 +22,7 @@ def _span(values: Iterable[int]) -> str:
 
 
 def _conditions(comparisons: Sequence[Comparison], data: Iterable[str]) -> str:
+    comparisons = [each for each in comparisons if each.has_result] or comparisons
     runs = [each.setting for each in comparisons]
     dtypes = sorted({run.dtype for run in runs})
     devices = sorted({name for each in comparisons for name in each.devices})
@@ -124,13 +125,17 @@ def trend(
     ]
     rules = marks.source(bars).mark_rule(opacity=0.45, strokeWidth=1.5, aria=False)
     scales = [
-        {"scale": f"{name} ({format_count(size(each))})"}
+        {"scale": f"{name}\t({format_count(size(each))})"}
         for name, each in zip(names, ordered, strict=True)
     ]
     labels = alt.X(
         "scale:N",
         scale=alt.Scale(type="point", domain=[row["scale"] for row in scales], padding=0.4),
-        axis=alt.Axis(title="Scale (the baseline's parameters)", labelAngle=-40 * (len(names) > 3)),
+        axis=alt.Axis(
+            title="Scale (the baseline's parameters)",
+            labelAngle=-40 * (len(names) > 4),
+            labelExpr="split(datum.value, '\\t')",
+        ),
     )
     extras = [rules.encode(x=x, y=y, y2="end:Q", color=marks.COLOUR)] if bars else []
     lines = marks.line_chart(drawn, palette, x, y, extras)
@@ -138,5 +143,8 @@ def trend(
     chart = marks.layered(
         [alt.LayerChart(layer=lines.layer), ticks], marks.HALF_WIDTH, lines.height
     ).resolve_scale(x="independent")
-    caption = f"{measure.conditions} {_conditions(ordered, [data])}"
+    caption = (
+        "Each scale has its own training settings and layer style. "
+        f"{measure.conditions} {_conditions(ordered, [data])}"
+    )
     return Figure("Trend over scales", chart, rows, caption)

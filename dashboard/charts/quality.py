@@ -10,8 +10,10 @@ import altair as alt
 from dashboard.charts import marks
 from dashboard.charts.measure import Measure, estimate_columns, reach
 from dashboard.figure import Figure, Row
+from dashboard.labels import shortened
 from dashboard.palette import Palette
 from orchestrator.comparison import Comparison, seeds_in_words
+from orchestrator.statistics import paired_difference
 from workers.spec.events import Breakdown
 
 
@@ -130,7 +132,9 @@ KINDS = {
 def _breakdown(
     kind: _Kind, rows: list[Row], comparison: Comparison, palette: Palette, data: str
 ) -> Figure:
+    baseline, paired = comparison.setting.baseline, "loss_change" in rows[0]
     unit, column = ("nats", "loss") if kind.is_loss else ("%", "accuracy_percent")
+    column = "loss_change" if paired else column
     drawn = [
         {"variant": row["variant"], "x": (row["low"] + row["high"]) / 2, "y": row[column]}
         | {"tip": f"{row['variant']}, {row['low']} to {row['high']}: {row[column]:.4g} {unit}"}
@@ -141,34 +145,52 @@ def _breakdown(
         bins = {row["low"] for row in rows}
         octaves = [2**n for n in range(longest.bit_length())]
         x = marks.log_across(kind.x_title, octaves if kind.first else bins)
-        y = marks.up("Test loss (nats)")
-        extras = marks.reference("x", trained, "trained context") if longest > trained else []
+        y = marks.up(f"Loss against {shortened(baseline)} (nats)" if paired else "Test loss (nats)")
+        extras = marks.reference("x", trained, "trained") if longest > trained else []
     else:
         x, y = marks.across(kind.x_title), marks.up("Test accuracy (%)", zero=True)
         chance = comparison.chance
         extras = marks.reference("y", 100 * chance, "chance") if chance else []
-    caption = f"Means over seeds, at the middle of each bin. Data: {data}. {comparison.conditions}"
+    what = f" of differences from {baseline} at the same seed" * paired
+    caption = (
+        f"Means over seeds{what}, at the middle of each bin. Data: {data}. {comparison.conditions}"
+    )
     return Figure(kind.title, marks.line_chart(drawn, palette, x, y, extras), rows, caption)
 
 
 def breakdowns(
-    comparison: Comparison, by_run: Mapping[str, Sequence[Breakdown]], palette: Palette, data: str
+    comparison: Comparison,
+    by_run: Mapping[str, Sequence[Breakdown]],
+    paired: bool,
+    palette: Palette,
+    data: str,
 ) -> list[Figure]:
-    """A figure for each kind that the task recorded."""
-    values = defaultdict(list)
+    """A figure for each kind that the task recorded. Accuracies are never paired."""
+    measure = Measure.of_comparison(comparison, paired)
+    values: dict[tuple[str, str, int, int], dict[int, float]] = defaultdict(dict)
     for standing in comparison.standings:
         for run in standing.finished:
             for each in by_run.get(run.run_id, ()):
-                values[each.name, run.variant, each.low, each.high].append(each.value)
-    figures = []
-    for name, kind in KINDS.items():
-        rows = [
-            {"variant": variant, "low": low + kind.first, "high": high + kind.first}
-            | ({"loss": fmean(own)} if kind.is_loss else {"accuracy_percent": 100 * fmean(own)})
-            | {"seeds": len(own)}
-            for (stored, variant, low, high), own in values.items()
-            if stored == name
-        ]
-        if rows:
-            figures.append(_breakdown(kind, rows, comparison, palette, data))
-    return figures
+                values[each.name, run.variant, each.low, each.high][run.seed] = each.value
+    rows: dict[str, list[Row]] = defaultdict(list)
+    for (name, variant, low, high), own in values.items():
+        if not (kind := KINDS.get(name)):
+            continue
+        row: Row = {"variant": variant, "low": low + kind.first, "high": high + kind.first}
+        if not kind.is_loss:
+            rows[name].append(
+                row | {"accuracy_percent": 100 * fmean(own.values()), "seeds": len(own)}
+            )
+        elif not measure.paired:
+            rows[name].append(row | {"loss": fmean(own.values()), "seeds": len(own)})
+        else:
+            base = values.get((name, measure.baseline, low, high), {})
+            if change := paired_difference(own, base):
+                rows[name].append(
+                    row | {"loss_change": change.mean, "seeds": len(own.keys() & base)}
+                )
+    return [
+        _breakdown(kind, rows[name], comparison, palette, data)
+        for name, kind in KINDS.items()
+        if rows[name]
+    ]

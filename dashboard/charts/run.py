@@ -61,11 +61,8 @@ def curves(
                 drawn[-1]["tip"] = f"{run.variant}, step {point.step:,}: {value:.4g}"
     if not drawn:
         return None
-    title, values = CURVE_TITLES[column], [row["y"] for row in drawn]
-    y = marks.up(title)
-    if 0 < 10 * min(values) < max(values):
-        axis = alt.Axis(title=f"{title}, log scale", format="~g", tickCount=4)
-        y = alt.Y("y:Q", scale=alt.Scale(type="log", nice=False, padding=8), axis=axis)
+    title = CURVE_TITLES[column]
+    y = marks.wide_up(title, [row["y"] for row in drawn])
     chart = marks.line_chart(drawn, palette, marks.across("Optimiser steps (count)"), y)
     started = next(run for run in runs if by_run.get(run.run_id))
     rates = ", ".join(f"{rate:g}" for rate in sorted({run.lr for run in runs}))

@@ -46,9 +46,9 @@ def throughput(cells: Sequence[Cell], along: str, palette: Palette) -> Figure | 
     if not drawn:
         return None
     held = f", batch {cells[0].batch}" if along == "context" else f", context {cells[0].context:,}"
-    y = marks.up("Decode speed (tokens/s, whole batch)", zero=True)
+    y = marks.wide_up("Decode speed (tokens/s)", [row["y"] for row in drawn], zero=True)
     chart = marks.line_chart(drawn, palette, _across(cells, along), y)
-    caption = f"The median step. {DOUBTS} {_conditions(cells, held)}"
+    caption = f"The median step, for the whole batch. {DOUBTS} {_conditions(cells, held)}"
     return Figure(f"Throughput against {along}", chart, list(map(asdict, cells)), caption)
 
 

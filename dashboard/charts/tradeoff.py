@@ -27,7 +27,7 @@ from orchestrator.published import SOURCE, Published
 from orchestrator.tradeoff import TradeOff
 
 DODGE = 9  # pixels between variants of one cost
-OVER_BUDGET_OPACITY = 0.4
+OVER_BUDGET_OPACITY = 0.5
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _steps(front: Sequence[tuple[float, float]], sign: int) -> list[tuple[float,
 def _chart(
     tradeoff: TradeOff, measure: Measure, rows: Sequence[Row], palette: Palette
 ) -> alt.LayerChart:
-    axis, height = tradeoff.axis, max(340, 24 * len(rows) + LINE_HEIGHT)
+    axis, height = tradeoff.axis, max(290, 21 * len(rows) + LINE_HEIGHT)
     texts = [shortened(row["variant"]) for row in rows]
     across = _cost_ruler(tradeoff, [row["cost"] for row in rows], max(map(text_width, texts)))
     theirs = [row for row in rows if row.get("published") is not None]
@@ -202,8 +202,8 @@ def tradeoff_figure(
     corner = f"{'Upper' if measure.metric.higher_is_better else 'Lower'} "
     corner += "right" if axis.sign < 0 else "left"
     caption = (
-        f"{corner} is better; the dashed steps are the Pareto front, and variants of one cost stand "
-        f"side by side. Data: {data}. {tradeoff.comparison.conditions} {axis.conditions} "
+        f"{corner} is better; the dashed steps are the Pareto front, and variants of one cost "
+        f"stand side by side. Data: {data}. {tradeoff.comparison.conditions} {axis.conditions} "
         f"{measure.conditions}"
     )
     if published:

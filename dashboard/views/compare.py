@@ -40,7 +40,7 @@ def show(gallery: Gallery, selections: Selections) -> None:
     for comparison in chosen:
         st.divider()
         elements.write("section", f"Task {task} at scale {scale}")
-        if not any(each.seeds for each in comparison.standings):
+        if not comparison.has_result:
             elements.write("notice", setting.NO_RESULT)
         elements.write("notice", *comparison_notes(comparison))
         figures = [*gallery.details(suite, comparison, paired), over_scales]

@@ -130,7 +130,7 @@ def _show_record(run: Run, suite: PlannedSuite, record: details.JobRecord) -> No
         st.html(markup.preformatted(run.error))
     command, spec, provenance = st.tabs(["Reproduce", "Spec", "Provenance"])
     with command, elements.explained():
-        st.code(reproducing_command(run, suite.settings), language="bash")
+        st.code(reproducing_command(run, suite.settings), language=None)
         elements.write("caption", "In the suite's folder. The same data gives the same run id.")
     with spec:
         st.code(json.dumps(record.spec, indent=2, ensure_ascii=False), "json", height=360)

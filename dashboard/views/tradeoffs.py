@@ -76,12 +76,13 @@ def show(gallery: Gallery, selections: Selections) -> None:
         tradeoff = TradeOff(comparison, axis)
         with elements.explained():
             tradeoff = TradeOff(comparison, axis, axis.budget(budget, comparison.setting.baseline))
-            finished = any(each.seeds for each in comparison.standings)
-            elements.write("answer", tradeoff.sentence if finished else setting.NO_RESULT)
+            elements.write(
+                "answer", tradeoff.sentence if comparison.has_result else setting.NO_RESULT
+            )
         elements.write("warning", *tradeoff.warnings)
         if figure := tradeoff_figure(
             tradeoff, paired, gallery.palette, suite.data(task), published
         ):
-            elements.draw(figure, comparison.setting.comparison_id)
+            elements.draw(figure, comparison.setting.comparison_id, fill=True)
         elements.table(tradeoff_rows(tradeoff))
         elements.write("notice", *comparison_notes(comparison))

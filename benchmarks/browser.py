@@ -1,0 +1,71 @@
+"""The dashboard's own server, and a Chromium that reaches nothing but it."""
+
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from playwright.sync_api import Browser, Page, sync_playwright
+
+CHROMIUM = "chromium", "chromium-browser", "google-chrome"
+NO_CALLING_HOME = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-first-run",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+PATIENCE_MS = 120_000
+# Every page puts its selections in the address as its last act.
+_DRAWN = """() => location.search
+    && document.querySelector('[data-test-script-state=notRunning]')
+    && !document.querySelector('[data-testid=stSkeleton], [data-stale=true]')
+    && [...document.querySelectorAll('.stVegaLiteChart')].every(c => c.querySelector('.role-mark'))
+"""
+
+
+@contextmanager
+def serving(*flags: str) -> Iterator[tuple[str, int]]:
+    """The server's address and process id."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "qkvbench", "dashboard", "--port", str(port), *flags]
+    with subprocess.Popen(command) as server:
+        try:
+            for _ in range(PATIENCE_MS // 100):
+                with socket.socket() as client:
+                    if server.poll() is not None or client.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}", server.pid
+        finally:
+            server.terminate()
+
+
+@contextmanager
+def chromium(path: str) -> Iterator[Browser]:
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=path, args=NO_CALLING_HOME) as browser,
+    ):
+        yield browser
+
+
+def laptop_page(browser: Browser) -> Page:
+    page = browser.new_page(viewport={"width": 1366, "height": 768})
+    page.set_default_timeout(PATIENCE_MS)
+    return page
+
+
+def wait_until_drawn(page: Page) -> None:
+    page.wait_for_function(_DRAWN, polling=25)
+
+
+def go_to(page: Page, title: str) -> None:
+    """By the navigation, as a user does."""
+    before = page.url.partition("?")[0]
+    page.get_by_role("link", name=title, exact=True).first.click()
+    page.wait_for_url(lambda url: url.partition("?")[0] != before, wait_until="commit")
+    wait_until_drawn(page)
