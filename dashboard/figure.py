@@ -54,7 +54,11 @@ class Figure:
 
     @cached_property
     def _plain(self) -> dict[str, Any]:
-        return self.chart.to_dict(validate=False)
+        spec = self.chart.to_dict(validate=False)
+        # Altair lifts rows that all layers share to the top, where Streamlit would take them too.
+        if shared := spec.pop("data", None):
+            spec["layer"] = [{"data": shared, "layer": spec["layer"]}]
+        return spec
 
     def spec(self, background: str = "transparent") -> dict[str, Any]:
         """Its plot keeps the size that the labels were laid out for; a page scales all of it."""

@@ -4,6 +4,7 @@ Users' names go into rows, scale domains and axis titles only. Vega-Lite pastes 
 a sort order into expressions, where a name would be code.
 """
 
+import json
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -28,8 +29,8 @@ TIP: dict[str, Any] = {"tooltip": "tip:N", "description": "tip:N"}
 
 
 def source(rows: Sequence[Row]) -> alt.Chart:
-    """As a plain mapping, the rows are spared Altair's limit of 5,000."""
-    return alt.Chart({"values": list(rows)})
+    """As text, the rows are spared Altair's limit of 5,000, and its many deep copies."""
+    return alt.Chart({"values": json.dumps(rows), "format": {"type": "json"}})
 
 
 def layered(layers: Iterable[Any], width: float, height: float) -> alt.LayerChart:
@@ -140,7 +141,8 @@ def line_chart(
         chart: alt.Chart = source(own).encode(x=x, y=y)
         return chart
 
-    lines = placed(rows).mark_line(strokeWidth=1.6, opacity=0.85, aria=False)
+    plain = [{key: row.get(key) for key in ("variant", "line", "colour", "x", "y")} for row in rows]
+    lines = placed(plain).mark_line(strokeWidth=1.6, opacity=0.85, aria=False)
     layers = [lines.encode(color=COLOUR, detail=["variant:N", "line:N"]), *extras]
     for hollow in (False, True):
         if own := [row for row in marked if bool(row.get("hollow")) == hollow]:
