@@ -21,9 +21,15 @@ def example_store() -> str:
     packed = PACKED.read_bytes()
     key = f"example-{hashlib.sha256(packed).hexdigest()[:16]}"
     if not is_prepared(key):
-        with publishing(key) as folder:
-            if folder:
-                (folder / "example.db").write_bytes(lzma.decompress(packed))
+        try:
+            with publishing(key) as folder:
+                if folder:
+                    (folder / "example.db").write_bytes(lzma.decompress(packed))
+        except OSError as error:
+            raise InputError(
+                f"cannot unpack the example in {cache_root()} ({error.strerror}); "
+                "set QKVBENCH_DATA to another folder"
+            ) from None
     return str(cache_root() / key / "example.db")
 
 

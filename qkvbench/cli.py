@@ -3,9 +3,9 @@
 Exit status: 0 done, 1 a job or check failed, 2 bad input, 130 interrupted.
 """
 
+import json
 import shlex
 from dataclasses import asdict
-from importlib import resources
 from pathlib import Path
 from typing import Annotated
 
@@ -25,7 +25,7 @@ from qkvbench.options import (
 )
 from qkvbench.reporting import report
 from qkvbench.running import run
-from qkvbench.serving import dashboard
+from qkvbench.serving import Example, dashboard
 from qkvbench.sizing import size
 from workers.errors import InputError, suggest
 
@@ -39,14 +39,29 @@ app = typer.Typer(
 
 
 @app.command()
-def init(path: SuitePath = DEFAULT_SUITE) -> None:
+def init(
+    path: Annotated[Path, typer.Argument(help="The file to write.")] = DEFAULT_SUITE,
+    like: Annotated[str, typer.Option(help="The ready suite to copy.")] = "starter",
+) -> None:
     """Write a commented suite to start from."""
+    from orchestrator.suite import ready_suites
+
+    if like not in (ready := ready_suites()):
+        raise InputError(f'--like: there is no ready suite "{like}"; {suggest(like, ready)}')
     try:
         with path.open("xb") as file:
-            file.write((resources.files("qkvbench") / "starter.yaml").read_bytes())
+            file.write(ready[like].read_bytes())
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; name another file") from None
     say(f"Wrote {path}. Next: qkvbench run {shlex.quote(str(path))}")
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a suite, for an editor."""
+    from orchestrator.suite_schema import suite_schema
+
+    print(json.dumps(suite_schema(), indent=1))
 
 
 @app.command()
@@ -78,17 +93,21 @@ app.command()(run)
 def results(
     suite: Annotated[str | None, typer.Option(help="One suite's name. Default: all.")] = None,
     decode: Annotated[bool, typer.Option("--decode", help="Show every timed cell.")] = False,
+    example: Example = False,
     db: Db = DEFAULT_STORE,
     form: Form = Format.TABLE,
 ) -> None:
     """Show the stored comparisons."""
+    from orchestrator.example import describe, example_store
     from orchestrator.store.reader import Reader
     from qkvbench.tables import print_results
 
-    reader = Reader(db)
+    reader = Reader(example_store() if example else db)
     suites = reader.suites()
     if suite is not None and suite not in suites:
         raise InputError(f'--suite: the store has no "{suite}"; {suggest(suite, suites)}')
+    if example:
+        say(describe())
     print_results(reader, [suite] if suite else suites, form, decode)
 
 
