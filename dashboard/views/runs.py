@@ -27,6 +27,7 @@ from orchestrator.store.reader import Run
 BUSY_SECONDS, IDLE_SECONDS = 3, 15  # between two looks at the store
 MOST_LIVE = 12
 RESUME = "Its driver stopped without a word. Run the suite again, and it goes on from there."
+NO_MAP = "No attention map: only softmax layers have one, and a slim export keeps one seed's."
 
 
 def _in_words(status: str) -> str:
@@ -155,7 +156,7 @@ def _show_inside(gallery: Gallery, run: Run, data: str, selections: Selections) 
         if found := details.attention_map(gallery.reader, run, layer):
             elements.draw(charts.attention(run, found, data))
     else:
-        elements.write("notice", "This model has no softmax attention to map.")
+        elements.write("notice", NO_MAP)
 
 
 def show(gallery: Gallery, selections: Selections) -> None:
