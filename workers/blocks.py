@@ -32,10 +32,8 @@ class FeedForward(nn.Module):
             hidden = F.relu(hidden)
         elif self.style == "gpt2":
             hidden = F.gelu(hidden, approximate="tanh")
-        elif step.decoding:
-            hidden = step.swiglu(*hidden.chunk(2, dim=-1))
         else:
-            hidden = fused.swiglu(hidden)
+            hidden = fused.swiglu(hidden, step.swiglu)
         y: Tensor = self.down(hidden)
         return y
 
@@ -55,9 +53,8 @@ class Block(nn.Module):
         return self._residual(x, self.ffn_norm, self.ffn, step)
 
     def _residual(self, x: Tensor, norm: nn.Module, branch: nn.Module, step: Step) -> Tensor:
-        y = x + F.dropout(
-            branch(norm(x) if self.norm_first else x, step), self.dropout, self.training
-        )
+        update = branch(norm(x) if self.norm_first else x, step)
+        y = x + F.dropout(update, self.dropout, self.training)
         return y if self.norm_first else norm(y)
 
 
@@ -89,7 +86,7 @@ class Stack(nn.Module):
         super().__init__()
         self.spec, shape = spec, spec.shape
         self.position_table: nn.Embedding | SinusoidTable | None = None
-        if shape.position_code in ("learned", "sinusoidal"):
+        if shape.has_position_table:
             table = nn.Embedding if shape.position_code == "learned" else SinusoidTable
             self.position_table = table(positions or shape.context, shape.width)
         self.mixers = mixers or [each.build(shape, layer) for layer, each in enumerate(spec.mixers)]

@@ -46,10 +46,9 @@ def _measures(mixer: Attention, x: Tensor) -> dict[str, float]:
     outputs = {name: x.float() @ weight.T for name, weight in weights.items()}
     found = {f"rank_{name}": effective_rank(weight) for name, weight in weights.items()}
     for name, weight in weights.items():
+        group = len(own.get("query", weight)) // len(weight)
         heads = weight.unflatten(0, (-1, mixer.head_dim))
-        weights[name] = heads.repeat_interleave(
-            len(own.get("query", weight)) // len(weight), 0
-        ).flatten()
+        weights[name] = heads.repeat_interleave(group, 0).flatten()
     for a, b in combinations("qkv", 2):
         found[f"cka_{a}{b}"] = linear_cka(outputs[a], outputs[b])
         found[f"cosine_{a}{b}"] = float(torch.cosine_similarity(weights[a], weights[b], dim=0))

@@ -225,7 +225,6 @@ def require_sound(spec: ModelSpec, device: DeviceKind) -> None:
     """Built-in mixers are checked by the tests; a plug-in is checked before each use."""
     if not spec.has_plugin or any(mixer.unsuited(encoder=False) for mixer in spec.pattern):
         return
-    if failures := [
-        each for each in check_model(spec.replace(ends=None), device) if not each.passed
-    ]:
+    findings = check_model(spec.replace(ends=None), device)
+    if failures := [each for each in findings if not each.passed]:
         raise UnsoundError("; ".join(f"{each.check}: {each.detail}" for each in failures))

@@ -1,5 +1,7 @@
 """Operations that have a fused form for float32 training on a CPU, and torch's form elsewhere."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,14 +34,13 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(x, weight).float(), targets)
 
 
-def swiglu(joined: Tensor) -> Tensor:
-    """SiLU of the first half of the last dimension, times the second half."""
+def swiglu(joined: Tensor, unfused: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """SiLU of the first half of the last dimension, times the second. `unfused` is a step's."""
     if trains_on_cpu(joined):
         from workers.kernels.cpu import training
 
         return training.swiglu(joined)
-    gate, x = joined.chunk(2, dim=-1)
-    return F.silu(gate) * x
+    return unfused(*joined.chunk(2, dim=-1))
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float) -> Tensor:

@@ -19,7 +19,7 @@ class Mixer(nn.Module):
         raise NotImplementedError
 
     def initialise(self) -> None:
-        """Called once every linear layer has been drawn from N(0, 0.02), to overrule that."""
+        """Called once every linear layer has its initial weights, to overrule them."""
 
     def begin_step(self, progress: float) -> None:
         """Called before each optimiser step, with the share of the steps that is done."""

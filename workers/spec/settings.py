@@ -17,7 +17,7 @@ T = TypeVar("T")
 BUDGETS = ("steps", "tokens", "epochs")
 
 
-def _listed(value: object) -> object:
+def as_list(value: object) -> object:
     if value == []:
         raise ValueError("the list is empty; give at least one value")
     return value if isinstance(value, list | tuple) else [value]
@@ -44,7 +44,7 @@ def _two_files(value: object) -> object:
     return value
 
 
-Listed = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+Listed = Annotated[tuple[T, ...], BeforeValidator(as_list)]
 Distinct = Annotated[Listed[T], AfterValidator(_distinct)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
 Parallel = Annotated[tuple[str, str], BeforeValidator(_two_files)]

@@ -39,6 +39,10 @@ class Shape(Spec):
         return self.position_code == "rotary"
 
     @property
+    def has_position_table(self) -> bool:
+        return self.position_code in ("learned", "sinusoidal")
+
+    @property
     def bias(self) -> bool:
         return self.style != "llama"
 

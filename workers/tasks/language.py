@@ -63,9 +63,8 @@ class LanguageTask(Task):
         return random.integers(spare) + self.context * random.permutation(self.examples)
 
     def batch(self, step: int, size: int) -> Batch:
-        windows = integers(
-            self._train[self.draw(step, size)[:, None] + np.arange(self.context + 1)]
-        )
+        places = self.draw(step, size)[:, None] + np.arange(self.context + 1)
+        windows = integers(self._train[places])
         return windows[:, :-1], windows[:, 1:]
 
     def compile(self) -> None:
@@ -81,10 +80,8 @@ class LanguageTask(Task):
         for start in range(0, len(tokens), size * context):
             targets = integers(tokens[start : start + size * context])
             before = tokens[start - 1 : start] if start else self.arrays["start"]
-            inputs, whole = (
-                torch.cat((integers(before), targets[:-1])),
-                len(targets) // context * context,
-            )
+            inputs = torch.cat((integers(before), targets[:-1]))
+            whole = len(targets) // context * context
             if whole:
                 yield inputs[:whole].view(-1, context), targets[:whole].view(-1, context)
             if whole < len(targets):
@@ -98,9 +95,8 @@ class LanguageTask(Task):
             nats, _ = scores.add(model(inputs.to(model.device)), targets.to(model.device))
             sums[: nats.shape[1]] += nats.sum(0)
             counts[: nats.shape[1]] += len(nats)
-        scores.breakdowns = binned(
-            "loss_by_position", _position_edges(first, context), sums, counts
-        )
+        edges = _position_edges(first, context)
+        scores.breakdowns = binned("loss_by_position", edges, sums, counts)
         return scores
 
     def evaluate(self, model: Decoder, split: HeldOut, size: int) -> Scores:

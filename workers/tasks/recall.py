@@ -61,11 +61,8 @@ class RecallTask(Task):
             values = 1 + self.keys + random.integers(self.values, size=keys.shape)
             free = self.context - 2 * pairs
             asked = 2 * pairs + random.random((len(rows), free)).argsort()[:, :pairs]
-            tokens[rows, opening], tokens[rows, opening + 1], tokens[rows, asked] = (
-                keys,
-                values,
-                keys,
-            )
+            tokens[rows, opening] = tokens[rows, asked] = keys
+            tokens[rows, opening + 1] = values
             targets[rows, asked], distances[rows, asked] = values, asked - opening - 1
         return integers(tokens), integers(targets), integers(distances)
 

@@ -53,15 +53,13 @@ class SetTask(Task):
 
     def _load(self, split: str, odd_rows: NDArray[np.int64], random: np.random.Generator) -> Batch:
         rows, places = self.sets(split, odd_rows, random)
-        features = (self.arrays[f"{split}_features"][rows] - self.arrays["mean"]) / self.arrays[
-            "spread"
-        ]
+        mean, spread = self.arrays["mean"], self.arrays["spread"]
+        features = (self.arrays[f"{split}_features"][rows] - mean) / spread
         return torch.from_numpy(np.asarray(features)), integers(np.array(places))
 
     def batch(self, step: int, size: int) -> Batch:
-        return self._load(
-            "train", self.draw(step, size), np.random.default_rng([self.seed, step, 1])
-        )
+        random = np.random.default_rng([self.seed, step, 1])
+        return self._load("train", self.draw(step, size), random)
 
     def held_out(self, split: HeldOut, size: int) -> Iterator[Batch]:
         random = np.random.default_rng(HELD_OUT_STREAMS[split])

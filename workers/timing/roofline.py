@@ -50,11 +50,9 @@ def matrix_rate(device: DeviceKind, dtype: Dtype) -> float:
     A CPU without instructions for bfloat16 can still widen it, so float32's rate is its ceiling.
     """
     rate = _product_rate(device, dtype)
-    return (
-        max(rate, _product_rate(device, "float32"))
-        if (device, dtype) == ("cpu", "bfloat16")
-        else rate
-    )
+    if (device, dtype) == ("cpu", "bfloat16"):
+        return max(rate, _product_rate(device, "float32"))
+    return rate
 
 
 def _product_rate(device: DeviceKind, dtype: Dtype) -> float:

@@ -44,11 +44,8 @@ class TritonStep(StaticStep):
 
     def _attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         batch, kv_heads, capacity, key_width = keys.shape
-        folded, width, shared = (
-            fold_groups(query, kv_heads),
-            values.shape[-1],
-            shares_rows(keys, values),
-        )
+        folded = fold_groups(query, kv_heads)
+        width, shared = values.shape[-1], shares_rows(keys, values)
         group, main = folded.shape[2], width if shared else key_width
         tile = min(128, max(16, TILE_BYTES // (_block(main) * keys.element_size())))
         block_group = min(32, _block(group))
