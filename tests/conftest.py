@@ -1,16 +1,20 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+
+from tests.servers import Postgres
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
-os.environ.pop("QKVBENCH_DB", None)
+for name in ("QKVBENCH_DB", "QKVBENCH_STORAGE", "QKVBENCH_ADDRESS"):
+    os.environ.pop(name, None)
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 
@@ -32,9 +36,10 @@ def _seeded():
 @pytest.fixture(scope="session", autouse=True)
 def _own_data_cache(tmp_path_factory):
     os.environ["QKVBENCH_DATA"] = str(tmp_path_factory.mktemp("data"))
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("share"))
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def program():
     """Find a program, or skip. In CI nothing may be skipped for want of one."""
 
@@ -47,3 +52,19 @@ def program():
         return path
 
     return find
+
+
+@pytest.fixture(scope="session")
+def postgres(program):
+    debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
+    server = Postgres(program("PostgreSQL's server", "initdb", *debian))
+    yield server
+    server.close()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def new_store(request, tmp_path_factory):
+    """Makes empty stores. A test that takes it runs on both kinds."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres").new_database
+    return lambda: str(tmp_path_factory.mktemp("store") / "r.db")

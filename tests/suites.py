@@ -71,5 +71,9 @@ def run_here(folder, *flags, **keys):
 
 
 def select(folder, sql):
-    rows = cli("query", sql, "--db", folder / "r.db", "--format", "json").rows()
+    return rows_of(folder / "r.db", sql)
+
+
+def rows_of(db, sql):
+    rows = cli("query", sql, "--db", db, "--format", "json").rows()
     return [tuple(row.values()) if len(row) > 1 else next(iter(row.values())) for row in rows]

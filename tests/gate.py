@@ -1,0 +1,49 @@
+"""A plug-in that stands still halfway through training, so that a fault can strike just there."""
+
+from pathlib import Path
+
+from tests.servers import until
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "smeared_keys.py"
+STANDING = """
+
+def _begin_step(self, fraction):
+    import os, pathlib, time
+
+    gate = pathlib.Path({gate!r})
+    while fraction >= 0.5 and gate.exists():
+        gate.with_name(f"held-{{os.getpid()}}").touch()
+        time.sleep(0.05)
+
+
+SmearedKeys.begin_step = _begin_step
+"""
+
+
+class Gate:
+    def __init__(self, folder):
+        self.path, plugin = folder / "gate", folder / "gated.py"
+        plugin.write_text(EXAMPLE.read_text() + STANDING.format(gate=str(self.path)))
+        self.keys = {
+            "plugins": f"[{plugin}]",
+            "variants": "[smeared-keys]",
+            "train": "{steps: 12, batch: 4, lr: 5e-3, dropout: 0.1}",
+            "resources": "{device: cpu, cpus: 1, checkpoint_every: 1e-6}",
+        }
+
+    def shut(self):
+        for old in self.path.parent.glob("held-*"):
+            old.unlink()
+        self.path.touch()
+
+    def open(self):
+        self.path.unlink(missing_ok=True)
+
+    def held(self, count):
+        """The process ids, once so many wait."""
+
+        def waiting():
+            found = [int(path.name[5:]) for path in self.path.parent.glob("held-*")]
+            return len(found) >= count and found
+
+        return until(waiting)

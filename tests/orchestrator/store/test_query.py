@@ -1,0 +1,85 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from orchestrator.store.query import run_query
+from tests.servers import PASSWORD
+from tests.suites import cli, rows_of, run_here
+from workers.errors import InputError
+
+WRITES = (
+    "DELETE FROM curve_points",
+    "WITH x AS (SELECT 1) UPDATE runs SET loss = 0",
+    "WITH x AS (DELETE FROM curve_points RETURNING 1) SELECT * FROM x",
+    "DROP VIEW results",
+    "CREATE TEMP TABLE t (x int)",
+    "SELECT 1; DELETE FROM curve_points",
+    "SELECT 1; COMMIT; BEGIN READ WRITE; DELETE FROM curve_points; COMMIT",
+    "SELECT * INTO copied FROM runs",
+    "SELECT nextval('plans_id_seq')",
+    "ATTACH '{folder}/new.db' AS other",
+    "VACUUM INTO '{folder}/new.db'",
+    "PRAGMA journal_mode = DELETE",
+    "PRAGMA user_version = 7",
+    "SELEC 1",
+    "",
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    assert run_here(folder, seeds="0").status == 0
+    return folder
+
+
+@pytest.fixture
+def db(folder, new_store):
+    db = new_store()
+    assert cli("import", folder / "r.db", "--db", db).status == 0
+    return db
+
+
+def test_a_query_cannot_change_anything(db, tmp_path):
+    for sql in WRITES:
+        done = cli("query", sql.format(folder=tmp_path), "--db", db)
+        assert (done.status, done.err.count("\n")) == (2, 1), sql
+    assert not list(tmp_path.iterdir())
+    assert rows_of(db, "SELECT COUNT(*) FROM curve_points") == [8]
+    assert rows_of(db, "SELECT COUNT(*) FROM results WHERE loss > 0 AND task LIKE 't%'") == [2]
+
+
+def test_a_query_may_describe_and_unpack(folder):
+    db = f"sqlite:///{folder}/r.db"
+    assert run_query(db, "PRAGMA table_info(results)")[1][0][1] == "suite"
+    assert run_query(db, "SELECT value FROM json_each('[7]')")[1] == [(7,)]
+
+
+def test_an_endless_or_enormous_query_is_stopped(db):
+    endless = "WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n) SELECT {} FROM n"
+    with pytest.raises(InputError, match="stopped after"):
+        run_query(db, endless.format("COUNT(*)"), max_seconds=0.05, trusted=True)
+    with pytest.raises(InputError, match="limit of 100 rows"):
+        run_query(db, endless.format("x"), max_rows=100, trusted=True)
+
+
+def test_visitors_may_query_only_through_a_role_that_cannot_read_files(folder, postgres):
+    cli("import", folder / "r.db", "--db", db := postgres.new_database())
+    with pytest.raises(InputError, match="may only SELECT"):
+        run_query(db, "SELECT 1")
+    postgres.execute(
+        db,
+        f"CREATE ROLE visitor LOGIN PASSWORD '{PASSWORD}';"
+        "GRANT SELECT ON ALL TABLES IN SCHEMA public TO visitor",
+    )
+    visitor = db.replace("owner", "visitor")
+    assert run_query(visitor, "SELECT COUNT(*) FROM results")[1] == [(2,)]
+    assert cli("results", "--db", visitor).out == cli("results", "--db", folder / "r.db").out
+
+
+def test_an_open_reader_does_not_block_a_run(folder, tmp_path):
+    cli("import", folder / "r.db", "--db", tmp_path / "r.db")
+    with closing(sqlite3.connect(tmp_path / "r.db")) as reader:
+        reader.execute("SELECT * FROM curve_points").fetchone()
+        assert "Ran 2 of 4" in run_here(tmp_path).err
