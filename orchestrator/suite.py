@@ -16,6 +16,8 @@ from workers.spec.settings import BUDGETS, Distinct, Listed, TaskSettings, Train
 from workers.spec.shape import Depth, PositionCode, Shape, Style, default_ffn
 
 MAX_SUITE_BYTES = 256 * 1024
+READY = Path(__file__).parent / "ready_suites"
+START = "`qkvbench init` writes a suite to start from"
 _PAPER = {"style": "gpt2", "vocab": 50_304, "context": 2048}
 PRESETS = {
     "paper-300m": {**_PAPER, "layers": 20, "width": 1024, "heads": 16},
@@ -174,12 +176,26 @@ def read_limited(path: Path) -> bytes:
     return content
 
 
+def ready_suites() -> dict[str, Path]:
+    """Those that ship with the package, by name."""
+    return {path.stem: path for path in sorted(READY.glob("*.yaml"))}
+
+
+def _find(path: Path) -> Path:
+    ready = ready_suites()
+    if str(path) in ready and not path.is_file():  # its data may be in a folder of its name
+        return ready[str(path)]
+    if not path.exists():
+        raise InputError(f"no such file; {START}, and the ready ones are {', '.join(ready)}")
+    return path
+
+
 def load_suite(path: Path, overrides: Sequence[str] = ()) -> SuiteFile:
+    """From a file, or by a ready suite's name. The latter's paths start from the current folder."""
     with located(path):
-        data = parse_yaml(read_limited(path)) if path.exists() else None
+        data = parse_yaml(read_limited(_find(path)))
         if not isinstance(data, dict):
-            problem = "it holds no `key: value` pairs" if path.exists() else "no such file"
-            raise InputError(f"{problem}; `qkvbench init` writes a suite to start from")
+            raise InputError(f"it holds no `key: value` pairs; {START}")
         for assignment in overrides:
             with located(f"--set {assignment}"):
                 _override(data, assignment)

@@ -1,5 +1,6 @@
 # English to German on Multi30k (Elliott, Frank, Sima'an and Specia, 2016).
-# Put its files, from github.com/multi30k/dataset, in a folder `multi30k` beside this suite.
+# Put its files, from github.com/multi30k/dataset, in a folder `multi30k`: beside this file,
+# or in the current folder if the suite is run by its name.
 name: translation
 variants: [mha, q-k=v]
 scales:

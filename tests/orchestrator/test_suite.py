@@ -53,7 +53,7 @@ def plan(path, *overrides):
         ({"tasks": "{text: {corpus: corpus.txt, encoding: rot13}}"}, ["tasks.text.encoding"]),
         ({"plugins": "[gone.py]"}, ["plugins", "gone.py"]),
         ({"plugins": "[corpus.txt]"}, ["plugins", "corpus.txt", "line 1", "SyntaxError"]),
-        ({"resources": "{cpus: 9999}"}, ["resources.cpus"]),
+        ({"resources": "{cpus: 9999}"}, ["resources: no room for 9999 CPUs", "the largest is"]),
         ({"variants": BOMB}, ["aliases", "100,000"]),
         ({"variants": "&loop [*loop]"}, ["aliases"]),
         ({"variants": "[" * 5000 + "]" * 5000}, ["levels"]),

@@ -106,6 +106,20 @@ def test_init_writes_a_suite_that_plans_and_never_overwrites(tmp_path, monkeypat
     assert Path("benchmarks.yaml").read_text() == "mine"
 
 
+def test_a_ready_suite_goes_by_its_name_unless_a_file_has_it(tmp_path, monkeypatch):
+    def variants(suite):
+        return [row["variant"] for row in cli("plan", suite, "--format", "json").rows()]
+
+    monkeypatch.chdir(tmp_path)
+    Path("recall").mkdir()
+    assert cli("init", "mine.yaml", "--like", "recall").status == 0
+    assert variants("recall") == variants("mine.yaml") == ["mha", "window-8"]
+    write_suite(tmp_path).rename("synthetic")
+    assert variants("synthetic") == ["mha", "q-mqa"]
+    assert "the ready ones are anomaly, " in cli("plan", "recal").err
+    assert 'did you mean "recall"' in cli("init", "--like", "recal").err
+
+
 def test_check_takes_a_name_a_mapping_a_plugin_or_a_suite_s_variant(tmp_path):
     suite = write_suite(tmp_path, variants="[{name: Mine, layers: [linear, swa]}]")
     for arguments in (["Q-MQA"], ["{share: kv, window: 8}"], [EXAMPLE], ["mine", "--suite", suite]):
