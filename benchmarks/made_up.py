@@ -26,6 +26,7 @@ TWENTY = tuple(
     """.split()
 )
 CONTEXT, HEADS, LAYERS, MAP_TOKENS = 128, 4, 4, 32
+MAPPED_RUNS = 100  # the first ones, among which is the run that a page opens with
 CONTEXTS, BATCHES = (512, 2048, 8192, 32768), (1, 8, 32)
 MEASURES = "cka_qk cka_qv cka_kv cosine_qk cosine_qv cosine_kv rank_q rank_k rank_v".split()
 Row = dict[str, Any]
@@ -81,7 +82,7 @@ def _run(run_id: str, layout: CacheLayout, width: int, seed: int, lr: float, los
 
 
 def _add_details(connection: Connection, runs: Sequence[Row], points: int) -> None:
-    """The first run has them all; the others take its curve by a join, which is far quicker."""
+    """The database copies the first run's curve to the others, which is far quicker."""
     first, curve = runs[0]["id"], tables.curve_points
     _insert(
         connection,
@@ -101,7 +102,7 @@ def _add_details(connection: Connection, runs: Sequence[Row], points: int) -> No
         for run, n in product(runs, range(7))
     ]
     _insert(connection, tables.breakdowns, bins)
-    layers = [{"run_id": first, "layer": str(layer)} for layer in range(LAYERS)]
+    layers = [{"run_id": run["id"], "layer": str(n)} for run, n in product(runs, range(LAYERS))]
     measured = [
         layer | {"measure": name, "trained": 0.7, "untrained": 0.1}
         for layer, name in product(layers, MEASURES)
@@ -110,7 +111,8 @@ def _add_details(connection: Connection, runs: Sequence[Row], points: int) -> No
     even = np.tri(MAP_TOKENS) / np.arange(1, MAP_TOKENS + 1)[:, None]
     shape = {"heads": HEADS, "queries": MAP_TOKENS, "keys": MAP_TOKENS}
     weights = {"weights": HEADS * even.astype("<f2").tobytes()}
-    _insert(connection, tables.attention_maps, [layer | shape | weights for layer in layers])
+    mapped = layers[: LAYERS * MAPPED_RUNS]
+    _insert(connection, tables.attention_maps, [layer | shape | weights for layer in mapped])
 
 
 def _add_round(connection: Connection, labels: Row, layouts: dict[str, CacheLayout]) -> None:

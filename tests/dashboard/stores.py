@@ -1,0 +1,61 @@
+"""The suite that fills the tests' store, and ways to leave a copy of it unfinished."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+# Markup for HTML, Markdown, Streamlit, Vega, LaTeX, YAML, a shell and a spreadsheet.
+VARIANT = "=<b>*x*</b>$y$'\\\"%&_#{"
+TASK = "@<img src=x>:red[t]`"
+SUITE = "+</svg><script>s</script>"
+VARIANTS = ["mha", "mqa", "linear", VARIANT]
+KEYS = {
+    "name": json.dumps(SUITE),
+    "variants": json.dumps([*VARIANTS[:3], {"name": VARIANT, "window": 8}]),
+    "tasks": json.dumps(
+        {
+            "text": {"kind": "language", "corpus": "corpus.txt"},
+            TASK: {"kind": "recall", "pairs": [2, 4], "symbols": 16},
+            "sort": {"kind": "synthetic", "problem": "sort", "length": 4, "examples": 64},
+        }
+    ),
+    "scales": f"""
+  tiny: {{layers: 2, width: 32, heads: 4, context: 32, tasks: text, train: {{lr: [5e-3, 1e-2]}},
+    decode: {{contexts: [32, 64], batches: [1, 2], turns: 1, prefill: false}}}}
+  flat: {{layers: 1, width: 32, heads: 4, context: 32, variants: {json.dumps(VARIANTS[:2])}}}""",
+    "resources": "{device: cpu, cpus: 1}",
+}
+TINY = "id IN (SELECT run_id FROM results WHERE scale = 'tiny')"
+
+
+def rows(db, sql, *values):
+    with closing(sqlite3.connect(db)) as connection:
+        return connection.execute(sql, values).fetchall()
+
+
+def losses(db, variant):
+    """On the text at the tiny scale and the selected rate, by seed."""
+    sql = "SELECT loss FROM results WHERE selected AND scale = 'tiny' AND variant = ? ORDER BY seed"
+    return [loss for (loss,) in rows(db, sql, variant)]
+
+
+def change(db, script):
+    with closing(sqlite3.connect(db, timeout=0)) as connection:
+        connection.executescript(script)
+    return db
+
+
+def unfinish(db, status, where="1"):
+    """Take back the results of these jobs."""
+    results = "validation_loss loss perplexity bits_per_byte accuracy sequence_accuracy chance"
+    return change(
+        db,
+        f"""
+        CREATE TEMP TABLE chosen AS SELECT id FROM jobs WHERE {where};
+        UPDATE runs SET {", ".join(f"{name} = NULL" for name in results.split())} WHERE id IN chosen;
+        DELETE FROM breakdowns WHERE run_id IN chosen;
+        UPDATE timed_cells SET status = NULL, tokens_per_second = NULL, cache_bytes = NULL,
+            peak_bytes = NULL, roofline_fraction = NULL, bound = NULL WHERE round_id IN chosen;
+        UPDATE jobs SET status = '{status}' WHERE id IN chosen;
+        """,
+    )
