@@ -43,7 +43,7 @@ alt.data_transformers.consolidate_datasets = False
 @dataclass(frozen=True)
 class Figure:
     title: str
-    chart: alt.LayerChart
+    chart: alt.LayerSpec
     rows: Sequence[Row]
     """What is drawn, at full precision."""
     caption: str
@@ -54,11 +54,8 @@ class Figure:
 
     @cached_property
     def _plain(self) -> dict[str, Any]:
-        spec = self.chart.to_dict(validate=False)
-        # Altair lifts rows that all layers share to the top, where Streamlit would take them too.
-        if shared := spec.pop("data", None):
-            spec["layer"] = [{"data": shared, "layer": spec["layer"]}]
-        return spec
+        layers = self.chart.to_dict(validate=False, context={"top_level": False})
+        return {"$schema": alt.SCHEMA_URL} | layers
 
     def spec(self, background: str = "transparent") -> dict[str, Any]:
         """Its plot keeps the size that the labels were laid out for; a page scales all of it."""

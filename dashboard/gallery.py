@@ -36,7 +36,7 @@ class Gallery:
     def of_example(cls) -> Self:
         return cls.open(example.example_store(), example.describe())
 
-    def runs(self, suite: PlannedSuite, **labels: str) -> list[Run]:
+    def runs(self, suite: PlannedSuite, **labels: str | bool) -> list[Run]:
         """By the plan's id, so that a new plan cannot take them away halfway down a page."""
         return self.reader.runs(suite.name, suite.plan_id, **labels)
 

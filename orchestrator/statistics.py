@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Self
 
 from scipy.special import stdtrit
@@ -24,7 +24,9 @@ class Estimate:
         if len(values) < 2:
             return cls(values[0]) if values else None
         quantile = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2))
-        mean, margin = fmean(values), quantile * stdev(values) / math.sqrt(len(values))
+        mean = fmean(values)
+        variance = math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1)
+        margin = quantile * math.sqrt(variance / len(values))
         return cls(mean, mean - margin, mean + margin)
 
     def through(self, increasing: Callable[[float], float]) -> Self:

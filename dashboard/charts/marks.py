@@ -2,6 +2,8 @@
 
 Users' names go into rows, scale domains and axis titles only. Vega-Lite pastes a field's title and
 a sort order into expressions, where a name would be code.
+
+A channel is given as an object, since Altair goes through its whole schema for each bare string.
 """
 
 import json
@@ -25,7 +27,7 @@ _BYTES = (
     + "datum.value < 0 ? '' : datum.value + ' B'"
 )
 COLOUR = alt.Color("colour:N", scale=None)
-TIP: dict[str, Any] = {"tooltip": "tip:N", "description": "tip:N"}
+TIP: dict[str, Any] = {"tooltip": alt.Tooltip("tip:N"), "description": alt.Description("tip:N")}
 
 
 def source(rows: Sequence[Row]) -> alt.Chart:
@@ -33,8 +35,9 @@ def source(rows: Sequence[Row]) -> alt.Chart:
     return alt.Chart({"values": json.dumps(rows), "format": {"type": "json"}})
 
 
-def layered(layers: Iterable[Any], width: float, height: float) -> alt.LayerChart:
-    return alt.LayerChart(layer=list(layers), width=width, height=height)
+def layered(layers: Iterable[Any], width: float, height: float, **keys: Any) -> alt.LayerSpec:
+    """A `LayerChart` would copy every layer, and lift shared rows to where Streamlit parses them."""
+    return alt.LayerSpec(layer=list(layers), width=width, height=height, **keys)
 
 
 def bytes_axis(title: str, octaves: tuple[float, float] | None, most_ticks: int = 8) -> alt.Axis:
@@ -107,17 +110,18 @@ def legend(names: Sequence[str], palette: Palette, left: float) -> list[alt.Char
     texts = base.mark_text(align="left", dx=10, fontSize=12, aria=False)
     return [
         symbols.encode(color=COLOUR, shape=alt.Shape("shape:N", scale=None)),
-        texts.encode(text="text:N", tooltip="variant:N"),
+        texts.encode(text=alt.Text("text:N"), tooltip=alt.Tooltip("variant:N")),
     ]
 
 
 def reference(channel: str, value: float, text: str = "") -> list[alt.Chart]:
     """A dashed line at a value of "x" or "y", with a word on it."""
-    at = source([{channel: value, "text": text}]).encode(**{channel: f"{channel}:Q"})
+    along: Any = alt.X("x:Q") if channel == "x" else alt.Y("y:Q")
+    at = source([{channel: value, "text": text}]).encode(along)
     rule = at.mark_rule(strokeDash=[3, 3], opacity=0.55, aria=False)
     corner: dict[str, Any] = {"y": 0, "dy": 7} if channel == "x" else {"x": 0, "dy": -7}
     label = at.mark_text(align="left", dx=4, fontSize=11, opacity=0.75, aria=False, **corner)
-    return [rule, label.encode(text="text:N")] if text else [rule]
+    return [rule, label.encode(text=alt.Text("text:N"))] if text else [rule]
 
 
 def line_chart(
@@ -126,8 +130,8 @@ def line_chart(
     x: alt.X,
     y: alt.Y,
     extras: Sequence[alt.Chart] = (),
-    width: int = HALF_WIDTH,
-) -> alt.LayerChart:
+    **keys: Any,
+) -> alt.LayerSpec:
     """A line for each variant through its rows' `x` and `y`, each of which has a `tip`.
 
     A row may be `hollow`, or `bare` of any mark, and may carry a `sign` to be written by it. A
@@ -143,20 +147,23 @@ def line_chart(
 
     plain = [{key: row.get(key) for key in ("variant", "line", "colour", "x", "y")} for row in rows]
     lines = placed(plain).mark_line(strokeWidth=1.6, opacity=0.85, aria=False)
-    layers = [lines.encode(color=COLOUR, detail=["variant:N", "line:N"]), *extras]
+    layers = [
+        lines.encode(color=COLOUR, detail=[alt.Detail("variant:N"), alt.Detail("line:N")]),
+        *extras,
+    ]
     for hollow in (False, True):
         if own := [row for row in marked if bool(row.get("hollow")) == hollow]:
             layers.append(points(placed(own), filled=not hollow))
     if signed := [row for row in marked if row.get("sign")]:
         signs = placed(signed).mark_text(dx=10, dy=-6, fontSize=15, aria=False)
-        layers.append(signs.encode(text="sign:N", color=COLOUR))
-    layers += legend(names, palette, width + 18)
-    return layered(layers, width, max(HEIGHT, KEY_LINE * len(names)))
+        layers.append(signs.encode(text=alt.Text("sign:N"), color=COLOUR))
+    layers += legend(names, palette, HALF_WIDTH + 18)
+    return layered(layers, HALF_WIDTH, max(HEIGHT, KEY_LINE * len(names)), **keys)
 
 
 def grid_chart(
     cells: Sequence[Row], x_title: str, y_title: str | None = None, column_width: int = 190
-) -> alt.LayerChart:
+) -> alt.LayerSpec:
     """A heat map of cells with a `column`, `row`, `text`, `colour`, `strength` to 1 and `tip`.
 
     A tab in a column's name starts its second line.
@@ -184,5 +191,7 @@ def grid_chart(
     tiles = base.mark_rect(cornerRadius=3).encode(
         color=COLOUR, opacity=alt.Opacity("opacity:Q", scale=None), **TIP
     )
-    texts = base.mark_text(fontSize=12, aria=False).encode(text="text:N", tooltip="tip:N")
+    texts = base.mark_text(fontSize=12, aria=False).encode(
+        text=alt.Text("text:N"), tooltip=alt.Tooltip("tip:N")
+    )
     return layered([tiles, texts], step * len(columns), 28 * len(rows))

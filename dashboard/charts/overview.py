@@ -137,12 +137,11 @@ def trend(
             labelExpr="split(datum.value, '\\t')",
         ),
     )
-    extras = [rules.encode(x=x, y=y, y2="end:Q", color=marks.COLOUR)] if bars else []
+    extras = [rules.encode(x=x, y=y, y2=alt.Y2("end:Q"), color=marks.COLOUR)] if bars else []
     lines = marks.line_chart(drawn, palette, x, y, extras)
     ticks = marks.source(scales).mark_point(opacity=0, aria=False).encode(x=labels)
-    chart = marks.layered(
-        [alt.LayerChart(layer=lines.layer), ticks], marks.HALF_WIDTH, lines.height
-    ).resolve_scale(x="independent")
+    apart = {"scale": {"x": "independent"}}
+    chart = marks.layered([lines, ticks], lines.width, lines.height, resolve=apart)
     caption = (
         "Each scale has its own training settings and layer style. "
         f"{measure.conditions} {_conditions(ordered, [data])}"

@@ -61,7 +61,7 @@ def seeds(comparison: Comparison, paired: bool, palette: Palette, data: str) -> 
     layers = [ticks.mark_tick(thickness=2, size=20, aria=False).encode(color=marks.COLOUR)]
     if bars:
         rules = marks.source(bars).mark_rule(strokeWidth=9, opacity=0.22, aria=False)
-        layers.append(rules.encode(x=x, y=y, x2="end:Q", color=marks.COLOUR))
+        layers.append(rules.encode(x=x, y=y, x2=alt.X2("end:Q"), color=marks.COLOUR))
     layers += marks.reference("x", 0) if measure.paired else []
     layers.append(marks.points(marks.source(dots).encode(x=x, y=y), size=55, opacity=0.8))
     height = max(marks.HEIGHT, 22 * len(comparison.variants))

@@ -128,8 +128,8 @@ def attention(run: Run, found: AttentionMap, data: str) -> Figure:
     )
     pictures = base.mark_image(width=side, height=side, align="left", baseline="top")
     layers = [
-        pictures.encode(url="image:N", **marks.TIP),
-        base.mark_text(align="left", dy=-9, fontSize=12, aria=False).encode(text="tip:N"),
+        pictures.encode(url=alt.Url("image:N"), **marks.TIP),
+        base.mark_text(align="left", dy=-9, fontSize=12, aria=False).encode(text=alt.Text("tip:N")),
         marks.source([{"weight": 0}]).mark_rect(opacity=0, aria=False).encode(color=ramp),
     ]
     width = min(found.heads, across) * (side + 12)

@@ -46,12 +46,14 @@ def cache_sizes(
     layers = [
         base.mark_bar(height=7, opacity=0.45, aria=False).encode(color=marks.COLOUR),
         marks.points(base),
-        base.mark_text(align="left", dx=10, fontSize=12, aria=False).encode(text="text:N"),
+        base.mark_text(align="left", dx=10, fontSize=12, aria=False).encode(
+            text=alt.Text("text:N")
+        ),
     ]
-    chart = marks.layered(layers, marks.HALF_WIDTH, max(marks.HEIGHT, 16 * len(models)))
-    return Figure(
-        "Cache by variant", chart.properties(title=COMPUTED), rows, _caption(title, scenario)
+    chart = marks.layered(
+        layers, marks.HALF_WIDTH, max(marks.HEIGHT, 16 * len(models)), title=COMPUTED
     )
+    return Figure("Cache by variant", chart, rows, _caption(title, scenario))
 
 
 def cache_growth(
@@ -77,8 +79,6 @@ def cache_growth(
     if (room := (scenario.memory or 0) - (scenario.weights or 0)) > 0:
         sizes, extras = [*sizes, room], marks.reference("y", room, "memory for the cache")
     x = marks.log_across("Context (tokens)", octaves)
-    chart = marks.line_chart(
-        drawn, palette, x, marks.bytes_up("Cache of one sequence", sizes), extras
-    )
-    caption = _caption(title, scenario)
-    return Figure("Cache against context", chart.properties(title=COMPUTED), rows, caption)
+    y = marks.bytes_up("Cache of one sequence", sizes)
+    chart = marks.line_chart(drawn, palette, x, y, extras, title=COMPUTED)
+    return Figure("Cache against context", chart, rows, _caption(title, scenario))

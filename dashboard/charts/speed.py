@@ -1,7 +1,6 @@
 """One round of timings: throughput, memory, and the distance from the roofline."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 
 import altair as alt
 
@@ -49,7 +48,7 @@ def throughput(cells: Sequence[Cell], along: str, palette: Palette) -> Figure | 
     y = marks.wide_up("Decode speed (tokens/s)", [row["y"] for row in drawn], zero=True)
     chart = marks.line_chart(drawn, palette, _across(cells, along), y)
     caption = f"The median step, for the whole batch. {DOUBTS} {_conditions(cells, held)}"
-    return Figure(f"Throughput against {along}", chart, list(map(asdict, cells)), caption)
+    return Figure(f"Throughput against {along}", chart, list(map(vars, cells)), caption)
 
 
 def memory(cells: Sequence[Cell], peak: bool, palette: Palette) -> Figure | None:
@@ -67,7 +66,7 @@ def memory(cells: Sequence[Cell], peak: bool, palette: Palette) -> Figure | None
     held = f", batch {cells[0].batch}"
     caption = f"{what}, measured for the whole batch. {_conditions(cells, held)}"
     title = "Peak memory" if peak else "Cache growth"
-    return Figure(title, chart, list(map(asdict, cells)), caption)
+    return Figure(title, chart, list(map(vars, cells)), caption)
 
 
 def _roofline_cell(cell: Cell) -> Row:
@@ -96,4 +95,4 @@ def roofline(cells: Sequence[Cell]) -> Figure:
         f"processor's cache. Grey cells in brackets are bound by overhead; {NOISY} is noisy. "
         f"{_conditions(cells, '')}"
     )
-    return Figure("Fraction of the roofline", chart, list(map(asdict, cells)), caption)
+    return Figure("Fraction of the roofline", chart, list(map(vars, cells)), caption)

@@ -111,7 +111,7 @@ def _steps(front: Sequence[tuple[float, float]], sign: int) -> list[tuple[float,
 
 def _chart(
     tradeoff: TradeOff, measure: Measure, rows: Sequence[Row], palette: Palette
-) -> alt.LayerChart:
+) -> alt.LayerSpec:
     axis, height = tradeoff.axis, max(290, 21 * len(rows) + LINE_HEIGHT)
     texts = [shortened(row["variant"]) for row in rows]
     across = _cost_ruler(tradeoff, [row["cost"] for row in rows], max(map(text_width, texts)))
@@ -155,12 +155,14 @@ def _chart(
     ]
     leaders = placed(drawn).mark_rule(strokeWidth=0.6, opacity=0.4, aria=False)
     layers = [
-        leaders.encode(x2="label_x:Q", y2="label_y:Q"),
-        placed(front).mark_line(color="#888", strokeDash=[6, 4], aria=False).encode(order="n:Q"),
+        leaders.encode(x2=alt.X2("label_x:Q"), y2=alt.Y2("label_y:Q")),
+        placed(front)
+        .mark_line(color="#888", strokeDash=[6, 4], aria=False)
+        .encode(order=alt.Order("n:Q")),
     ]
     if bars:
         rules = placed(bars).mark_rule(strokeWidth=2, opacity=0.45, aria=False)
-        layers.append(rules.encode(y2="end:Q", color=COLOUR))
+        layers.append(rules.encode(y2=alt.Y2("end:Q"), color=COLOUR))
     if tradeoff.budget and 0 <= across.pixel(tradeoff.budget) <= FULL_WIDTH:
         rule, label = reference("x", tradeoff.budget, f"budget: {axis.amount(tradeoff.budget)}")
         layers += [rule, label.mark_text(y=0, dy=-8, fontSize=12, aria=False)]
@@ -180,11 +182,14 @@ def _chart(
             layers.append(
                 labels.mark_text(
                     align="left", dx=2, fontSize=FONT_SIZE, fontWeight=700 if best else 400
-                ).encode(text="label:N", opacity=fade, description=alt.value("label"))
+                ).encode(
+                    text=alt.Text("label:N"),
+                    opacity=fade,
+                    description=alt.DescriptionValue("label"),
+                )
             )
-    chart = layered(layers, FULL_WIDTH, height)
     key = f"Hollow marks: published by {SOURCE}, not measured here"
-    return chart.properties(title=key) if theirs else chart
+    return layered(layers, FULL_WIDTH, height, title=key if theirs else alt.Undefined)
 
 
 def tradeoff_figure(

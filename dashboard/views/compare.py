@@ -20,9 +20,9 @@ def show(gallery: Gallery, selections: Selections) -> None:
         return
     with controls:
         task, scale = setting.choose_setting(suite, selections)
-        whole = len(suite.trained) <= MOST_COLUMNS
-        mapped = gallery.runs(suite) if whole else gallery.runs(suite, scale=scale)
-        of_task = [r for r in mapped if r.task == task] if whole else gallery.runs(suite, task=task)
+        one_scale = {"scale": scale} if len(suite.trained) > MOST_COLUMNS else {}
+        mapped = gallery.runs(suite, selected=True, **one_scale)
+        of_task = gallery.runs(suite, selected=True, task=task)
         metric = setting.choose_metric(of_task[0].task_kind, selections)
         scales = compare(of_task, [], metric)
         paired = setting.choose_pairing(scales, selections)
@@ -36,7 +36,7 @@ def show(gallery: Gallery, selections: Selections) -> None:
     if tasks := narrowed(compare(mapped, [])):
         elements.draw(gallery.tasks(suite, tasks))
     over_scales = trend(scales, paired, gallery.palette, suite.data(task)) if scales else None
-    chosen = [each for each in scales if each.setting.scale == scale]
+    chosen = narrowed(compare(gallery.runs(suite, task=task, scale=scale), [], metric))
     for comparison in chosen:
         st.divider()
         elements.write("section", f"Task {task} at scale {scale}")

@@ -3,7 +3,9 @@
 import json
 import re
 from html import unescape
+from unittest.mock import patch
 
+from streamlit.components.v2.component_manager import BidiComponentManager
 from streamlit.testing.v1 import AppTest
 
 
@@ -20,7 +22,9 @@ class Drawn:
         self.again()
 
     def again(self):
-        self.app.run()
+        # Looking through every installed package for components takes longer than any page.
+        with patch.object(BidiComponentManager, "discover_and_register_components"):
+            self.app.run()
         assert not self.app.exception, self.app.exception[0].stack_trace
         return self
 
@@ -58,9 +62,9 @@ class Drawn:
         return marks(self.charts[title])
 
 
-def marks(spec, rows=()):
+def marks(spec):
     """The rows of the layers that a reader can point at."""
-    rows = json.loads(spec["data"]["values"]) if "data" in spec else rows
     if "layer" in spec:
-        return [row for layer in spec["layer"] for row in marks(layer, rows)]
-    return rows if spec["encoding"].get("description", {}).get("field") == "tip" else []
+        return [row for layer in spec["layer"] for row in marks(layer)]
+    described = spec["encoding"].get("description", {}).get("field") == "tip"
+    return json.loads(spec["data"]["values"]) if described else []

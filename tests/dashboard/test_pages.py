@@ -49,7 +49,9 @@ def test_the_table_and_the_chart_have_scipy_s_paired_intervals(real, pages):
         mean, low, high = (100 * math.expm1(each) for each in nats)
         assert table[name]["perplexity"] == f"{math.exp(fmean(own)):.3f}"
         assert table[name]["95% interval"] == f"{low:+.1f} to {high:+.1f}"
-        assert [drawn[name][key] for key in ("y", "low", "high")] == pytest.approx([mean, low, high])
+        assert [drawn[name][key] for key in ("y", "low", "high")] == pytest.approx(
+            [mean, low, high]
+        )
 
 
 def test_a_longer_context_grows_only_the_caches_that_grow_and_is_warned_of(real, pages):
@@ -92,7 +94,11 @@ def test_published_figures_are_marked_as_such_and_come_with_their_caveat(real):
 def test_compare_has_every_seed_every_rate_and_every_task(real, pages):
     page, mha = pages["compare"], losses(real, "mha")
     assert [row["x"] for row in page.marks("Every seed")] == pytest.approx(
-        [100 * math.expm1(loss - mha[n]) for v in VARIANTS for n, loss in enumerate(losses(real, v))]
+        [
+            100 * math.expm1(loss - mha[n])
+            for v in VARIANTS
+            for n, loss in enumerate(losses(real, v))
+        ]
     )
     sql = "SELECT variant, lr, AVG(validation_loss) FROM results WHERE scale = 'tiny' GROUP BY 1, 2"
     swept = {(row["variant"], row["x"]): row["y"] for row in page.marks("Learning-rate sweep")}
@@ -172,7 +178,7 @@ def test_a_variant_has_one_colour_and_shape_on_every_page(pages):
 def test_every_kind_of_chart_fits_vega_lite_s_schema(pages):
     charts = [chart for page in pages.values() for chart in page.charts.values()]
     for chart in charts:
-        alt.LayerChart.validate(chart)
+        alt.TopLevelLayerSpec.validate(chart)
     assert len(charts) == 17
 
 
@@ -186,7 +192,9 @@ def test_a_link_to_something_that_is_not_here_says_what_is_shown_in_its_place(re
 
 def test_an_empty_store_says_how_to_fill_it_and_is_not_created(tmp_path):
     for name, page in every_page(tmp_path / "none.db").items():
-        assert [each.value for each in page.app.subheader] == ["No results yet"] * (name != "sizing")
+        assert [each.value for each in page.app.subheader] == ["No results yet"] * (
+            name != "sizing"
+        )
     assert list(tmp_path.iterdir()) == []
 
 
@@ -281,7 +289,9 @@ def test_a_visitor_can_neither_read_a_file_nor_write_one(copy, tmp_path):
     visits = [Drawn("sql", copy, query=sql) for sql in (*statements, f"VACUUM INTO '{other}2'")]
     visits.append(Drawn("sizing", copy, model="a config.json", config=str(secret)))
     visits.append(Drawn("sizing", copy, model=str(secret), db=str(other)))
-    assert [(len(page.texts("warning")), "llama" in page.html) for page in visits] == [(1, False)] * 6
+    assert [(len(page.texts("warning")), "llama" in page.html) for page in visits] == [
+        (1, False)
+    ] * 6
     assert sorted(tmp_path.glob("[!c]*")) == before
     assert rows(copy, "SELECT COUNT(*) FROM plans") == [(1,)]
 
