@@ -1,113 +1,240 @@
 """The real server in a real browser, over a store that a real run filled."""
 
-import socket
-import subprocess
-import time
-from contextlib import contextmanager
+import csv
+import json
+import math
+import re
+from itertools import combinations
+from pathlib import Path
+from statistics import fmean
+from urllib.parse import parse_qs, urlsplit
 
+import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from dashboard.server import stop_address_lookups
-from tests.suites import COMMAND, DECODE, cli, run_here
-from tests.support import PAPER_VARIANTS
+from benchmarks.browser import PATIENCE_MS, go_to, serving, wait_until_drawn
+from benchmarks.made_up import TWENTY
+from dashboard.gallery import Gallery
+from dashboard.report import Question, Report
+from tests.dashboard.stores import SUITE, TASK, VARIANT, VARIANTS, losses, rows
 
-NAME = "<b>*mine*</b> $x$"
 MARKS = "g.mark-symbol.role-mark path[aria-label]"
-NO_CALLING_HOME = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--no-first-run",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
-expect.set_options(timeout=60_000)
+LABELS = "g.mark-text.role-mark text[aria-label=label]"
+INJECTED = "b, img[src=x], .katex, :is(svg, .stack, .rows) script"
+expect.set_options(timeout=PATIENCE_MS)
 
 
-@contextmanager
-def dashboard(db):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with subprocess.Popen([*COMMAND, "dashboard", "--db", db, "--port", str(port)]) as server:
-        try:
-            for _ in range(600):
-                with socket.socket() as client:
-                    if server.poll() is not None or client.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.terminate()
+@pytest.fixture(scope="module")
+def server(real):
+    with serving("--db", str(real)) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def tab(browser, server):
+    """Shared, since loading Streamlit's scripts costs more than any page."""
+    page = browser.new_page(viewport={"width": 1366, "height": 768}, color_scheme="dark")
+    page.set_default_timeout(PATIENCE_MS)
+    page.troubles = []
+    page.on("pageerror", lambda error: page.troubles.append(error))
+    page.on("request", lambda request: page.troubles.extend(foreign(request.url, server[0])))
+    page.goto(f"{server[0]}/sql")
+    wait_until_drawn(page)
+    return page
+
+
+def foreign(url, own):
+    return [] if url.startswith((own, "data:", "blob:")) else [url]
 
 
 @pytest.fixture
-def page(program):
-    path = program("chromium", "chromium-browser", "google-chrome")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=NO_CALLING_HOME)
-        yield browser.new_page(viewport={"width": 1366, "height": 900})
-        browser.close()
+def visit(tab):
+    """Whatever a test then does, no name may become markup and no request may leave."""
+
+    def to(title):
+        if not tab.title().startswith(title):
+            go_to(tab, title)
+        return tab
+
+    yield to
+    assert (tab.troubles, tab.locator(INJECTED).count()) == ([], 0)
 
 
-def test_the_chart_draws_a_mark_a_label_and_an_interval_for_every_variant(page, tmp_path):
-    variants = f"[{', '.join(PAPER_VARIANTS)}, {{name: '{NAME}', window: 8}}]"
-    assert run_here(tmp_path, variants=variants, decode=DECODE).status == 0
-    rows = cli("results", "--db", tmp_path / "r.db", "--format", "json").rows()
-    requests = []
-    page.on("request", lambda request: requests.append(request.url))
-    with dashboard(tmp_path / "r.db") as url:
-        page.goto(url)
-        marks = page.locator(MARKS)
-        expect(marks).to_have_count(9)
-        assert sorted(page.locator("g.mark-text.role-mark text").all_text_contents()) == sorted(
-            [*PAPER_VARIANTS, NAME]
+def address(page):
+    return {key: values[0] for key, values in parse_qs(urlsplit(page.url).query).items()}
+
+
+def settle(page, key, value):
+    page.wait_for_function(
+        "([key, value]) => new URLSearchParams(location.search).get(key) == value", arg=[key, value]
+    )
+    wait_until_drawn(page)
+
+
+def choose(page, label, option, key):
+    if address(page).get(key) != option:
+        page.get_by_role("combobox", name=label).scroll_into_view_if_needed()
+        wait_until_drawn(page)  # a scroll that ends late would close the list again
+        page.get_by_role("combobox", name=label).click()
+        page.get_by_role("option", name=option, exact=True).click()
+        settle(page, key, option)
+
+
+def enter(page, label, text, key):
+    page.get_by_role("textbox", name=label).fill(text)
+    page.get_by_role("textbox", name=label).blur()
+    settle(page, key, text)
+
+
+def chart(page, title):
+    return page.locator(f'.stVegaLiteChart[aria-label="{title}"]')
+
+
+def boxes(marks):
+    """By what each says of itself, or by its text."""
+    return dict(
+        marks.evaluate_all(
+            """all => all.map(one => [
+                one.textContent || one.getAttribute('aria-label'),
+                one.getBoundingClientRect().toJSON(),
+            ])"""
         )
-        expect(page.locator("g.mark-line.role-mark path")).to_have_count(1)
-
-        page.get_by_role("combobox", name="Quality").click()
-        page.get_by_role("option", name="Perplexity").click()
-        expect(page.locator("g.role-axis-title", has_text="Test perplexity")).to_be_visible()
-        expect(page.locator("g.mark-rule.role-mark").first.locator("line")).to_have_count(9)
-        assert "quality=Perplexity" in page.url
-
-        def centre(name):
-            box = page.locator(f'{MARKS}[aria-label*="variant: {name};"]').bounding_box()
-            return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-
-        best, *_, worst = sorted(rows[:8], key=lambda row: row["perplexity"])
-        assert centre(best["variant"])[1] > centre(worst["variant"])[1]
-        assert centre("q-mqa")[0] < centre("mqa")[0] < centre("gqa-2")[0] < centre("mha")[0]
-        assert page.locator(".rows td:first-child").all_text_contents() == [*PAPER_VARIANTS, NAME]
-        expect(page.locator(".rows")).to_contain_text(f"{rows[0]['perplexity']:.3f}")
-    assert all(request.startswith((url, "data:", "blob:")) for request in requests)
+    )
 
 
-def test_a_store_with_nothing_to_chart_gets_a_helpful_page(page, tmp_path):
-    with dashboard(tmp_path / "r.db") as url:
-        page.goto(url)
-        expect(page.get_by_text("No results yet")).to_be_visible()
-        run_here(tmp_path, train="{steps: 3, lr: 1e25}")
-        page.reload()
-        expect(page.get_by_text("2 of 2 diverged: all.")).to_be_visible()
-        run_here(tmp_path, tasks="none", decode=DECODE)
-        page.reload()
-        expect(page.locator(".rows tr")).to_have_count(5)
-        run_here(tmp_path, seeds="0", variants="[linear]")
-        page.reload()
-        expect(page.locator(MARKS)).to_have_count(1)
+def download(page, label):
+    with page.expect_download() as started:
+        page.get_by_role("button", name=label).first.click()
+    return Path(started.value.path()).read_text("utf-8")
 
 
-def test_a_foreign_origin_is_refused_without_asking_the_internet(monkeypatch):
-    from streamlit.web.server.server_util import is_url_from_allowed_origins
+def test_a_budget_picks_a_winner_and_a_link_shows_a_colleague_the_same(visit, real):
+    page = visit("Trade-offs")
+    choose(page, "Task", "text", "task")
+    choose(page, "Scale", "tiny", "scale")
+    enter(page, "Budget", "2 KiB", "budget")
+    means = {name: fmean(losses(real, name)) for name in VARIANTS}
+    best = min("mqa", VARIANT, key=means.get)
+    change = 100 * math.expm1(means[best] - means["mha"])
+    answer = f"the best is {best} (2 KiB, 25% of mha's), with perplexity {change:+.1f}% against mha"
+    expect(page.locator("p.answer")).to_contain_text(answer)
+    expect(page.locator(f'{LABELS}[font-weight="700"]')).to_have_text(best)
+    drawn = {tip.partition(": ")[0]: box for tip, box in boxes(page.locator(MARKS)).items()}
+    middle = {name: box["y"] + box["height"] / 2 for name, box in drawn.items()}
+    assert min(middle, key=middle.get) == max(means, key=means.get)
+    assert drawn["mqa"]["x"] < drawn["linear"]["x"] < drawn["mha"]["x"]
+    ink = page.locator(f'{MARKS}[aria-label^="mha:"]').evaluate("e => getComputedStyle(e).fill")
+    assert min(json.loads(f"[{ink[4:-1]}]")) > 200  # light, on the dark theme
 
-    opened = []
+    records = {row["variant"]: row for row in csv.DictReader(download(page, "CSV").splitlines())}
+    assert set(records) == {*VARIANTS[:3], f"'{VARIANT}"}
+    assert float(records["mqa"]["mean"]) == pytest.approx(
+        100 * math.expm1(means["mqa"] - means["mha"])
+    )
+    assert download(page, "SVG").startswith("<svg")
 
-    def no_socket(*args, **options):
-        opened.append(args)
-        raise OSError("blocked by the test")
+    link = page.url
+    assert address(page)["suite"] == SUITE
+    page.goto(link)  # a new session, which knows only the address
+    expect(page.locator("p.answer")).to_contain_text(answer)
+    assert page.url == link
 
-    for name in ("socket", "getaddrinfo"):
-        monkeypatch.setattr(socket, name, no_socket)
-    stop_address_lookups()
-    assert not is_url_from_allowed_origins("http://elsewhere.invalid")
-    assert opened == []
+
+def test_compare_draws_the_figures_of_the_chosen_task(visit):
+    page = visit("Compare")
+    choose(page, "Task", "text", "task")
+    choose(page, "Scale", "tiny", "scale")
+    counts = {"Every seed": 8, "Learning-rate sweep": 8, "Trend over scales": 6}
+    for title, count in counts.items():
+        expect(chart(page, title).locator(MARKS)).to_have_count(count)
+    expect(chart(page, "Loss by position")).to_contain_text("Loss against mha (nats)")
+    expect(chart(page, "Variants by tasks").locator(".mark-rect [aria-label]")).to_have_count(10)
+    expect(chart(page, "Variants by tasks")).to_contain_text(VARIANT)
+    choose(page, "Task", TASK, "task")
+    expect(page.locator("p.section")).to_have_text(f"Task {TASK} at scale flat")
+    expect(chart(page, "Recall by distance")).to_contain_text("chance")
+    expect(chart(page, "Every seed").locator(MARKS)).to_have_count(4)
+
+
+def test_speed_draws_the_cells_of_the_chosen_batch(visit, real):
+    page = visit("Speed and memory")
+    choose(page, "Batch", "1", "batch")
+    sql = "SELECT variant, context, tokens_per_second FROM decode_results WHERE batch = 1"
+    speeds = chart(page, "Throughput against context").locator(MARKS)
+    expect(speeds.first).to_have_attribute("aria-label", re.compile("batch 1"))
+    assert {tip.partition(";")[0] for tip in boxes(speeds)} == {
+        f"{name}, context {context}, batch 1: {speed:,.1f} tok/s"
+        for name, context, speed in rows(real, sql)
+    }
+    # 2 layers, a key and a value, 4 heads of 8, 64 tokens, 4 bytes.
+    assert "mha, context 64, batch 1: 32 KiB" in boxes(chart(page, "Cache growth").locator(MARKS))
+    expect(chart(page, "Peak memory").locator(MARKS)).to_have_count(8)
+    tiles = chart(page, "Fraction of the roofline").locator(".mark-rect [aria-label]")
+    expect(tiles).to_have_count(16)
+
+
+def test_runs_draws_the_curves_and_the_inside_of_the_chosen_run(visit):
+    page = visit("Runs")
+    choose(page, "Task", "text", "task")
+    choose(page, "Scale", "tiny", "scale")
+    choose(page, "Variant", VARIANT, "variant")
+    expect(page.get_by_text("29 of 29 jobs have ended")).to_be_visible()
+    expect(chart(page, "Training loss").locator("g.mark-line.role-mark path")).to_have_count(4)
+    expect(chart(page, "Attention maps").locator("image")).to_have_count(4)
+    cells = chart(page, "Similarity of Q, K and V").locator(".mark-rect [aria-label]")
+    expect(cells).to_have_count(2 * 9)
+    expect(page.locator("p.caption", has_text="first 32 queries")).to_contain_text(VARIANT)
+    page.get_by_role("tab", name="Spec").click()
+    expect(page.get_by_role("tabpanel", name="Spec")).to_contain_text('"window": 8')
+
+
+def test_sizing_draws_an_uploaded_config(visit):
+    page = visit("Sizing")
+    sizes = chart(page, "Cache by variant").locator(MARKS)
+    assert "mha: 2.5 GiB" in boxes(sizes)  # 81,920 bytes a token, as the paper has it
+    choose(page, "Model", "a config.json", "model")
+    config = {"name": "config.json", "mimeType": "application/json"}
+    page.locator("input[type=file]").set_input_files(config | {"buffer": b'{"model_type": "gpt2"}'})
+    settle(page, "config", '{"model_type": "gpt2"}')
+    enter(page, "Context (tokens)", "1024", "context")
+    expect(page.get_by_test_id("stMetricValue").first).to_have_text("36 MiB")
+    expect(sizes.first).to_have_attribute("aria-label", "gpt2: 36 MiB")
+
+
+def test_the_console_answers_as_text_and_its_csv_holds_no_formula(visit):
+    page = visit("SQL")
+    sql = "SELECT DISTINCT suite, task, -1 AS n FROM results WHERE task_kind = 'recall'"
+    enter(page, "One SELECT", sql, "query")
+    expect(page.locator(".rows td")).to_have_text([SUITE, TASK, "-1"])
+    assert download(page, "Download CSV") == f"suite,task,n\n'{SUITE},'{TASK},-1\n"
+
+
+def test_the_server_listens_on_loopback_alone_and_serves_no_file(server, real, tab):
+    url, process = server[0], psutil.Process(server[1])
+    ends = {end.ip for each in process.net_connections() for end in (each.laddr, each.raddr) if end}
+    assert ends == {"127.0.0.1"}
+    assert not [each.path for each in process.memory_maps() if "libtorch" in each.path]
+    corpus = real.with_name("corpus.txt")
+    for prefix in ("", "app/static/", "media/", "static/", "component/x/"):
+        body = tab.request.get(f"{url}/{prefix}{'..%2F' * 12}{corpus}").text()
+        assert corpus.read_text()[:40] not in body
+
+
+def test_twenty_labels_cover_neither_each_other_nor_a_mark(twenty, page):
+    gallery = Gallery.open(twenty)
+    report = Report(gallery, Question())
+    report.add(*gallery.catalog.suites.values())
+    page.set_content(report.html())
+    figure = page.locator("figure").first
+    labels, marks = boxes(figure.locator(LABELS)), boxes(figure.locator(MARKS))
+
+    def overlap(a, b):
+        across = a["left"] < b["right"] and b["left"] < a["right"]
+        return across and a["top"] < b["bottom"] and b["top"] < a["bottom"]
+
+    assert (sorted(labels), len(marks)) == (sorted(TWENTY), 20)
+    assert len({tip.split(": ")[1].split(";")[0] for tip in marks}) < 16  # some share a size
+    everything = labels | marks
+    pairs = (pair for pair in combinations(everything, 2) if pair[0] in labels)
+    assert [(a, b) for a, b in pairs if overlap(everything[a], everything[b])] == []
