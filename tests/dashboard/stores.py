@@ -9,14 +9,21 @@ VARIANT = "=<b>*x*</b>$y$'\\\"%&_#{"
 TASK = "@<img src=x>:red[t]`"
 SUITE = "+</svg><script>s</script>"
 VARIANTS = ["mha", "mqa", "linear", VARIANT]
+BRIEF = {"steps": 2, "batch": 256}  # their test sets take few batches of this size
 KEYS = {
     "name": json.dumps(SUITE),
     "variants": json.dumps([*VARIANTS[:3], {"name": VARIANT, "window": 8}]),
     "tasks": json.dumps(
         {
             "text": {"kind": "language", "corpus": "corpus.txt"},
-            TASK: {"kind": "recall", "pairs": [2, 4], "symbols": 16},
-            "sort": {"kind": "synthetic", "problem": "sort", "length": 4, "examples": 64},
+            TASK: {"kind": "recall", "pairs": [2, 4], "symbols": 16, "train": BRIEF},
+            "sort": {
+                "kind": "synthetic",
+                "problem": "sort",
+                "length": 4,
+                "examples": 512,
+                "train": BRIEF,
+            },
         }
     ),
     "scales": f"""
