@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numba
 import numpy as np
 import torch
+from numba.core.caching import UserProvidedCacheLocator
 from numpy.typing import NDArray
 
 from workers.spec.base import digest
@@ -21,7 +22,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
 # Numba notices edits to a kernel's own file only, so the folder is named after all of them.
 _SOURCES = digest(*(file.read_text("utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))))
-_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qkvbench" / _SOURCES
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qkvbench"
+
+
+class Locator(UserProvidedCacheLocator):  # type: ignore[misc]
+    """Numba's own goes by the source's path, which is a new one for each run on a cluster."""
+
+    @classmethod
+    def get_suitable_cache_subpath(cls, _: str) -> str:
+        return _SOURCES
 
 
 def routine(function: Function) -> Function:
@@ -33,13 +42,16 @@ def kernel(signature: str, parallel: bool = False) -> Callable[[Function], Funct
     """An entry point. One signature, with any strides, serves every shape."""
 
     def compile_now(function: Function) -> Function:
-        usual, threads = numba.config.CACHE_DIR, torch.get_num_threads()
-        numba.config.CACHE_DIR = usual or str(_CACHE)
+        config, threads = numba.config, torch.get_num_threads()
+        usual = config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES
+        config.CACHE_DIR = config.CACHE_DIR or str(_CACHE)
+        # The second serves where the first cannot write.
+        config.CACHE_LOCATOR_CLASSES = f"{__name__}.Locator,InTreeCacheLocator"
         try:
             jit = numba.njit(f"void({signature})", cache=True, parallel=parallel, **_OPTIONS)
             return cast(Function, jit(function))
         finally:
-            numba.config.CACHE_DIR = usual
+            config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = usual
             torch.set_num_threads(threads)  # starting Numba's pool resets OpenMP's count
 
     return compile_now
