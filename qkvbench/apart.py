@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 
 from orchestrator.launch import Outcome, run_suite
@@ -20,7 +20,8 @@ from workers.errors import InputError
 
 
 def run_here(file: SuiteFile, options: Options) -> Outcome:
-    with closing(ProgressDisplay()) as display:
+    """Standard output is for rows, but Ray prints its warnings there, and a plug-in may."""
+    with redirect_stdout(sys.stderr), closing(ProgressDisplay()) as display:
         return run_suite(file, options, display)
 
 

@@ -32,7 +32,7 @@ def run_and_show(file: "SuiteFile", options: Options, form: Format) -> int:
         return 130
     print_results(Reader(options.db), [file.suite.name], form, decode=False)
     sys.stdout.flush()
-    rest = "" if outcome.halted else "; the store had the rest"
+    rest = "" if outcome.halted or outcome.ran == outcome.planned else "; the store had the rest"
     say(f"Ran {outcome.ran} of {outcome.planned} jobs{rest}.")
     if not outcome.planned:
         say("The suite has neither `tasks` nor `decode`; `qkvbench plan` shows its costs.")

@@ -17,6 +17,15 @@ import psutil
 from orchestrator.executors.ray_cluster import LOOPBACK_ONLY, NO_REPORTS
 
 PASSWORD = "s3cret/pa@ss"
+# The switch that keeps Ray on loopback also forbids a second node. So `ray start` alone does
+# without it, and is told its address, which it would otherwise find by way of a public one.
+RAY = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.node_ip_address_from_perspective = lambda *_: "127.0.0.1"
+main()
+"""
 
 
 def free_port():
@@ -50,19 +59,7 @@ class Postgres:
         (self.folder / "password").write_text(PASSWORD)
         if self.user:
             shutil.chown(self.folder, self.user)
-        self._call(
-            "initdb",
-            "-D",
-            "data",
-            "-U",
-            "owner",
-            "--pwfile=password",
-            "-A",
-            "md5",
-            "-E",
-            "UTF8",
-            "-N",
-        )
+        self._call("initdb", *"-D data -U owner --pwfile=password -A md5 -E UTF8 -N".split())
         self.start()
 
     def _call(self, program, *arguments):
@@ -102,19 +99,22 @@ class RayCluster:
 
     def __init__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="qkv", dir="/tmp"))
-        (self.folder / "ray_bootstrap_config.yaml").write_text(
-            "{}"
-        )  # or it asks for cloud metadata
+        # Without this file, the head asks for cloud metadata.
+        (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
         port, dashboard = free_port(), free_port()
         self.address, self.url = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"
         self.token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self.env = os.environ | LOOPBACK_ONLY | NO_REPORTS | self.token
         self.env |= {
             "HOME": str(self.folder),
+            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "QKVBENCH_LEASE_SECONDS": "4",
         }
-        self.processes = []
+        self.processes, self.ports = [], (port, dashboard)
+
+    def add_head(self):
+        port, dashboard = self.ports
         self._start(
             "--head", f"--port={port}", f"--dashboard-port={dashboard}", "--num-cpus=0",
             "--dashboard-host=127.0.0.1", f"--ray-client-server-port={free_port()}",
@@ -125,7 +125,7 @@ class RayCluster:
         home = self.folder / f"node{len(self.processes)}"
         ports = ("dashboard-agent-listen", "metrics-export")
         command = [
-            Path(sys.executable).with_name("ray"), "start", "--block", *flags,
+            sys.executable, "-c", RAY, "start", "--block", *flags,
             "--node-ip-address=127.0.0.1", "--object-store-memory=200000000",
             "--min-worker-port=0", "--max-worker-port=0",
             *(f"--{name}-port={free_port()}" for name in ports),

@@ -5,6 +5,7 @@ The embedded cluster does none of that. Ray reads one of the switches when it is
 is imported only inside these functions.
 """
 
+import json
 import logging
 import os
 import secrets
@@ -117,16 +118,21 @@ def _host(address: str) -> str | None:
 def joined_cluster(address: str) -> Iterator[None]:
     """The nodes need the same Python packages; qkvbench's own code is sent to them."""
     local = _host(address) in ("127.0.0.1", "localhost", "::1")
-    with environment(NO_REPORTS | (LOOPBACK_ONLY if local else {})):
+    # A submission's files stay on the head: they hold the store's password, and unprepared data.
+    job = json.loads(os.environ.get(SUBMITTED, "{}"))
+    inherited = {k: v for k, v in job.pop("runtime_env", {}).items() if k != "working_dir"}
+    rest = {SUBMITTED: json.dumps(job | {"runtime_env": {}})} if job else {}
+    with environment(NO_REPORTS | (LOOPBACK_ONLY if local else {}) | rest):
         import ray
         from ray.exceptions import AuthenticationError
 
-        code = {"py_modules": list(map(str, PACKAGES)), "excludes": ["__pycache__", "*.xz"]}
-        try:  # a submission has brought it already
-            _connect(address=address, runtime_env=None if SUBMITTED in os.environ else code)
+        code = {"py_modules": list(map(str, PACKAGES)), "excludes": ["__pycache__", "*.xz", "*.yaml"]}
+        try:
+            _connect(address=address, runtime_env=code | inherited)
         except AuthenticationError:
             raise InputError(
-                f"--address {address}: the cluster wants its token; set RAY_AUTH_TOKEN to it"
+                f"--address {address}: the cluster wants its token; set RAY_AUTH_TOKEN to it, "
+                "and RAY_AUTH_MODE to token"
             ) from None
         except ConnectionError as error:
             raise InputError(f"--address {address}: {error}") from None

@@ -1,5 +1,6 @@
 """What Ray's workers run: a job in one process, or its ranks under Ray Train."""
 
+import os
 import platform
 import tempfile
 from collections.abc import Callable, Iterator
@@ -67,7 +68,7 @@ def on_ranks(
             label_selector=labels,
         ),
         run_config=RunConfig(
-            storage_path=f"{tempfile.gettempdir()}/qkvbench-ranks",
+            storage_path=f"{tempfile.gettempdir()}/qkvbench-ranks-{os.getuid()}",
             failure_config=FailureConfig(max_failures=0),
         ),
     )

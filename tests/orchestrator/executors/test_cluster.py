@@ -1,0 +1,192 @@
+"""Faults and submissions, on a real head with two nodes and a real PostgreSQL."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from tests.gate import Gate
+from tests.servers import RayCluster, until
+from tests.suites import COMMAND, rows_of, run_here, spawned, write_suite
+
+NUMBERS = (
+    "SELECT run_id, status, validation_loss, loss, accuracy FROM results ORDER BY position",
+    "SELECT * FROM curve_points ORDER BY run_id, step",
+    "SELECT * FROM breakdowns ORDER BY run_id, name, low",
+    "SELECT COUNT(*), COUNT(driver) AS leases FROM jobs",
+)
+RESUMED = "going on from its checkpoint at step 6"
+
+
+def numbers(db):
+    return [rows_of(db, sql) for sql in NUMBERS]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    cluster = RayCluster()
+    try:
+        cluster.add_head()
+        cluster.add_node()
+        cluster.add_node()
+        yield cluster
+    finally:
+        cluster.close()
+
+
+@pytest.fixture(scope="module")
+def gate(tmp_path_factory):
+    return Gate(tmp_path_factory.mktemp("gate"))
+
+
+@pytest.fixture(scope="module")
+def undisturbed(gate, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("undisturbed")
+    gate.open()
+    assert run_here(folder, **gate.keys).status == 0
+    return numbers(folder / "r.db")
+
+
+@pytest.fixture
+def halfway(cluster, gate, undisturbed, postgres, tmp_path):
+    """A driver whose two jobs stand at step 6, one on each node. Afterwards, nothing is amiss."""
+    db, log = postgres.new_database(), tmp_path / "log"
+    arguments = ["run", write_suite(tmp_path, **gate.keys), "--address", cluster.address]
+    arguments += ["--db", db, "--storage", tmp_path / "storage"]
+
+    @contextmanager
+    def driving():
+        gate.shut()
+        with log.open("w") as file, log.with_name("rows").open("w") as rows:
+            command = [*COMMAND, *arguments, "--format", "json"]
+            driver = subprocess.Popen(command, env=cluster.env, stdout=rows, stderr=file)
+
+        def alive():
+            assert driver.poll() is None, log.read_text()
+
+        try:
+            driver.log, driver.db, driver.arguments = log, db, arguments
+            yield driver, gate.held(2, alive)
+        finally:
+            gate.open()
+            driver.kill()
+            driver.wait()
+        assert numbers(db) == undisturbed
+        assert "s3cret" not in log.read_text()
+        assert not list((tmp_path / "storage").glob("*/checkpoint*"))
+
+    return driving
+
+
+def finish(driver, gate):
+    gate.open()
+    assert driver.wait(240) == 0, driver.log.read_text()
+    assert json.loads(driver.log.with_name("rows").read_bytes())  # with none of Ray's warnings
+    return driver.log.read_text()
+
+
+def test_a_killed_worker_costs_nothing_and_data_reaches_each_node_once(halfway, gate):
+    with halfway() as (driver, workers):
+        os.kill(workers[0], signal.SIGKILL)
+        log = finish(driver, gate)
+    assert log.count(RESUMED) == 1
+    assert log.count("its data was copied") == 2
+
+
+def test_a_killed_driver_s_jobs_go_on_in_a_rerun(halfway, gate, cluster):
+    with halfway() as (driver, workers):
+        driver.kill()
+        until(lambda: not any(map(psutil.pid_exists, workers)))
+        assert rows_of(driver.db, "SELECT status FROM jobs") == ["running"] * 2
+        gate.open()
+        again = spawned(*driver.arguments, env=cluster.env)
+        assert (again.status, again.err.count(RESUMED)) == (0, 2), again.err
+        assert "its data was copied" not in again.err
+
+
+def test_what_finishes_while_postgres_is_down_is_stored_once_it_is_back(halfway, gate, postgres):
+    with halfway() as (driver, _):
+        postgres.stop()
+        try:
+            gate.open()
+            until(lambda: len(list(driver.log.parent.glob("storage/*/weights*"))) == 2)
+            until(lambda: "waiting for it" in driver.log.read_text())
+        finally:
+            postgres.start()
+        log = finish(driver, gate)
+    assert "the store is back" in log
+    assert RESUMED not in log
+
+
+def test_two_ranks_on_two_nodes_reach_one_rank_s_loss(cluster, tmp_path):
+    keys = {"variants": "[mqa]", "seeds": "0", "train": "{steps: 30, batch: 5, micro_batch: 2}"}
+    assert run_here(tmp_path, **keys).status == 0
+    suite, db = write_suite(tmp_path, resources="{ranks: 2}", **keys), tmp_path / "ranks.db"
+    done = spawned("run", suite, "--address", cluster.address, "--db", db, env=cluster.env)
+    assert done.status == 0, done.err
+    assert rows_of(db, "SELECT provenance ->> '$.placement.ranks' FROM jobs") == [2]
+    for sql in ("SELECT loss FROM results", "SELECT gradient_norm FROM curve_points"):
+        assert rows_of(db, sql) == pytest.approx(rows_of(tmp_path / "r.db", sql), abs=1e-3)
+
+
+def test_a_request_that_no_node_holds_names_the_largest(cluster, tmp_path):
+    suite, db = write_suite(tmp_path, resources="{cpus: 2}"), tmp_path / "r.db"
+    done = spawned("run", suite, "--address", cluster.address, "--db", db, env=cluster.env)
+    assert done.status == 2
+    assert "no room for 2 CPUs on 3 nodes; the largest is" in done.err
+    assert "with 1 CPU and 0 GPUs" in done.err
+    assert not db.exists()
+
+
+def test_a_submission_outlives_its_client_and_goes_on_after_a_cancel(
+    cluster, gate, undisturbed, postgres, tmp_path
+):
+    db, env = postgres.new_database(), cluster.env | {"QKVBENCH_ADDRESS": cluster.url}
+    suite = write_suite(tmp_path, **gate.keys)
+    submit = ["submit", suite, "--db", db, "--storage", tmp_path / "storage"]
+    gate.shut()
+    first = spawned(*submit, env=env)
+    assert first.status == 0, first.err
+    name, workers = first.out.strip(), gate.held(2)
+    (row,) = spawned("status", "--format", "json", env=env).rows()
+    assert (row["id"], row["suite"], row["status"]) == (name, "small", "running")
+
+    assert "is cancelled" in spawned("cancel", name, env=env).err
+    until(lambda: not any(map(psutil.pid_exists, workers)))
+    assert rows_of(db, "SELECT status FROM jobs") == ["cancelled"] * 2
+
+    name = spawned(*submit, env=env).out.strip()
+    (tmp_path / "corpus.txt").unlink()
+    gate.open()
+    log = spawned("logs", name, "--follow", env=env)
+    assert (log.status, log.out.count(RESUMED)) == (0, 2), log.out
+    assert numbers(db) == undisturbed
+    known = (
+        f"import ray.job_submission as j; print(j.JobSubmissionClient({cluster.url!r}).list_jobs())"
+    )
+    shown = subprocess.check_output([sys.executable, "-c", known], env=env, text=True)
+    assert name in shown
+    assert "s3cret" not in shown + log.out + first.err
+
+
+@pytest.mark.parametrize("token", [None, "wrong"])
+def test_a_submission_without_the_token_is_refused(cluster, tmp_path, token):
+    env = {key: value for key, value in cluster.env.items() if key not in cluster.token}
+    env |= {"RAY_AUTH_TOKEN": token} if token else {}
+    flags = "--address", cluster.url, "--db", tmp_path / "r.db"
+    done = spawned("submit", write_suite(tmp_path), *flags, env=env)
+    assert (done.status, done.err.count("\n")) == (2, 1), done.err
+    assert "wants its token" in done.err
+
+
+def test_a_killed_node_s_job_goes_on_elsewhere(halfway, gate, cluster):
+    """The last test here, since it leaves one node."""
+    with halfway() as (driver, workers):
+        cluster.kill_node_of(workers[0])
+        log = finish(driver, gate)
+    assert log.count(RESUMED) == 1
