@@ -36,7 +36,7 @@ def table(rows: Sequence[Mapping[str, str]]) -> None:
 
 
 def draw(figure: Figure, place: str = "", fill: bool = False) -> None:
-    """`place` tells it from another of the same title on the page. It may `fill` the page's width."""
+    """`place` tells it from another of the same title on the page. It may `fill` the width."""
     files = {form: (partial(figure.image, form), mime) for form, mime in MEDIA_TYPES.items()}
     with st.container(gap="xsmall", key=f"fill-{place}" if fill else None):
         with st.container(horizontal=True, vertical_alignment="center"):

@@ -30,6 +30,12 @@ def _without(keys: Mapping[str, Any], *names: str) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if key not in names}
 
 
+def _without_rates(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The task's rate overrides these, and they would only mislead."""
+    train = _without(keys.get("train") or {}, "lr")
+    return _without(keys, "train") | ({"train": train} if train else {})
+
+
 def _stream_limit(run: Run, settings: Mapping[str, Any]) -> dict[str, int]:
     """A corpus from the hub ends at the largest budget of its scales, which are left out here."""
     suite = Suite.parse(settings)
@@ -49,8 +55,8 @@ def suite_of_one(run: Run, settings: Mapping[str, Any]) -> str:
     kept = {run.variant, run.baseline} if settings.get("match") else {run.variant}
     task = settings["tasks"][run.task] | _stream_limit(run, settings)
     train = (task.get("train") or {}) | {"lr": run.lr, "precision": run.dtype}
-    scale = _without(settings["scales"][run.scale], "variants", "tasks", "decode")
-    suite = _without(settings, "baseline", "decode") | {
+    scale = _without(_without_rates(settings["scales"][run.scale]), "variants", "tasks", "decode")
+    suite = _without(_without_rates(settings), "baseline", "decode") | {
         "name": f"run-{run.run_id}",
         "variants": [entry for entry in settings["variants"] if variant_name(entry) in kept],
         "seeds": [run.seed],

@@ -36,7 +36,7 @@ def source(rows: Sequence[Row]) -> alt.Chart:
 
 
 def layered(layers: Iterable[Any], width: float, height: float, **keys: Any) -> alt.LayerSpec:
-    """A `LayerChart` would copy every layer, and lift shared rows to where Streamlit parses them."""
+    """A `LayerChart` would copy each layer, and lift shared rows to where Streamlit parses them."""
     return alt.LayerSpec(layer=list(layers), width=width, height=height, **keys)
 
 
@@ -77,7 +77,9 @@ def _axis(title: str) -> alt.Axis:
 
 
 def across(title: str) -> alt.X:
-    return alt.X("x:Q", scale=alt.Scale(zero=False, nice=False, padding=12), axis=_axis(title))
+    """For whole numbers."""
+    axis = alt.Axis(title=title, tickCount=6, tickMinStep=1, format=",d")
+    return alt.X("x:Q", scale=alt.Scale(zero=False, nice=False, padding=12), axis=axis)
 
 
 def log_across(title: str, ticks: Iterable[float], form: str = ",") -> alt.X:

@@ -31,10 +31,11 @@ MAP_PIXELS, MAPS_ACROSS = 224, 4
 
 def run_conditions(run: Run, data: str, beside: Sequence[Run] = ()) -> str:
     seeds = sorted({each.seed for each in (run, *beside)})
+    devices = sorted({each.device_name for each in (run, *beside) if each.device_name})
     return (
         f"Data: {data}. Seed{'s' * (len(seeds) > 1)} {listed(list(map(str, seeds)))}, "
         f"{run.train_tokens:,} tokens at context {run.context:,}, "
-        f"in {run.dtype} on {run.device_name or run.device}."
+        f"in {run.dtype} on {listed(devices) or run.device}."
     )
 
 

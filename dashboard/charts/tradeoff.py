@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import altair as alt
 
@@ -109,32 +110,47 @@ def _steps(front: Sequence[tuple[float, float]], sign: int) -> list[tuple[float,
     return [*ordered[:1], *corners]
 
 
+def _marks(tradeoff: TradeOff, measure: Measure, rows: Sequence[Row]) -> list[Row]:
+    """Ours, and then the published ones."""
+    ours = [
+        row
+        | {"y": row["mean"], "label": shortened(row["variant"])}
+        | {"tip": f"{row['variant']}: {tradeoff.axis.amount(row['cost'])}; {measure.in_words(row)}"}
+        for row in rows
+    ]
+    return ours + [
+        row
+        | {"y": row["published"], "label": f"{row['label']} (paper)"}
+        | {"tip": f"{row['variant']}, published: {measure.amount(row['published'])}"}
+        | {"low": None, "high": None, "on_front": False}
+        for row in ours
+        if row.get("published") is not None
+    ]
+
+
 def _chart(
     tradeoff: TradeOff, measure: Measure, rows: Sequence[Row], palette: Palette
 ) -> alt.LayerSpec:
-    axis, height = tradeoff.axis, max(290, 21 * len(rows) + LINE_HEIGHT)
-    texts = [shortened(row["variant"]) for row in rows]
-    across = _cost_ruler(tradeoff, [row["cost"] for row in rows], max(map(text_width, texts)))
-    theirs = [row for row in rows if row.get("published") is not None]
-    up = Ruler(*reach(rows, [row["published"] for row in theirs]), height)
+    axis, marks = tradeoff.axis, _marks(tradeoff, measure, rows)
+    height = max(290, 21 * len(marks) + LINE_HEIGHT)
+    widest = max(text_width(row["label"]) for row in marks)
+    across = _cost_ruler(tradeoff, [row["cost"] for row in rows], widest)
+    up = Ruler(*reach(rows, [row["y"] for row in marks]), height)
     pixels = _dodged(rows, across, tradeoff.budget)
 
-    exact = [(across.pixel(row["cost"]), up.pixel(row["mean"])) for row in rows]
-    marks = [(pixels[row["variant"]], up.pixel(row["mean"])) for row in rows]
-    marks += [(pixels[row["variant"]], up.pixel(row["published"])) for row in theirs]
-    steps = _steps([at for at, row in zip(exact, rows, strict=True) if row["on_front"]], axis.sign)
-    wanted = [(text, x + GAP, y) for text, (x, y) in zip(texts, exact, strict=True)]
+    exact = [(across.pixel(row["cost"]), up.pixel(row["y"])) for row in marks]
+    dodged = [(pixels[row["variant"]], up.pixel(row["y"])) for row in marks]
+    steps = _steps([at for at, row in zip(exact, marks, strict=True) if row["on_front"]], axis.sign)
+    wanted = [(row["label"], x + GAP, y) for row, (x, y) in zip(marks, exact, strict=True)]
     drawn = [
         row
         | palette.of(row["variant"])
-        | {"x": across.value(pixels[row["variant"]]), "y": row["mean"], "label": text}
+        | {"x": across.value(pixels[row["variant"]])}
         | {"label_x": across.value(box.left), "label_y": up.value(box.middle)}
         | {"opacity": 1.0 if row["within_budget"] else OVER_BUDGET_OPACITY}
-        | {"tip": f"{row['variant']}: {axis.amount(row['cost'])}; {measure.in_words(row)}"}
-        for row, text, box in zip(
-            rows, texts, place_labels(wanted, marks, height, steps), strict=True
-        )
+        for row, box in zip(marks, place_labels(wanted, dodged, height, steps), strict=True)
     ]
+    ours, theirs = drawn[: len(rows)], drawn[len(rows) :]
 
     counted = alt.Axis(title=axis.title, format=",~r" if axis.cost is Cost.SPEED else "~s")
     octaves = (across.low, across.high) if across.log else None
@@ -167,27 +183,19 @@ def _chart(
         rule, label = reference("x", tradeoff.budget, f"budget: {axis.amount(tradeoff.budget)}")
         layers += [rule, label.mark_text(y=0, dy=-8, fontSize=12, aria=False)]
     if theirs:
-        hollow = [
-            row
-            | {"y": row["published"]}
-            | {"tip": f"{row['variant']}, published: {measure.amount(row['published'])}"}
-            for row in drawn
-            if row["published"] is not None
-        ]
-        layers.append(points(placed(hollow), filled=False, size=130))
-    layers.append(points(placed(drawn), size=130).encode(opacity=fade))
-    for best in (False, True):
-        if own := [row for row in drawn if (row["variant"] == tradeoff.best) == best]:
-            labels = placed([row | {"x": row["label_x"], "y": row["label_y"]} for row in own])
-            layers.append(
-                labels.mark_text(
-                    align="left", dx=2, fontSize=FONT_SIZE, fontWeight=700 if best else 400
-                ).encode(
-                    text=alt.Text("label:N"),
-                    opacity=fade,
-                    description=alt.DescriptionValue("label"),
-                )
-            )
+        layers.append(points(placed(theirs), filled=False, size=130).encode(opacity=fade))
+    layers.append(points(placed(ours), size=130).encode(opacity=fade))
+    fonts: list[tuple[list[Row], dict[str, Any]]] = [
+        ([row for row in ours if row["variant"] != tradeoff.best], {}),
+        ([row for row in ours if row["variant"] == tradeoff.best], {"fontWeight": 700}),
+        (theirs, {"fontStyle": "italic", "fontSize": FONT_SIZE - 2}),
+    ]
+    for own, font in fonts:
+        if own:
+            at = placed([row | {"x": row["label_x"], "y": row["label_y"]} for row in own])
+            labels = at.mark_text(align="left", dx=2, **{"fontSize": FONT_SIZE} | font)
+            described = alt.DescriptionValue("label")
+            layers.append(labels.encode(alt.Text("label:N"), fade, described))
     key = f"Hollow marks: published by {SOURCE}, not measured here"
     return layered(layers, FULL_WIDTH, height, title=key if theirs else alt.Undefined)
 

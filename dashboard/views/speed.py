@@ -25,7 +25,7 @@ def show(gallery: Gallery, selections: Selections) -> None:
     with controls:
         scale = selections.one("Scale", "scale", [each.name for each in rounds])
         at_scale = [each for each in rounds if each.name == scale]
-        with st.container(width=360):
+        with st.container(width=440):
             timed = selections.one("Device", "device", at_scale, name=lambda each: each.hardware)
         cells = gallery.cells(suite, timed)
         context, batch = setting.choose_size(cells, selections)

@@ -55,11 +55,12 @@ def change(db, script):
 def unfinish(db, status, where="1"):
     """Take back the results of these jobs."""
     results = "validation_loss loss perplexity bits_per_byte accuracy sequence_accuracy chance"
+    cleared = ", ".join(f"{name} = NULL" for name in results.split())
     return change(
         db,
         f"""
         CREATE TEMP TABLE chosen AS SELECT id FROM jobs WHERE {where};
-        UPDATE runs SET {", ".join(f"{name} = NULL" for name in results.split())} WHERE id IN chosen;
+        UPDATE runs SET {cleared} WHERE id IN chosen;
         DELETE FROM breakdowns WHERE run_id IN chosen;
         UPDATE timed_cells SET status = NULL, tokens_per_second = NULL, cache_bytes = NULL,
             peak_bytes = NULL, roofline_fraction = NULL, bound = NULL WHERE round_id IN chosen;

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.browser import PATIENCE_MS, go_to, serving, wait_until_drawn
+from benchmarks.browser import PATIENCE_MS, go_to, laptop_page, serving, wait_until_drawn
 from benchmarks.made_up import TWENTY
 from dashboard.gallery import Gallery
 from dashboard.report import Question, Report
@@ -34,8 +34,8 @@ def server(real):
 @pytest.fixture(scope="module")
 def tab(browser, server):
     """Shared, since loading Streamlit's scripts costs more than any page."""
-    page = browser.new_page(viewport={"width": 1366, "height": 768}, color_scheme="dark")
-    page.set_default_timeout(PATIENCE_MS)
+    page = laptop_page(browser)
+    page.emulate_media(color_scheme="dark")
     page.troubles = []
     page.on("pageerror", lambda error: page.troubles.append(error))
     page.on("request", lambda request: page.troubles.extend(foreign(request.url, server[0])))
@@ -223,7 +223,7 @@ def test_the_server_listens_on_loopback_alone_and_serves_no_file(server, real, t
 
 def test_twenty_labels_cover_neither_each_other_nor_a_mark(twenty, page):
     gallery = Gallery.open(twenty)
-    report = Report(gallery, Question())
+    report = Report(gallery, Question(published=True))
     report.add(*gallery.catalog.suites.values())
     page.set_content(report.html())
     figure = page.locator("figure").first
@@ -233,8 +233,9 @@ def test_twenty_labels_cover_neither_each_other_nor_a_mark(twenty, page):
         across = a["left"] < b["right"] and b["left"] < a["right"]
         return across and a["top"] < b["bottom"] and b["top"] < a["bottom"]
 
-    assert (sorted(labels), len(marks)) == (sorted(TWENTY), 20)
-    assert len({tip.split(": ")[1].split(";")[0] for tip in marks}) < 16  # some share a size
+    published = [f"{name} (paper)" for name in ("mqa", "q-k=v", "q=k-v", "q=k=v", "q-mqa")]
+    assert (sorted(labels), len(marks)) == (sorted([*TWENTY, *published]), 25)
+    assert sum(": 64 KiB;" in tip for tip in marks) >= 3
     everything = labels | marks
     pairs = (pair for pair in combinations(everything, 2) if pair[0] in labels)
     assert [(a, b) for a, b in pairs if overlap(everything[a], everything[b])] == []

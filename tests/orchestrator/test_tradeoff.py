@@ -63,7 +63,8 @@ def test_missing_an_unlucky_seed_wins_nothing_and_is_warned_of():
     assert found.best == "gqa"
     assert found.warnings == [
         "Left out, having no result: twin.",
-        "The variants have not finished the same seeds, and are ranked on the 2 seeds that all have.",
+        "The variants have not finished the same seeds, "
+        "and are ranked on the 2 seeds that all have.",
     ]
 
 
