@@ -95,7 +95,8 @@ def _add_details(connection: Connection, runs: Sequence[Row], points: int) -> No
     for run in runs[1:]:
         scaled = curve.c.loss * (run["loss"] / runs[0]["loss"])
         copy = select(literal(run["id"]), curve.c.step, scaled, curve.c.gradient_norm, curve.c.lr)
-        connection.execute(curve.insert().from_select(curve.c, copy.where(curve.c.run_id == first)))
+        copy = copy.where(curve.c.run_id == first)
+        connection.execute(curve.insert().from_select(list(curve.c), copy))
     bins = [
         {"run_id": run["id"], "name": "loss_by_position", "low": 2**n - 1, "high": 2 ** (n + 1) - 2}
         | {"count": 100, "value": run["loss"] * (1 + 0.5**n)}

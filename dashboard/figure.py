@@ -35,7 +35,7 @@ STYLE = {
 }
 
 # Checking each part against the schema takes most of a page's time. The tests check whole charts.
-disable_debug_mode()  # type: ignore[no-untyped-call]
+disable_debug_mode()
 # Rows stay in their layers. Streamlit would send named ones through pandas, which alters types.
 alt.data_transformers.consolidate_datasets = False
 

@@ -98,7 +98,7 @@ class Report:
         yield markup.paragraphs("answer", [tradeoff.sentence])
         yield markup.paragraphs("warning", tradeoff.warnings)
         overlays = gallery.published(suite, comparison) if self.question.published else []
-        for published in overlays or [None]:
+        for published in tuple(overlays) or (None,):
             if figure := tradeoff_figure(tradeoff, True, gallery.palette, data, published):
                 yield self._figure(figure, *place, published.name if published else "")
         yield markup.table(tradeoff_rows(tradeoff))

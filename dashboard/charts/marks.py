@@ -93,10 +93,10 @@ def log_across(title: str, ticks: Iterable[float], form: str = ",") -> alt.X:
     return alt.X("x:Q", scale=alt.Scale(type="log", nice=False, padding=14), axis=axis)
 
 
-def points(chart: alt.Chart, filled: bool = True, size: int = 70, **options: Any) -> alt.Chart:
+def points(chart: alt.Chart, filled: bool = True, size: int = 70, opacity: float = 1) -> alt.Chart:
     """Each in its variant's colour and shape."""
     marks: alt.Chart = chart.mark_point(
-        **{"filled": filled, "size": size, "opacity": 1, "strokeWidth": 1.6} | options
+        filled=filled, size=size, opacity=opacity, strokeWidth=1.6
     ).encode(color=COLOUR, shape=alt.Shape("shape:N", scale=None), **TIP)
     return marks
 

@@ -99,7 +99,7 @@ def trend(
     measure = Measure(ordered[0].metric, ordered[0].setting.baseline, paired)
     names = _told_apart(ordered, [each.setting.scale for each in ordered])
     variants = list(dict.fromkeys(name for each in ordered for name in each.variants))
-    rows, drawn = [], []
+    rows, drawn = list[Row](), list[Row]()
     for place, (name, comparison) in enumerate(zip(names, ordered, strict=True)):
         for standing in filter(measure.of, comparison.standings):
             rows.append(row := _record(standing, measure))

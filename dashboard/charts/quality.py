@@ -20,7 +20,7 @@ from workers.spec.events import Breakdown
 def seeds(comparison: Comparison, paired: bool, palette: Palette, data: str) -> Figure | None:
     measure, metric = Measure.of_comparison(comparison, paired), comparison.metric
     base = comparison.baseline.by_seed if comparison.baseline else {}
-    rows, means = [], []
+    rows, means = list[Row](), list[Row]()
     for standing in comparison.standings:
         name = standing.run.variant
         for seed, value in standing.by_seed.items():
@@ -88,7 +88,7 @@ def sweep(comparison: Comparison, palette: Palette, data: str) -> Figure | None:
                 | {"diverged": sum(each.status == "diverged" for each in runs)}
                 for run in runs[:1]
             ]
-    drawn = [
+    drawn: list[Row] = [
         row
         | {"x": row["lr"], "y": row["validation_loss"], "hollow": not row["selected"]}
         | {"sign": "*" * (row["finished"] < row["planned"])}

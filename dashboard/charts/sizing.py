@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import altair as alt
 
 from dashboard.charts import marks
-from dashboard.figure import Figure
+from dashboard.figure import Figure, Row
 from dashboard.palette import Palette
 from orchestrator.display import format_bytes
 from orchestrator.sizing import Architecture, Scenario, size_model
@@ -63,7 +63,7 @@ def cache_growth(
     octaves = [
         2**n for n in range(min(longest - 9, scenario.context.bit_length() - 1), longest + 1)
     ]
-    rows, drawn = [], []
+    rows, drawn = list[Row](), list[Row]()
     for model in models:
         windows = {slot.limit or 0 for slot in model.layout.slots if slot.growth == "window"}
         bends = {limit for limit in windows if octaves[0] < limit < octaves[-1]}

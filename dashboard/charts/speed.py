@@ -36,7 +36,7 @@ def _across(cells: Sequence[Cell], along: str) -> alt.X:
 
 def throughput(cells: Sequence[Cell], along: str, palette: Palette) -> Figure | None:
     """`along` is "context" or "batch", and the cells agree in the other."""
-    drawn = [
+    drawn: list[Row] = [
         _point(cell, getattr(cell, along), speed, f"{speed:,.1f} tok/s", speed_notes(cell))
         | {"hollow": cell.bound == "overhead", "sign": NOISY * bool(cell.noisy)}
         for cell in cells

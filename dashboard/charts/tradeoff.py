@@ -80,7 +80,7 @@ def _dodged(rows: Sequence[Row], ruler: Ruler, budget: float | None) -> dict[str
     for row in rows:
         sharing[row["cost"]].append(row["variant"])
     stops = [ruler.pixel(cost) for cost in (*sharing, *filter(None, [budget]))]
-    pixels = {}
+    pixels: dict[str, float] = {}
     for cost, names in sharing.items():
         exact = ruler.pixel(cost)
         gap = min(exact - stop for stop in (-50, *stops) if stop < exact)
@@ -112,7 +112,7 @@ def _steps(front: Sequence[tuple[float, float]], sign: int) -> list[tuple[float,
 
 def _marks(tradeoff: TradeOff, measure: Measure, rows: Sequence[Row]) -> list[Row]:
     """Ours, and then the published ones."""
-    ours = [
+    ours: list[Row] = [
         row
         | {"y": row["mean"], "label": shortened(row["variant"])}
         | {"tip": f"{row['variant']}: {tradeoff.axis.amount(row['cost'])}; {measure.in_words(row)}"}
@@ -193,7 +193,8 @@ def _chart(
     for own, font in fonts:
         if own:
             at = placed([row | {"x": row["label_x"], "y": row["label_y"]} for row in own])
-            labels = at.mark_text(align="left", dx=2, **{"fontSize": FONT_SIZE} | font)
+            font.setdefault("fontSize", FONT_SIZE)
+            labels = at.mark_text(align="left", dx=2, **font)
             described = alt.DescriptionValue("label")
             layers.append(labels.encode(alt.Text("label:N"), fade, described))
     key = f"Hollow marks: published by {SOURCE}, not measured here"
