@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test lint gpu-check
+.PHONY: install run test lint install-check gpu-check
 
 install: $(INSTALLED)
 
@@ -16,6 +16,10 @@ run: install
 
 test: install
 	$(BIN)/python -m pytest
+
+# Installs from a wheel and from a git URL, each in a new environment. FROM=wheel picks one.
+install-check: install
+	$(BIN)/python -m pytest -m install -k "$(FROM)" tests/test_install.py
 
 # For a machine that already has a CUDA build of torch: make gpu-check GPU_PYTHON=python3
 GPU_PYTHON ?= $(BIN)/python

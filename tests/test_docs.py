@@ -1,21 +1,26 @@
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
 
 from orchestrator.store.query import run_query
-from orchestrator.suite import (
-    DecodeSettings,
-    Scale,
-    Suite,
-)
-from tests.suites import DECODE, cli, run_here
+from orchestrator.suite import DecodeSettings, Scale, Suite
+from qkvbench.cli import app
+from tests.servers import PASSWORD
+from tests.suites import DECODE, cli, write_suite
 from workers.spec.resources import Resources
 from workers.spec.settings import TASK_KINDS, TrainSettings
 from workers.spec.variants import ALIASES, BUILTIN_NAMES, KINDS
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.stem: path.read_text("utf-8") for path in (ROOT / "docs").glob("*.md")}
+PATHS = {path.stem: path for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
+PAGES = {name: path.read_text("utf-8") for name, path in PATHS.items()}
+
+
+def prose(page):
+    return re.sub("```.*?```", "", page, flags=re.DOTALL)
 
 
 def examples(language):
@@ -38,12 +43,63 @@ def test_every_suite_example_plans(suite, tmp_path):
     ).rows()
 
 
-def test_every_query_example_gives_rows_and_every_column_is_described(tmp_path):
-    run_here(tmp_path, seeds="0", decode=DECODE)
-    db = str(tmp_path / "r.db")
-    assert [bool(run_query(db, sql)[1]) for sql in examples("sql")] == [True] * 3
+def test_every_query_example_gives_rows_and_every_column_is_described(tmp_path, new_store):
+    db, train = new_store(), "{steps: 3, batch: 2, lr: [1e-3, 1e25]}"
+    suite = write_suite(tmp_path, seeds="0", train=train, decode=DECODE)
+    assert cli("run", suite, "--in-process", "--db", db).status == 0
+    assert [bool(run_query(db, sql)[1]) for sql in examples("sql")] == [True] * 10
     for view in ("results", "decode_results"):
         assert undocumented("database", run_query(db, f"SELECT * FROM {view}")[0]) == []
+
+
+def test_the_role_for_a_dashboard_reads_what_is_made_later_and_writes_nothing(postgres):
+    import psycopg
+
+    db, (grants,) = postgres.new_database(), examples("pgsql")
+    postgres.execute(db, f"CREATE ROLE manual LOGIN PASSWORD '{PASSWORD}'")
+    postgres.execute(db, grants.replace("reader", "manual"))
+    assert cli("migrate", "--db", db).status == 0
+    as_reader = db.replace("owner", "manual")
+    assert run_query(as_reader, "SELECT COUNT(*) FROM results")[1] == [(0,)]
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        postgres.execute(as_reader, "DELETE FROM jobs")
+
+
+def commands():
+    """In a shell block, or in the text."""
+    lines = [line for block in examples("sh") for line in block.splitlines()]
+    lines += [code for page in PAGES.values() for code in re.findall(r"`([^`]+)`", prose(page))]
+    found = (re.match(r"(?:\.venv/bin/)?qkvbench\s(.+)", line, re.DOTALL) for line in lines)
+    return sorted({tuple(shlex.split(each[1], comments=True)) for each in found if each})
+
+
+@pytest.mark.parametrize("words", commands(), ids=" ".join)
+def test_every_command_and_flag_that_is_shown_exists(words):
+    shown = cli(*[word for word in words[:1] if not word.startswith("-")], "--help")
+    assert shown.status == 0
+    flags = {word.partition("=")[0] for word in words if word.startswith("--")}
+    assert flags <= set(re.findall(r"--[\w-]+", shown.out))
+
+
+def test_every_command_and_flag_is_described():
+    manual = "".join(PAGES.values())
+    for name, command in get_command(app).commands.items():
+        flags = [flag for each in command.params for flag in each.opts if flag.startswith("--")]
+        assert re.search(f"`{name}[ `]", PAGES["suites"]), name
+        assert [flag for flag in flags if not re.search(f"{flag}(?![\\w-])", manual)] == []
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for name, page in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+            path = PATHS[name].parent / target if target else PATHS[name]
+            assert path.exists(), (name, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.+)", prose(path.read_text("utf-8")), re.MULTILINE)
+                slugs = [
+                    re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+                ]
+                assert anchor in slugs, (name, target, anchor)
 
 
 def test_every_key_variant_and_setting_is_described():

@@ -1,12 +1,18 @@
 """Whole runs, in this process."""
 
+import math
+import re
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+from tests.gate import Gate
 from tests.suites import DECODE, cli, run_here, select
 from workers import run as run_module
+from workers.blocks import Block
 
 
 def test_a_run_fills_the_store_and_a_second_does_only_what_is_missing(tmp_path):
@@ -111,6 +117,60 @@ def test_an_interrupt_keeps_what_finished_and_the_next_run_does_the_rest(tmp_pat
     planned = cli("plan", tmp_path / "suite.yaml", "--db", tmp_path / "r.db", "--format", "json")
     assert [row["jobs_left"] for row in planned.rows()] == [1, 2]
     assert "Ran 3 of 4" in run_here(tmp_path).err
+
+
+def test_the_longest_jobs_start_first(tmp_path):
+    tasks = ", ".join(f"t{n}: {{corpus: corpus.txt, train: {{steps: {n}}}}}" for n in (2, 5, 3))
+    run_here(tmp_path, variants="mha", seeds="0", tasks=f"{{{tasks}}}")
+    order = "SELECT task FROM results JOIN jobs ON id = run_id ORDER BY started_at"
+    assert select(tmp_path, order) == ["t5", "t3", "t2"]
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    """A device that holds so many examples in training, and lists the passes that it is given."""
+    device, real = SimpleNamespace(holds=math.inf, passes=[]), Block.forward
+
+    def forward(block, x, *rest):
+        if block.training and torch.is_grad_enabled():
+            device.passes.append(len(x))
+            if len(x) > device.holds:
+                raise torch.OutOfMemoryError("planted")
+        return real(block, x, *rest)
+
+    monkeypatch.setattr(Block, "forward", forward)
+    return device
+
+
+def test_out_of_memory_halves_the_micro_batch_and_keeps_the_batch(tmp_path, memory):
+    keys = {"variants": "mha", "seeds": "0", "train": "{steps: 4, batch: 8}"}
+    figures = "SELECT run_id, train_tokens, loss FROM results"
+    run_here(tmp_path, **keys)
+    ((run_id, tokens, loss),) = select(tmp_path, figures)
+    memory.holds, tight = 2, tmp_path / "tight"
+    tight.mkdir()
+    done = run_here(tight, **keys)
+    assert re.findall(r"trying a micro-batch of (\d+)", done.err) == ["4", "2"]
+    assert select(tight, figures) == [(run_id, tokens, pytest.approx(loss, abs=1e-5))]
+
+
+def test_a_job_that_cannot_hold_one_example_is_stored_as_out_of_memory(tmp_path, memory):
+    memory.holds = 0
+    assert run_here(tmp_path, variants="mha", seeds="0").status == 1
+    assert memory.passes == [4, 2, 1]
+    assert select(tmp_path, "SELECT status, loss FROM results") == [("out_of_memory", None)]
+
+
+def test_a_hung_job_times_out_and_goes_on_from_its_checkpoint_when_retried(tmp_path):
+    gate = Gate(tmp_path)
+    keys = gate.keys | {"seeds": "0"}
+    run_here(tmp_path, **keys | {"seeds": "1"})  # compiles, which may take longer than the limit
+    gate.shut()
+    hung = run_here(tmp_path, "--set=resources.timeout=3", "--set=resources.attempts=1", **keys)
+    assert (hung.status, "it hung: no progress for 3 s" in hung.err) == (1, True)
+    gate.open()
+    again = run_here(tmp_path, "--retry-failed", **keys)
+    assert (again.status, "going on from its checkpoint" in again.err) == (0, True)
 
 
 @pytest.mark.gpu

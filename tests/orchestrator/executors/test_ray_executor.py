@@ -2,19 +2,25 @@
 
 import os
 import socket
+import time
 from contextlib import closing
 from unittest.mock import Mock
 
+import psutil
 import pytest
 import torch
 
-from orchestrator.driver import MAX_ATTEMPTS, Driver
+from orchestrator.driver import Driver
 from orchestrator.entries import resolve_entries
 from orchestrator.executors.ray_cluster import embedded_cluster
 from orchestrator.plan import make_plan
+from orchestrator.store.plans import save_plan
+from orchestrator.store.schema import alone
 from orchestrator.store.writer import open_for_writing
 from orchestrator.suite import load_suite
+from tests.servers import until
 from tests.suites import DECODE, cli, select, spawned, write_suite
+from workers.errors import InputError
 from workers.spec.events import Finished, Started
 from workers.spec.jobs import Hardware
 
@@ -27,24 +33,26 @@ def address():
         yield ray.get_runtime_context().gcs_address
 
 
-def drive(folder, device, work, **keys):
-    """Logical GPUs cannot compute, so `work` stands in for the job."""
+def drive(folder, work, **keys):
+    """Logical GPUs cannot compute, so `work` stands in for the job, and torch is never asked."""
     from orchestrator.executors.ray_executor import RayExecutor
+    from orchestrator.executors.ray_nodes import Cluster
 
-    file = load_suite(write_suite(folder, **keys))
+    cluster, file = Cluster(), load_suite(write_suite(folder, **keys))
+    cluster._hardware = lambda _, kind: Hardware(device=kind, name="logical", threads=1, torch="")
     with (
-        closing(RayExecutor(device, work)) as executor,
+        closing(RayExecutor(cluster, work)) as executor,
         open_for_writing(str(folder / "r.db")) as store,
     ):
-        hardware = Hardware(device=executor.device, name="logical", threads=1, torch="any")
-        plan = make_plan(file.suite, resolve_entries(file), hardware)
-        store.save_plan(plan)
+        plan = make_plan(file.suite, resolve_entries(file), cluster.survey)
+        with alone(store.store) as connection:
+            save_plan(connection, plan)
         Driver(plan, executor, store, Mock()).run(plan.job_ids)
 
 
 @pytest.fixture
 def report_placement():
-    def work(job, placement, corpus):
+    def work(job, placement, *_):
         import ray
 
         held = ray.get_runtime_context().get_assigned_resources()
@@ -58,7 +66,7 @@ def report_placement():
 def test_jobs_take_the_gpus_that_are_found_one_each_in_a_process_of_their_own(
     address, tmp_path, report_placement
 ):
-    drive(tmp_path, "auto", report_placement, variants="[mha]", decode=DECODE)
+    drive(tmp_path, report_placement, resources="{}", variants="[mha]", decode=DECODE)
     rows = select(
         tmp_path, "SELECT device, dtype, provenance ->> 'GPU', provenance ->> 'pid' FROM jobs"
     )
@@ -68,7 +76,7 @@ def test_jobs_take_the_gpus_that_are_found_one_each_in_a_process_of_their_own(
 
 
 def test_on_cpus_a_timing_job_holds_its_whole_node(address, tmp_path, report_placement):
-    drive(tmp_path, "cpu", report_placement, decode=DECODE)
+    drive(tmp_path, report_placement, decode=DECODE)
     held = (
         "SELECT DISTINCT kind, provenance ->> 'CPU', provenance ->> 'GPU' FROM jobs ORDER BY kind"
     )
@@ -76,7 +84,7 @@ def test_on_cpus_a_timing_job_holds_its_whole_node(address, tmp_path, report_pla
 
 
 def test_a_lost_worker_s_job_is_retried_a_bounded_number_of_times(address, tmp_path):
-    def work(job, placement, corpus):
+    def work(job, *_):
         attempts = tmp_path / f"attempts-{job.seed}"
         with attempts.open("a") as file:
             file.write("x")
@@ -85,13 +93,44 @@ def test_a_lost_worker_s_job_is_retried_a_bounded_number_of_times(address, tmp_p
             os._exit(1)
         yield Finished("done")
 
-    drive(tmp_path, "cpu", work, variants="[mha]", seeds="[0, 1, 2]")
+    drive(tmp_path, work, variants="[mha]", seeds="[0, 1, 2]")
     assert select(tmp_path, "SELECT status FROM results") == ["failed", "done", "done"]
-    assert [len((tmp_path / f"attempts-{seed}").read_text()) for seed in range(3)] == [
-        MAX_ATTEMPTS,
-        2,
-        1,
-    ]
+    assert [len((tmp_path / f"attempts-{seed}").read_text()) for seed in range(3)] == [3, 2, 1]
+
+
+def test_a_hung_worker_is_killed_and_its_job_fails(address, tmp_path):
+    def work(*_):
+        yield Started("cpu", "logical", {"pid": os.getpid()})
+        time.sleep(1000)
+
+    drive(tmp_path, work, variants="mha", seeds="0", resources="{timeout: 1, attempts: 1}")
+    ((status, error, pid),) = select(
+        tmp_path, "SELECT status, error, provenance ->> 'pid' FROM jobs"
+    )
+    assert (status, "no progress for 1 s" in error) == ("failed", True)
+    until(lambda: not psutil.pid_exists(pid))
+
+
+def test_fractions_pack_jobs_on_a_gpu_and_timing_still_takes_a_whole_one(address, tmp_path):
+    def work(job, placement, *_):
+        import ray
+
+        held = ray.get_runtime_context().get_assigned_resources()
+        yield Started("cuda", "logical", held | {"shared": placement.shared})
+        (tmp_path / f"here-{os.getpid()}").touch()
+        while len(list(tmp_path.glob("here-*"))) < 3:  # so three must run at once, on two GPUs
+            time.sleep(0.05)
+        yield Finished("done")
+
+    resources = "{gpus: 0.5, timeout: 120, attempts: 1}"
+    drive(tmp_path, work, variants="mha", seeds="[0, 1, 2]", resources=resources, decode=DECODE)
+    held = "SELECT DISTINCT kind, status, provenance ->> 'GPU', provenance ->> 'shared' FROM jobs"
+    assert sorted(select(tmp_path, held)) == [("timing", "done", 1, 0), ("train", "done", 0.5, 1)]
+
+
+def test_an_accelerator_that_no_node_has_is_refused(address, tmp_path):
+    with pytest.raises(InputError, match=r"no room for 1 CPU and 1 H100 GPU .* 3 CPUs and 2 GPUs"):
+        drive(tmp_path, None, resources="{accelerator: H100}")
 
 
 def test_address_runs_on_a_cluster_and_leaves_it_up(address, tmp_path):
