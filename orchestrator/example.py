@@ -37,4 +37,4 @@ def describe() -> str:
     with open_for_reading(example_store()).connect() as connection:
         named = select(jobs.c.device_name).where(jobs.c.device_name.is_not(None)).distinct()
         hardware = " and ".join(sorted(connection.scalars(named)))
-    return f"The example that ships with qkvbench: tiny models, trained and timed on {hardware}."
+    return f"The example that ships with qkvbench: tiny models, run on {hardware}."

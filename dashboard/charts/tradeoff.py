@@ -197,8 +197,7 @@ def _chart(
             labels = at.mark_text(align="left", dx=2, **font)
             described = alt.DescriptionValue("label")
             layers.append(labels.encode(alt.Text("label:N"), fade, described))
-    key = f"Hollow marks: published by {SOURCE}, not measured here"
-    return layered(layers, FULL_WIDTH, height, title=key if theirs else alt.Undefined)
+    return layered(layers, FULL_WIDTH, height)
 
 
 def tradeoff_figure(
@@ -231,4 +230,6 @@ def tradeoff_figure(
     title = f"{capitalised(measure.metric.noun)} against {axis.cost}"
     units = {"cost_is": axis.title, "mean_is": measure.title}
     chart = _chart(tradeoff, measure, rows, palette)
+    if published and published.changes.keys() & tradeoff.placed:
+        chart.title = f"Hollow marks ({published.name}): published by {SOURCE}, not measured here"
     return Figure(title, chart, [row | units for row in rows], caption)

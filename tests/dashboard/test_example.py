@@ -14,7 +14,7 @@ def label(real, tmp_path_factory, monkeypatch):
     assert cli("export", packed, "--slim", "--db", real).status == 0
     monkeypatch.setattr(example, "PACKED", packed)
     ((device,),) = rows(real, "SELECT DISTINCT device_name FROM results")
-    return f"The example that ships with qkvbench: tiny models, trained and timed on {device}."
+    return f"The example that ships with qkvbench: tiny models, run on {device}."
 
 
 def test_the_commands_show_it_under_its_label_and_leave_the_store_alone(
@@ -52,4 +52,4 @@ def test_a_copy_without_it_says_so(tmp_path, monkeypatch):
 def test_every_page_of_the_shipped_example_is_labelled_and_has_figures(page):
     drawn = Drawn(page, None)
     assert drawn.texts("notice")[0].startswith("The example that ships with qkvbench")
-    assert drawn.charts or drawn.rows
+    assert drawn.rows if page == "sql" else drawn.charts
