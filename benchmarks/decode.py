@@ -18,7 +18,8 @@ VARIANTS, BATCHES, TURNS = ("mha", "gqa-2", "mqa"), (1, 8), 3
 
 
 def cell_row(variant: str, batch: int, llama_cpp: str | None, folder: Path) -> dict[str, object]:
-    spec, context, weights = model(variant, MEDIUM), MEDIUM.context, folder / f"{variant}.gguf"
+    spec, weights = model(variant, MEDIUM), folder / f"{variant}.gguf"
+    context = spec.shape.context
     if llama_cpp and not weights.exists():
         peers.write_gguf(spec, weights)
     settings = {"transformers": partial(peers.transformers_step_seconds, spec, batch)}

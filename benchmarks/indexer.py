@@ -50,6 +50,7 @@ def main() -> None:
     spec = model("dsa", TINY.replace(context=256))
     job = train_job(spec, batch=8, steps=400, lr=5e-3)
     run = trainer(job)
+    assert isinstance(run.model, Decoder)
     untrained = {name: w.clone() for name, w in run.model.state_dict().items() if "indexer" in name}
     for step in range(job.recipe.steps):
         run.step(step)

@@ -13,6 +13,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter, process_time
 
+import torch
+
 from benchmarks.setups import TINY, interleaved, model, show, train_job, trainer
 from orchestrator.driver import Driver
 from orchestrator.entries import resolve_entries
@@ -73,10 +75,9 @@ def planning(folder: str, jobs: int) -> Row:
 
 def idleness(folder: str, jobs: int) -> Row:
     """Real jobs of about 20 s. The whole includes planning and Ray's start."""
-    import torch
-
     torch.set_num_threads(1)
-    step = interleaved({"step": trainer(train_job(model("mha", TINY), BATCH)).step}, 30)["step"]
+    trial = trainer(train_job(model("mha", TINY), BATCH))
+    step = interleaved({"step": lambda: trial.step(0)}, 30)["step"]
     file, db = suite(folder, ["mha"], jobs, round(20 / step)), f"{folder}/r.db"
     start = perf_counter()
     run_suite(file, Options(db), Silent())

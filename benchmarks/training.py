@@ -22,7 +22,7 @@ def against_transformers() -> None:
             {
                 "model": f"{scale.layers} layers, width {scale.width}",
                 "batch × context": f"{batch} × {scale.context}",
-                "tokens/s": f"{batch * scale.context / seconds['ours']:,.0f}",
+                "tokens/s": f"{batch * ours.job.model.shape.context / seconds['ours']:,.0f}",
                 "against transformers": f"{seconds['theirs'] / seconds['ours']:.2f}×",
             }
         )

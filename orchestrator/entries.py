@@ -1,7 +1,7 @@
 """A suite's variants × scales × tasks, resolved to models and data. All bad input stops here."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from importlib.util import decode_source
@@ -150,7 +150,8 @@ def resolve_entries(
         for name, source in sources.items():
             found.warnings += [f'task "{name}": {note}' for note in source.notes]
         for scale in suite.scales:
-            for task in suite.tasks_of(scale) or [None]:
+            tasks: Sequence[str | None] = suite.tasks_of(scale)
+            for task in tasks or [None]:
                 with located(_place(scale, task)):
                     setting = _setting(suite, scale, task, sources[task] if task else None, found)
                 _add_variants(suite, catalogue, setting, found)

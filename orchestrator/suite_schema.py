@@ -44,7 +44,7 @@ def _variant(mixers: list[Json]) -> Json:
         for key, form in mixer["properties"].items():
             if form not in forms.setdefault(key, []):
                 forms[key].append(form)
-    keys = {key: {"anyOf": each} for key, each in forms.items()}
+    keys: Json = {key: {"anyOf": each} for key, each in forms.items()}
     layers = {"type": "array", "items": {"$ref": "#/$defs/Variant"}}
     keys |= {"name": name, "kind": name, "ratio": {"type": "integer"}, "layers": layers}
     return {"anyOf": [name, {"type": "object", "properties": keys}]}

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from sqlalchemy import column, literal_column, select, table
+from sqlalchemy import Select, column, literal_column, select, table
 
 from orchestrator.options import Options
 from orchestrator.store.connection import open_for_reading
@@ -78,7 +78,7 @@ def submit(
 
 
 def _view(name: str, suite: str | None, db: str) -> pd.DataFrame:
-    rows = select(literal_column("*")).select_from(table(name))
+    rows: Select[Any] = select(literal_column("*")).select_from(table(name))
     if suite is not None:
         if suite not in (suites := Reader(db).suites()):
             raise InputError(f'the store has no suite "{suite}"; {suggest(suite, suites)}')

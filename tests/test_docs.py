@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 from typer.main import get_command
 
+import qkvbench
 from orchestrator.store.query import run_query
 from orchestrator.suite import DecodeSettings, Scale, Suite
 from qkvbench.cli import app
 from tests.servers import PASSWORD
-from tests.suites import DECODE, cli, write_suite
+from tests.suites import DECODE, cli, rows_of, write_suite
 from workers.spec.resources import Resources
 from workers.spec.settings import TASK_KINDS, TrainSettings
 from workers.spec.variants import ALIASES, BUILTIN_NAMES, KINDS
@@ -47,9 +48,9 @@ def test_every_query_example_gives_rows_and_every_column_is_described(tmp_path, 
     db, train = new_store(), "{steps: 3, batch: 2, lr: [1e-3, 1e25]}"
     suite = write_suite(tmp_path, seeds="0", train=train, decode=DECODE)
     assert cli("run", suite, "--in-process", "--db", db).status == 0
-    assert [bool(run_query(db, sql)[1]) for sql in examples("sql")] == [True] * 10
+    assert [bool(rows_of(db, sql)) for sql in examples("sql")] == [True] * 10
     for view in ("results", "decode_results"):
-        assert undocumented("database", run_query(db, f"SELECT * FROM {view}")[0]) == []
+        assert undocumented("database", qkvbench.query(f"SELECT * FROM {view}", db=db)) == []
 
 
 def test_the_role_for_a_dashboard_reads_what_is_made_later_and_writes_nothing(postgres):

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from workers.kernels import fused, recurrence, rope, selection, softmax
 
@@ -118,7 +119,8 @@ class Step:
         self.cache[slot][:, 0].copy_(history[:, -kept:])
         return recurrence.convolve(history, weight)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # it would unroll every chunk
+    # The compiler would unroll every chunk. `torch.compiler.disable` takes seconds to import.
+    @_disable_dynamo
     def recur(
         self,
         slot: str,

@@ -126,7 +126,10 @@ def joined_cluster(address: str) -> Iterator[None]:
         import ray
         from ray.exceptions import AuthenticationError
 
-        code = {"py_modules": list(map(str, PACKAGES)), "excludes": ["__pycache__", "*.xz", "*.yaml"]}
+        code = {
+            "py_modules": list(map(str, PACKAGES)),
+            "excludes": ["__pycache__", "*.xz", "*.yaml"],
+        }
         try:
             _connect(address=address, runtime_env=code | inherited)
         except AuthenticationError:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from orchestrator.executors.ray_nodes import on_node
 from workers.data.arrays import Prepared, is_prepared, publishing
 
 CHUNK_BYTES = 64 * 2**20
@@ -43,8 +43,7 @@ class Delivery:
         return folder is not None
 
     def _copy(self, source: Path, size: int, target: Path) -> None:
-        there = NodeAffinitySchedulingStrategy(self.node_id, soft=False)
-        read = ray.remote(num_cpus=0, scheduling_strategy=there)(_read)
+        read = on_node(self.node_id, _read)
         coming: deque[Any] = deque()
         with target.open("wb") as file:
             for offset in range(0, size, self.chunk_bytes):

@@ -38,10 +38,11 @@ def _sees(storage: Storage, name: str) -> bool:
         return False
 
 
-def _ask(node: Node, function: Callable[..., Any], *arguments: object, **options: Any) -> Any:
-    there = NodeAffinitySchedulingStrategy(node.id, soft=False)
-    remote = ray.remote(num_cpus=0, scheduling_strategy=there, **options)(function)
-    return remote.remote(*arguments)
+def on_node(node_id: str, function: Callable[..., Any], **options: Any) -> Any:
+    """A small task that waits for no CPU."""
+    there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    options |= {"num_cpus": 0, "scheduling_strategy": there}
+    return ray.remote(**options)(function)
 
 
 def ray_options(demand: Demand) -> dict[str, Any]:
@@ -65,7 +66,8 @@ class Cluster:
             Node(
                 each["NodeID"],
                 each["NodeManagerHostname"],
-                *(int(each["Resources"].get(key, 0)) for key in ("CPU", "GPU")),
+                cpus=int(each["Resources"].get("CPU", 0)),
+                gpus=int(each["Resources"].get("GPU", 0)),
                 accelerators=tuple(
                     key.removeprefix(ACCELERATOR)
                     for key in each["Resources"]
@@ -126,7 +128,7 @@ class Cluster:
         if (node.id, device) not in self._devices:
             on_gpu = {"runtime_env": SEES_GPUS, "max_calls": 1} if device == "cuda" else {}
             try:
-                found = ray.get(_ask(node, _describe, device, node.cpus, **on_gpu))
+                found = ray.get(on_node(node.id, _describe, **on_gpu).remote(device, node.cpus))
             except RayError as error:
                 found = f"{node.host} cannot run qkvbench: {str(error).strip().splitlines()[-1]}"
             if isinstance(found, str):
@@ -139,5 +141,5 @@ class Cluster:
         here = ray.get_runtime_context().get_node_id()
         others = [node for node in self.nodes if node.cpus and node.id != here]
         with storage.marked() as name:
-            answers = ray.get([_ask(node, _sees, storage, name) for node in others])
+            answers = ray.get([on_node(node.id, _sees).remote(storage, name) for node in others])
         return [node for node, sees in zip(others, answers, strict=True) if not sees]

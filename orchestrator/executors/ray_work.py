@@ -65,7 +65,7 @@ def on_ranks(
             use_gpu=bool(demand.gpus),
             resources_per_worker={"CPU": demand.cpus, "GPU": demand.gpus},
             accelerator_type=demand.accelerator,
-            label_selector=labels,
+            label_selector=labels,  # type: ignore[call-arg]  # its types are Ray Train 1's
         ),
         run_config=RunConfig(
             storage_path=f"{tempfile.gettempdir()}/qkvbench-ranks-{os.getuid()}",

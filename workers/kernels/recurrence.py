@@ -53,7 +53,7 @@ def recur_chunks(
 ) -> tuple[Tensor, Tensor]:
     """The same for many tokens: matrix products within a chunk, the recurrence between chunks."""
     time = query.shape[2]
-    size = 32 if key.shape[-1] < 64 else 64
+    size = 32 if key.shape[-1] < 64 or time <= 32 else 64
 
     def chunked(x: Tensor) -> Tensor:  # [batch, heads, chunks, size, dim]; zeros change no state
         x = F.pad(x, (0, 0, 0, -time % size)) if time % size else x.contiguous()

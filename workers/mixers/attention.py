@@ -31,7 +31,7 @@ class Attention(Mixer):
         self.norms = nn.ModuleDict({n: RMSNorm(shape.head_dim, zero_centred=True) for n in normed})
         if spec.gate:
             parts["gate"] = inner
-        from_source = {n: parts.pop(n) for n in ("key", "value") if cross and n in parts}
+        from_source = {n: parts.pop(n) for n in [*parts] if cross and n in ("key", "value")}
         self.project = Projections(shape.width, parts, shape.bias)
         self.source = Projections(shape.width, from_source, shape.bias) if cross else None
         self.plus = PositionTerm(spec.channels, spec.relative) if spec.channels else None

@@ -29,7 +29,8 @@ def translate(model: Translator, sources: Tensor, separator: int, limit: int) ->
     """`sources` are padded with `UNSCORED`. The separator starts and ends each translation."""
     encoded, visible = _encode(model, sources)
     cache = model.new_cache(len(sources), limit, visible.shape[1])
-    tokens, outputs = sources.new_full((len(sources), 1), separator), []
+    tokens = sources.new_full((len(sources), 1), separator)
+    outputs: list[Tensor] = []
     ended = torch.zeros_like(tokens, dtype=torch.bool)
     while len(outputs) < limit and not ended.all():
         tokens = model.logits(model.follow(tokens, encoded, visible, cache)).argmax(-1)

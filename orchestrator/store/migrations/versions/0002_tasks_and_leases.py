@@ -1,5 +1,7 @@
 """Every kind of task with its details, and leases on jobs."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -45,7 +47,7 @@ def _details(name: str, *columns: sa.Column[object], key: list[str]) -> None:
     )
 
 
-def _required(kind: type[sa.types.TypeEngine[object]], names: str) -> list[sa.Column[object]]:
+def _required(kind: type[sa.types.TypeEngine[Any]], names: str) -> list[sa.Column[object]]:
     return [sa.Column(name, kind(), nullable=False) for name in names.split()]
 
 
