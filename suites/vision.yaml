@@ -1,4 +1,4 @@
-# A small ViT on the whole of Fashion-MNIST. About 15 minutes on two cores.
+# A small ViT on the whole of Fashion-MNIST. About 20 minutes on two cores.
 # For a local copy: --set tasks.fashion.dataset=FOLDER
 name: vision
 variants: [mha, q=k-v, q=k-v+, q-k=v, q=k=v, q=k=v+]

@@ -3,6 +3,7 @@
 import json
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -22,19 +23,36 @@ FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 BATCH_PIXELS = 2**20
 
 
+def _pretrained(folder: Path, name: str) -> torch.nn.Module:
+    """`transformers` would draw a missing weight at random, and only say so in its log."""
+    transformers = require_extra("transformers", "hub")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model, report = transformers.AutoModel.from_pretrained(
+        folder, trust_remote_code=False, output_loading_info=True
+    )
+    # A classifier's checkpoint has no pooler, whose output is not used here.
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        raise InputError(
+            f"features: {name} lacks weights that its config.json needs, such as {missing[0]}; "
+            "name a whole model"
+        )
+    return cast(torch.nn.Module, model)
+
+
 @torch.inference_mode()
 def _write(images: Prepared, folder: Path, settings: SetSettings, draft: Draft) -> Facts:
     device, side = "cuda" if torch.cuda.is_available() else "cpu", settings.feature_size
-    transformers = require_extra("transformers", "hub")
     try:
-        model = transformers.AutoModel.from_pretrained(folder, trust_remote_code=False)
-        model = model.float().eval().to(device)
+        model = _pretrained(folder, settings.features).float().eval().to(device)
         preprocessing = json.loads((folder / FILES[1]).read_text("utf-8"))
         mean, spread = (
             torch.tensor(preprocessing[key], device=device)[:, None, None]
             for key in ("image_mean", "image_std")
         )
         model(pixel_values=torch.zeros(1, 3, side, side, device=device))
+    except InputError:
+        raise
     except (ValueError, TypeError, KeyError, RuntimeError, ImportError) as error:
         raise InputError(
             f"features: {settings.features} takes no image of {side} pixels ({error!r:.200}); "

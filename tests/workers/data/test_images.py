@@ -101,15 +101,30 @@ def test_unequal_or_broken_images_are_refused_with_the_key_that_helps(tmp_path):
         load(tmp_path, "set", size=12)
 
 
-def test_features_are_the_model_s_pooled_output_and_are_computed_once(tmp_path):
-    write_idx(tmp_path / "set", train=TRAIN, t10k=TEST)
-    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1])
-    model = transformers.ResNetModel(config).eval()
-    model.save_pretrained(tmp_path / "net")
-    (tmp_path / "net/preprocessor_config.json").write_text(
+def features_from(model, folder):
+    write_idx(folder / "set", train=TRAIN, t10k=TEST)
+    model.save_pretrained(folder / "net")
+    (folder / "net/preprocessor_config.json").write_text(
         '{"image_mean": [0.1, 0.2, 0.3], "image_std": [0.5, 0.6, 0.7]}'
     )
-    settings = SetSettings(dataset="set", features="net", feature_size=8)
+    return SetSettings(dataset="set", features="net", feature_size=8)
+
+
+def test_a_classifier_gives_features_but_a_model_with_missing_weights_is_refused(tmp_path):
+    sizes = {"hidden_size": 4, "num_attention_heads": 1, "intermediate_size": 4}
+    config = transformers.ViTConfig(image_size=8, patch_size=4, num_hidden_layers=1, **sizes)
+    settings = features_from(transformers.ViTForImageClassification(config), tmp_path)
+    assert set_source(settings, Request(tmp_path)).data.features == 4
+    config.num_hidden_layers = 2
+    config.save_pretrained(tmp_path / "net")
+    with pytest.raises(InputError, match=r"^features: net lacks weights .* such as .*\.1\."):
+        set_source(settings, Request(tmp_path))
+
+
+def test_features_are_the_model_s_pooled_output_and_are_computed_once(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1])
+    model = transformers.ResNetModel(config).eval()
+    settings = features_from(model, tmp_path)
     source = set_source(settings, Request(tmp_path))
     mean, spread = torch.tensor([[0.1, 0.2, 0.3], [0.5, 0.6, 0.7]])[:, :, None, None]
     pixels = (torch.tensor(TEST[0])[:, None] / 255 - mean) / spread
