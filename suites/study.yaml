@@ -36,7 +36,7 @@ scales:
     layers: 4
     width: 128
     variants: *paper
-    train: {lr: 3e-3}
+    train: {lr: [7.5e-4, 1.5e-3, 3e-3]}
   # The small shape again. Its MHA runs are those of `small`, and are not repeated.
   families:
     <<: *small
