@@ -41,7 +41,7 @@ class Metric:
     def shown_change(self, difference: float) -> float:
         if self.scale == "exponential":
             return 100 * (_exp(difference) - 1)
-        return 100 * difference if self.scale == "per cent" else difference
+        return 100 * min(1, max(-1, difference)) if self.scale == "per cent" else difference
 
 
 PERPLEXITY = Metric("perplexity", "perplexity", "loss", False, "exponential", ".3f", "%")

@@ -11,6 +11,8 @@ from qkvbench.formats import printable
 from workers.spec.events import Finished
 
 QUIET_SECONDS = 30  # the longest gap between plain lines
+# Before either, starting up and compiling would make the time left many times too long.
+ESTIMATE_FROM_SHARE, ESTIMATE_FROM_SECONDS = 0.1, 300
 
 
 def last_line(error: str | None) -> str:
@@ -62,9 +64,11 @@ class ProgressDisplay:
 
     def _status(self) -> str:
         status = f"{self._name} {self._finished}/{len(self._work)}"
-        if self._done <= 0 or self._finished == len(self._work):
+        elapsed = monotonic() - self._start
+        early = self._done < ESTIMATE_FROM_SHARE and elapsed < ESTIMATE_FROM_SECONDS
+        if early or self._done <= 0 or self._finished == len(self._work):
             return status
-        left = (monotonic() - self._start) * max(0, 1 - self._done) / self._done
+        left = elapsed * max(0, 1 - self._done) / self._done
         return f"{status}, {timedelta(seconds=round(left))} left"
 
     def _say(self, line: str) -> None:

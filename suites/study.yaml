@@ -25,7 +25,7 @@ tasks:
   code: {kind: language, corpus: "builtin:python", tokenizer: bytes, holdout: {max_bytes: 131072}}
   recall: {kind: recall, pairs: [2, 4, 8], symbols: 64}
 train: {steps: 500, batch: 8, lr: 4e-3}
-decode: {contexts: [128, 4096], batches: [8], turns: 3, prefill: false}
+decode: {contexts: [128, 4096], batches: [8], prefill: false}
 scales:
   small:
     <<: &small {layers: 2, width: 64, heads: 4, context: 128, tasks: code}
@@ -67,4 +67,4 @@ scales:
     heads: 8
     context: 2048
     tasks: none
-    decode: {contexts: [1024, 4096], batches: [1, 8], turns: 3, prefill: false}
+    decode: {contexts: [1024, 4096], batches: [1, 8], prefill: false}

@@ -20,6 +20,7 @@ from workers.spec.events import Event, Finished, Started
 from workers.spec.jobs import TimingJob
 
 QUEUED_FOR_AUTOSCALER = 16  # jobs that wait in Ray's queue, where it sees them
+RETURN_SECONDS = 5
 
 
 @dataclass
@@ -128,6 +129,9 @@ class RayExecutor:
                 news.append((streams[stream], event))
                 attempt.heard = time.monotonic()
                 attempt.started |= isinstance(event, Started)
+                if isinstance(event, Finished) and attempt.reservation:
+                    # Freeing it kills the worker, which Ray reports as a crash if the task is live.
+                    ray.wait([stream.completed()], timeout=RETURN_SECONDS)
                 if isinstance(event, Finished | Lost):
                     self._forget(streams.pop(stream))
             if time.monotonic() > deadline:

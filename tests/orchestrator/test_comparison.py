@@ -80,6 +80,17 @@ def test_only_the_selected_rate_counts_and_one_at_the_edge_is_flagged(winner, fl
     assert any("edge" in note for note in found.notes) == flagged
 
 
+def test_an_interval_of_accuracy_stays_within_what_is_possible():
+    def recall(variant, accuracies):
+        made = runs(variant, [1.0] * 3, task_kind="recall")
+        return [replace(run, accuracy=value) for run, value in zip(made, accuracies, strict=True)]
+
+    found = standings(recall("mha", [1, 1, 1]), recall("unsteady", [1, 1, 0.25]))["unsteady"]
+    assert (found.quality.low, found.quality.mean, found.quality.high) == (0, 75, 100)
+    assert (found.change.low, found.change.mean) == (-100, -25)
+    assert found.verdict == "not distinguishable"
+
+
 def test_higher_accuracy_is_better_and_an_encoder_s_front_is_over_parameters():
     def encoder(variant, parameters, accuracies, steps=(10, 20, 30)):
         made = runs(variant, [1.0] * 3, cache=0, task_kind="synthetic", parameters=parameters)

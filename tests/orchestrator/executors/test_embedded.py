@@ -28,6 +28,7 @@ def test_a_suite_with_a_plugin_runs_on_ray_as_it_does_in_process(tmp_path):
     assert run_here(tmp_path / "here", **keys).status == 0
     done = spawned("run", write_suite(tmp_path, decode=DECODE, **keys), "--db", tmp_path / "r.db")
     assert done.status == 0, done.err
+    assert "ERROR" not in done.err
     losses = "SELECT run_id, loss FROM results"
     assert select(tmp_path, losses) == select(tmp_path / "here", losses)
     assert select(tmp_path, "SELECT DISTINCT status, kernel FROM decode_results") == [
