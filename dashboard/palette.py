@@ -16,9 +16,9 @@ SHAPES = (
 # These look the same in every store, so figures of different people agree. Only ever append.
 FIXED = tuple(
     """
-    gqa-2 mqa q-k=v q=k-v q=k=v q-gqa-2 q-mqa q=k=v+ swa local-global mla q=k-v+ gated gated-mla
-    dsa gated-deltanet kda lightning mamba2 linear hybrid-deltanet hybrid-kda hybrid-lightning
-    hybrid-mamba2 gqa-4 gqa-8 gqa q-gqa-8 attention q-gqa-4
+    gqa-2 mqa q-k=v q=k-v q=k=v q-gqa-2 q-mqa q=k=v+ local-global q=k-v+ mla swa gated dsa
+    gated-mla gated-deltanet kda lightning hybrid-deltanet linear mamba2 hybrid-kda
+    hybrid-lightning hybrid-mamba2 gqa-4 gqa-8 gqa q-gqa-8 attention q-gqa-4
     """.split()
 )
 

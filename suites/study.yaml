@@ -1,4 +1,5 @@
 # The study behind docs/findings.md and `qkvbench dashboard --example`.
+# About an hour and a half on two cores.
 name: study
 variants:
   # The eight of arXiv 2606.04032

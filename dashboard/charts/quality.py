@@ -122,7 +122,7 @@ class _Kind:
 
 
 KINDS = {
-    "accuracy_by_distance": _Kind("Recall by distance", "Distance back to the key (tokens)", False),
+    "accuracy_by_distance": _Kind("Recall by distance", "Distance to the value (tokens)", False),
     "accuracy_by_pairs": _Kind("Recall by pairs", "Pairs to remember (count)", False),
     "loss_by_position": _Kind("Loss by position", "Position in the window (tokens)", True, 1),
     "loss_by_context": _Kind("Loss by context", "Context at test time (tokens)", True),
