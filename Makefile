@@ -15,7 +15,7 @@ run: install
 	$(BIN)/qkvbench run benchmarks.yaml
 
 test: install
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # Installs from a wheel and from a git URL, each in a new environment. FROM=wheel picks one.
 install-check: install

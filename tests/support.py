@@ -12,7 +12,7 @@ from workers.spec.variants import Catalogue
 from workers.weights import initial_model
 
 PAPER_VARIANTS = ["mha", "gqa-2", "mqa", "q-k=v", "q=k-v", "q=k=v", "q-gqa-2", "q-mqa"]
-BYTES = LanguageData(tokenizer="bytes", vocab=256, fingerprint="prose")
+BYTES = LanguageData(tokenizer="bytes", vocab=256, fingerprint="c6054954b75562d3c5f7")
 WORDS = "the quick brown fox jumps over a lazy dog and then runs far away from home".split()
 
 

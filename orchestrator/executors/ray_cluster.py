@@ -18,6 +18,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from orchestrator.bundle import PACKAGES
@@ -52,11 +53,14 @@ def environment(values: Mapping[str, str | None]) -> Iterator[None]:
 
 
 def _connect(**options: Any) -> None:
-    """Ray would take SIGTERM over, and exit without a word."""
+    """Ray would take SIGTERM over, and exit without a word. It would also list this process's
+    command line, a store's password included, among the cluster's jobs, and has no switch for that.
+    """
     import ray
 
     handler = signal.getsignal(signal.SIGTERM)
-    ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
+    with patch("ray._private.utils.get_entrypoint_name", return_value="qkvbench"):
+        ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
     signal.signal(signal.SIGTERM, handler)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support import PAPER_VARIANTS, cached_logits, loud_model
+from tests.support import BYTES, PAPER_VARIANTS, cached_logits, corpus, loud_model
 from tests.workers import oracles
 from workers.tasks.language import LanguageTask
 
@@ -31,6 +31,9 @@ CASES = [
 )
 @torch.no_grad()
 def test_logits_match_transformers_with_and_without_a_cache(oracle, variant, changes):
+    # With seed 0, two of the indexer's scores at the edge of the top k differ in the last bit, so
+    # rounding decides which token is read. With this one the closest pair is 1e-5 apart.
+    torch.manual_seed(1)
     model = loud_model(variant, **changes)
     tokens = torch.randint(256, (2, 77))  # past the window and top-k of 20, and chunks of 32 and 64
     expected = oracle(model)(tokens)
@@ -45,7 +48,7 @@ def test_the_fused_training_path_has_the_gradients_of_transformers(variant):
     oracle = oracles.ministral(model) if variant == "swa" else oracles.llama(model)
     windows = torch.randint(256, (2, 65))
     inputs, targets = windows[:, :-1], windows[:, 1:]
-    loss = LanguageTask.loss(model, model.hidden(inputs, model.steps(inputs)), targets)
+    loss = LanguageTask(BYTES, corpus(), context=64, seed=0).loss(model, (inputs, targets))
     loss.backward()
     expected = torch.nn.functional.cross_entropy(oracle(inputs).flatten(0, 1), targets.flatten())
     expected.backward()
