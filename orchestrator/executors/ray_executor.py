@@ -131,7 +131,7 @@ class RayExecutor:
                 attempt.started |= isinstance(event, Started)
                 if isinstance(event, Finished) and attempt.reservation:
                     # Freeing it kills the worker, which Ray reports as a crash if the task is live.
-                    ray.wait([stream.completed()], timeout=RETURN_SECONDS)
+                    ray.wait([attempt.stream.completed()], timeout=RETURN_SECONDS)
                 if isinstance(event, Finished | Lost):
                     self._forget(streams.pop(stream))
             if time.monotonic() > deadline:
