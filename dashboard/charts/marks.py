@@ -173,13 +173,17 @@ def grid_chart(
     columns, rows = ([*dict.fromkeys(cell[key] for cell in cells)] for key in ("column", "row"))
     step = max(64, min(column_width, FULL_WIDTH // len(columns)))
     bare: dict[str, Any] = {"ticks": False, "domain": False, "labelPadding": 6}
+    # Above, so that a long map's heads are on the first screen. Further lines hang downwards.
+    line = 14
+    hanging = line * max(column.count("\t") for column in columns)
     heads = alt.Axis(
         title=x_title,
-        orient="bottom",
+        orient="top",
         labelAngle=0,
+        labelLineHeight=line,
         labelExpr="split(datum.value, '\\t')",
         labelLimit=step - 2,
-        **bare,
+        **bare | {"labelPadding": 6 + hanging},
     )
     shaded = [cell | {"opacity": 0.07 + 0.53 * cell["strength"]} for cell in cells]
     base = source(shaded).encode(
