@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.browser import CHROMIUM, chromium, laptop_page, serving, wait_until_drawn
+from tests.released_models import make_model
+from tests.support import prose
 
 ROOT = Path(__file__).parents[1]
 QUICK = "--set", "seeds=0", "--set", "train.steps=3"
@@ -18,6 +20,10 @@ QUICK = "--set", "seeds=0", "--set", "train.steps=3"
 
 def call(*command):
     return subprocess.check_output(command, text=True)
+
+
+def install(programs, requirement):
+    call(programs / "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", requirement)
 
 
 @pytest.fixture(params=["wheel", "git"])
@@ -29,13 +35,13 @@ def programs(request, tmp_path, monkeypatch):
     if request.param == "wheel":
         call(folder / "pip", "wheel", "--no-deps", ROOT)
         (source,) = tmp_path.glob("qkvbench-*.whl")
-    call(folder / "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", source)
+    install(folder, source)
     yield folder
     shutil.rmtree(folder.parent)
 
 
 @pytest.mark.install
-def test_a_stranger_can_run_report_and_browse(programs, program, monkeypatch):
+def test_a_stranger_can_run_report_shrink_and_browse(programs, program, monkeypatch):
     qkvbench = programs / "qkvbench"
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     call(qkvbench, "init")
@@ -45,6 +51,15 @@ def test_a_stranger_can_run_report_and_browse(programs, program, monkeypatch):
     call(qkvbench, "report", "--figure-format", "pdf")
     assert "window-8" in Path("report.html").read_text("utf-8")
     assert list(Path("report-figures").glob("*.pdf"))
+    assert "q-gqa-2" in call(qkvbench, "run", "quick", *QUICK, "--db", "quick.db")
+
+    make_model(Path("model"))
+    Path("text.txt").write_text(prose(9000))
+    shrink = qkvbench, "shrink", "model", "--text", "text.txt", "--db", "shrink.db"
+    refused = subprocess.run(shrink, capture_output=True, text=True, check=False)
+    assert (refused.returncode, "qkvbench[text]" in refused.stderr) == (2, True)
+    install(programs, "qkvbench[text]")
+    assert "the best is" in call(*shrink)
 
     monkeypatch.setattr(sys, "executable", str(programs / "python"))
     with chromium(program(*CHROMIUM)) as browser:

@@ -1,4 +1,4 @@
-"""The results that ship inside the package: those of suites/study.yaml."""
+"""The results that ship inside the package: those of the suites study*.yaml."""
 
 import hashlib
 import lzma
@@ -40,4 +40,4 @@ def describe() -> str:
     with open_for_reading(example_store()).connect() as connection:
         named = select(jobs.c.device_name).where(jobs.c.device_name.is_not(None)).distinct()
         hardware = " and ".join(sorted(connection.scalars(named)))
-    return f"The example that ships with qkvbench: tiny models, run on {hardware}."
+    return f"The example that ships with qkvbench: small models, run on {hardware}."

@@ -5,9 +5,10 @@ from typing import Annotated
 import typer
 
 from qkvbench.cli.options import Db, Example, Form
+from qkvbench.cli.reading import chosen_store, chosen_suites
 from qkvbench.defaults import DEFAULT_STORE
-from qkvbench.output.formats import Format, say
-from workers.errors import InputError, suggest
+from qkvbench.output.formats import Format
+from workers.errors import InputError
 
 
 def results(
@@ -20,18 +21,16 @@ def results(
         str | None,
         typer.Option(metavar="VARIANT", help="Compare against this variant. Default: the suite's."),
     ] = None,
+    scale: Annotated[str | None, typer.Option(help="Show only this scale. Default: all.")] = None,
 ) -> None:
     """Show the stored comparisons."""
-    from orchestrator.store.example import describe, example_store
     from orchestrator.store.reader import Reader
-    from qkvbench.output.results import print_results
+    from qkvbench.output.results import print_results, suites_with_scale
 
     if decode and baseline is not None:
         raise InputError("--baseline: the timings of --decode have no baseline; drop one of them")
-    reader = Reader(example_store() if example else db)
-    suites = reader.suites()
-    if suite is not None and suite not in suites:
-        raise InputError(f'--suite: the store has no "{suite}"; {suggest(suite, suites)}')
-    if example:
-        say(describe())
-    print_results(reader, [suite] if suite else suites, form, decode, baseline)
+    reader = Reader(chosen_store(db, example))
+    suites = chosen_suites(reader, suite)
+    if scale is not None:
+        suites = suites_with_scale(reader, suites, scale)
+    print_results(reader, suites, form, decode, baseline, scale)

@@ -5,9 +5,10 @@ from typing import Annotated
 import typer
 
 from qkvbench.cli.options import Db, Example, Form
+from qkvbench.cli.reading import chosen_store, chosen_suites
 from qkvbench.defaults import DEFAULT_STORE
 from qkvbench.output.formats import Format, print_records, printable, say
-from workers.errors import InputError, located, suggest
+from workers.errors import located
 
 
 def trend(
@@ -25,19 +26,13 @@ def trend(
 ) -> None:
     """Estimate each variant's gap to the baseline at another size, from three or more scales."""
     from orchestrator.analysis.scaling import read_size
-    from orchestrator.store.example import describe, example_store
     from orchestrator.store.reader import Reader
     from qkvbench.output.trends import read_scalings, trend_lines, trend_records
 
     with located("--at"):
         size = read_size(at)
-    reader = Reader(example_store() if example else db)
-    suites = reader.suites()
-    if suite is not None and suite not in suites:
-        raise InputError(f'--suite: the store has no "{suite}"; {suggest(suite, suites)}')
-    if example:
-        say(describe())
-    scalings = read_scalings(reader, [suite] if suite else suites, baseline)
+    reader = Reader(chosen_store(db, example))
+    scalings = read_scalings(reader, chosen_suites(reader, suite), baseline)
     if form is Format.TABLE:
         print(*(printable(line) for each in scalings for line in trend_lines(each, size)), sep="\n")
     else:

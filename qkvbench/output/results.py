@@ -24,6 +24,7 @@ from orchestrator.analysis.speed_ratio import cell_record, speed_ratio
 from orchestrator.analysis.statistics import estimate_columns
 from orchestrator.store.reader import DecodeResult, Reader, ServingResult
 from qkvbench.output.formats import Format, print_records, print_section
+from workers.errors import InputError, suggest
 
 
 def result_record(result: VariantResult) -> dict[str, object]:
@@ -73,9 +74,15 @@ def result_record(result: VariantResult) -> dict[str, object]:
     }
 
 
-def _timing_records(reader: Reader, suites: Sequence[str]) -> list[dict[str, object]]:
+def _timing_records(
+    reader: Reader, suites: Sequence[str], labels: Mapping[str, str]
+) -> list[dict[str, object]]:
     """Return a record for each cell. If any is at equal memory, all have that kind's columns."""
-    cells = [cell for suite in suites for cell in (*reader.cells(suite), *reader.serving(suite))]
+    cells = [
+        cell
+        for suite in suites
+        for cell in (*reader.cells(suite, None, **labels), *reader.serving(suite, None, **labels))
+    ]
     records = list(map(cell_record, cells))
     blank = dict.fromkeys(name for record in records for name in record)
     return [blank | record for record in records]
@@ -98,11 +105,24 @@ def _print_comparison(comparison: Comparison, form: Format) -> None:
     print_section(title, without_empty_columns(comparison_rows(comparison)), remarks, form)
 
 
+def suites_with_scale(reader: Reader, suites: Sequence[str], scale: str) -> list[str]:
+    """Return the suites that trained or timed a scale of this name. At least one must have."""
+    scales = {
+        suite: [row.scale for read in (reader.runs, reader.cells) for row in read(suite)]
+        for suite in suites
+    }
+    if found := [suite for suite, own in scales.items() if scale in own]:
+        return found
+    known = list(dict.fromkeys(name for own in scales.values() for name in own))
+    way_out = suggest(scale, known) if known else "leave --scale out"
+    raise InputError(f'--scale: there is no "{scale}"; {way_out}')
+
+
 def read_comparisons(
-    reader: Reader, suites: Sequence[str], baseline: str | None = None
+    reader: Reader, suites: Sequence[str], baseline: str | None = None, **labels: str
 ) -> dict[str, list[Comparison]]:
     """Return each suite's comparisons. A `baseline` must be a variant of at least one suite."""
-    runs = {suite: reader.runs(suite) for suite in suites}
+    runs = {suite: reader.runs(suite, None, **labels) for suite in suites}
     if baseline is not None:
         require_baseline(baseline, (run.variant for own in runs.values() for run in own))
     return {s: compare(own, reader.cells(s), baseline=baseline) for s, own in runs.items()}
@@ -114,16 +134,23 @@ def result_records(comparisons: Mapping[str, list[Comparison]]) -> list[dict[str
 
 
 def print_results(
-    reader: Reader, suites: Sequence[str], form: Format, decode: bool, baseline: str | None = None
+    reader: Reader,
+    suites: Sequence[str],
+    form: Format,
+    decode: bool,
+    baseline: str | None = None,
+    scale: str | None = None,
 ) -> None:
     """Print the comparisons, or the timings if `decode` is set or nothing was trained."""
-    comparisons = {} if decode else read_comparisons(reader, suites, baseline)
+    labels = {} if scale is None else {"scale": scale}
+    comparisons = {} if decode else read_comparisons(reader, suites, baseline, **labels)
     if form in (Format.CSV, Format.JSON):
-        print_records(result_records(comparisons) or _timing_records(reader, suites), form)
+        print_records(result_records(comparisons) or _timing_records(reader, suites, labels), form)
         return
     for suite in suites:
         for comparison in comparisons.get(suite, ()):
             _print_comparison(comparison, form)
         trained = {each.setting.scale for each in comparisons.get(suite, ())}
-        _print_timings([cell for cell in reader.cells(suite) if cell.scale not in trained], form)
-        _print_timings(reader.serving(suite), form)
+        cells = reader.cells(suite, None, **labels)
+        _print_timings([cell for cell in cells if cell.scale not in trained], form)
+        _print_timings(reader.serving(suite, None, **labels), form)

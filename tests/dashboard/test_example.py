@@ -14,7 +14,7 @@ def label(real, tmp_path_factory, monkeypatch):
     assert cli("export", packed, "--slim", "--db", real).status == 0
     monkeypatch.setattr(example, "PACKED", packed)
     ((device,),) = rows(real, "SELECT DISTINCT device_name FROM results")
-    return f"The example that ships with qkvbench: tiny models, run on {device}."
+    return f"The example that ships with qkvbench: small models, run on {device}."
 
 
 def test_the_commands_show_it_under_its_label_and_leave_the_store_alone(
@@ -24,6 +24,9 @@ def test_the_commands_show_it_under_its_label_and_leave_the_store_alone(
     done = cli("results", "--example", "--format", "json")
     assert done.rows() == cli("results", "--db", real, "--format", "json").rows()
     assert done.err == f"{label}\n"
+    counted = cli("query", "--example", "SELECT COUNT(*) AS runs FROM results", "--format", "json")
+    assert [(row["runs"],) for row in counted.rows()] == rows(real, "SELECT COUNT(*) FROM results")
+    assert counted.err == f"{label}\n"
     assert cli("report", "--example", "--task", "sort", "--scale", "flat").status == 0
     for path in (tmp_path / "report.html", *tmp_path.glob("*/*.txt")):
         assert label in path.read_text("utf-8")
@@ -42,8 +45,8 @@ def test_the_empty_dashboard_offers_it_and_the_way_back(label, tmp_path):
 
 def test_a_copy_without_it_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(example, "PACKED", tmp_path / "absent")
-    for command in ("results", "report", "dashboard"):
-        done = cli(command, "--example")
+    for command in (["results"], ["report"], ["dashboard"], ["query", "SELECT 1"]):
+        done = cli(*command, "--example")
         assert (done.status, "lacks its example" in done.err) == (2, True)
 
 

@@ -1,6 +1,7 @@
 """`qkvbench results` and `qkvbench.compare`, which give the same comparisons."""
 
 import math
+import re
 
 import pandas as pd
 import pytest
@@ -98,3 +99,21 @@ def test_runs_of_two_recipes_are_named_and_never_pooled(tmp_path):
 def test_a_table_shows_no_minus_zero(tmp_path):
     done = cli("query", "SELECT 0.0 * -1 AS zero", "--db", stored(tmp_path / "r.db"))
     assert done.out.split()[-1] == "0"
+
+
+def test_one_scale_can_be_shown_alone(tmp_path, new_store):
+    shape = "layers: 1, width: 16, heads: 2, context: 16"
+    scales = f"{{a: {{{shape}}}, b: {{{shape}, ffn: 8}}, timed: {{{shape}, tasks: none}}}}"
+    decode = "{contexts: 8, memory: 1MiB, max_batch: 2, turns: 1, kernels: plain, prefill: false}"
+    suite, db = write_suite(tmp_path, scales=scales, seeds="0", decode=decode), new_store()
+    assert cli("run", suite, "--in-process", "--db", db).status == 0
+    stored(db, suite="other")
+
+    def rows(*flags):
+        return cli("results", "--db", db, "--format", "json", *flags).rows()
+
+    assert rows("--scale", "b") == [row for row in rows() if row["scale"] == "b"] != []
+    assert rows("--scale", "timed") == [r for r in rows("--decode") if r["scale"] == "timed"] != []
+    assert set(re.findall(r"at scale (\w+)", printed("--scale", "b", "--db", db))) == {"b"}
+    assert 'did you mean "timed"' in cli("results", "--scale", "time", "--db", db).err
+    assert cli("results", "--scale", "b", "--suite", "other", "--db", db).status == 2
