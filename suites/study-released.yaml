@@ -17,9 +17,14 @@ variants:
   - q-k=v
   - mqa
 scales:
-  smollm2-135m: &model {model: HuggingFaceTB/SmolLM2-135M, context: 1024, calibration_tokens: 8192}
+  smollm2-135m: &model
+    model: HuggingFaceTB/SmolLM2-135M
+    context: 1024
+    calibration_tokens: 8192
+    decode: {contexts: [1024], batches: [1, 8], prefill: false, within: 5, max_turns: 7}
   smollm2-135m-recovered:
     <<: *model
+    decode: none
     variants: [released, rank-192, q-k=v]
     train: {tokens: 20480}
 tasks:
