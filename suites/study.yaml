@@ -1,5 +1,5 @@
 # The paper's variants (arXiv 2606.04032) from scratch, with seeds until each interval is within ±1%.
-# With the five other study-* suites, it is behind docs/findings.md and `dashboard --example`.
+# With the other study-* suites, it is behind docs/findings.md and `dashboard --example`.
 #
 # The comparisons are each variant against mha, q-k=v against q=k-v, gqa-2 and mqa, q=k=v against
 # q-k=v, and each variant's gap with a convolution against its gap without one.
