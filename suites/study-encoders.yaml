@@ -1,5 +1,6 @@
 # The paper's encoders, with and without the position term (+), on its list tasks and Fashion-MNIST.
-# The lists have the paper's layer and optimiser, and the smallest shape of its grid.
+# The scale `lists` has the paper's layer and optimiser, and the smallest shape of its grid. There MHA
+# did not learn two of the tasks, so `lists-wider` was added, with the recipe of synthetic.yaml.
 #
 # The comparisons are each variant against mha, and each + variant against the one without the term.
 name: study-encoders
@@ -13,6 +14,13 @@ scales:
     style: original
     tasks: [reverse, sort, sub, swap, copy]
     train: {steps: 400, batch: 64, lr: 1e-3, clip: 5, betas: [0.9, 0.999], weight_decay: 0}
+  lists-wider:
+    layers: 2
+    width: 64
+    heads: 4
+    style: gpt2
+    tasks: [reverse, sort, swap]
+    train: {steps: 200, batch: 64, lr: 3e-3}
   images:
     layers: 2
     width: 64
