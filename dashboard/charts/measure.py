@@ -80,6 +80,20 @@ class Measure:
         return f"{text} ({self.amount(row['low'])} to {self.amount(row['high'])})"
 
 
+def far_behind(rows: Sequence[Row]) -> list[Row]:
+    """Return the rows whose means are so high that an axis with them would flatten the others.
+
+    They are above the others by more than ten times the range that the others cover, with their
+    intervals. The others are at least three, and at least half of the rows.
+    """
+    ordered = sorted(rows, key=lambda row: row["mean"])
+    for kept in range(max(3, math.ceil(len(rows) / 2)), len(rows)):
+        low, high = axis_ends(ordered[:kept])
+        if ordered[kept]["mean"] - high > 10 * (high - low):
+            return ordered[kept:]
+    return []
+
+
 def estimate_columns(estimate: Estimate | None) -> Row:
     values = (estimate.mean, estimate.low, estimate.high) if estimate else (None,) * 3
     return dict(zip(("mean", "low", "high"), values, strict=True))

@@ -13,7 +13,7 @@ from dashboard.charts import guessing, marks
 from dashboard.charts.figure import Figure, Row
 from dashboard.charts.labels import FONT_SIZE, GAP, LINE_HEIGHT, Box, Point, place_labels
 from dashboard.charts.marks import FULL_WIDTH
-from dashboard.charts.measure import Measure, axis_ends, estimate_columns
+from dashboard.charts.measure import Measure, axis_ends, estimate_columns, far_behind
 from dashboard.charts.palette import Palette
 from dashboard.charts.text import short_names, text_width
 from orchestrator.analysis.cost_axes import Cost
@@ -132,6 +132,30 @@ def _points(tradeoff: TradeOff, measure: Measure, rows: Sequence[Row]) -> list[R
     ]
 
 
+def _fitted(
+    points: Sequence[Row], measure: Measure, levels: Sequence[float], height: float
+) -> tuple[list[Row], PixelScale]:
+    """Return the points and the y scale, with those that are far behind moved to its upper edge.
+
+    A failed conversion can have ten times the perplexity of variants that differ by a per cent.
+    Accuracy and BLEU are bounded, so they are always drawn where they are.
+    """
+    ours = [row for row in points if not row["hollow"]]
+    far = [] if measure.metric.higher_is_better else far_behind(ours)
+    near = [row for row in points if row not in far]
+    others = [*(row["y"] for row in near), *levels]
+    low, high = axis_ends([row for row in ours if row not in far], others)
+    margin = (high - low) * 2 * LINE_HEIGHT / height if far else 0
+    edge = high + 0.2 * margin
+    moved = [
+        row
+        | {"y": edge, "low": edge, "high": row["mean"]}
+        | {"label": f"{row['label']} at {measure.amount(row['mean'])}"}
+        for row in far
+    ]
+    return near + moved, PixelScale(low, high + margin, height)
+
+
 def _label_layers(
     points: Sequence[Row],
     across: PixelScale,
@@ -177,10 +201,10 @@ def _chart(
 ) -> alt.LayerSpec:
     axis, points = tradeoff.axis, _points(tradeoff, measure, rows)
     height = max(290, 21 * len(points) + LINE_HEIGHT)
+    levels = guessing.nearby_levels(tradeoff.comparison, measure.paired)
+    points, up = _fitted(points, measure, [*levels.values()], height)
     widest = max(text_width(row["label"], FONT_SIZE) for row in points)
     across = _cost_scale(tradeoff, [row["cost"] for row in rows], widest)
-    levels = guessing.nearby_levels(tradeoff.comparison, measure.paired)
-    up = PixelScale(*axis_ends(rows, [*(row["y"] for row in points), *levels.values()]), height)
     pixels = _dodged(rows, across, tradeoff.budget)
     points = [
         row | palette.of(row["variant"]) | {"x": across.value(pixels[row["variant"]])}

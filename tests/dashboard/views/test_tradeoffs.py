@@ -1,3 +1,4 @@
+import csv
 import json
 import math
 from statistics import fmean
@@ -160,3 +161,24 @@ def test_an_interval_that_is_cut_ends_in_an_arrowhead(tmp_path, page, title):
         for row in json.loads(layer["data"]["values"])
     ]
     assert set(arrows) == {("mqa", a) for a in ((90, 270) if title == "Every seed" else (0, 180))}
+
+
+@pytest.mark.parametrize(("extra_loss", "label"), [(0.1, "swa"), (2, "swa at +638.9%")])
+def test_a_variant_far_behind_is_drawn_at_the_edge_with_its_value(tmp_path, extra_loss, label):
+    suite = SyntheticSuite("s", ("mha", "mqa", "q-k=v", "swa"), seeds=2)
+    db = make_store(str(tmp_path / "r.db"), suite)
+    change(
+        db,
+        f"""UPDATE runs SET loss = 2 + (SELECT CASE variant WHEN 'mha' THEN 0
+            WHEN 'swa' THEN {extra_loss} ELSE 0.02 END FROM planned_runs WHERE run_id = runs.id)""",
+    )
+    page = Drawn("tradeoffs", db)
+    drawn = {row["variant"]: row for row in page.marks(TRADEOFF)}
+    assert drawn["swa"]["label"] == label
+    assert drawn["mqa"]["y"] == pytest.approx(100 * math.expm1(0.02))
+    assert drawn["mqa"]["y"] < drawn["swa"]["y"] < 11
+    percent = f"{100 * math.expm1(extra_loss):.1f}"
+    assert percent in drawn["swa"]["tip"]
+    _, table = page.download(TRADEOFF, "csv")
+    means = {row["variant"]: row["mean"] for row in csv.DictReader(table.decode().splitlines())}
+    assert f"{float(means['swa']):.1f}" == percent
