@@ -74,8 +74,8 @@ def test_the_role_for_a_dashboard_reads_what_is_made_later_and_writes_nothing(po
 
 
 def commands():
-    """In a shell block, or in the text."""
-    lines = [line for block in examples("sh") for line in block.splitlines()]
+    """In a shell block, where a quoted argument may span lines, or in the text."""
+    lines = re.findall(r'(?:"[^"]*"|[^"\n])+', "".join(examples("sh")))
     lines += [code for page in PAGES.values() for code in re.findall(r"`([^`]+)`", prose(page))]
     found = (re.match(r"(?:\.venv/bin/)?qkvbench\s(.+)", line, re.DOTALL) for line in lines)
     return sorted({tuple(shlex.split(each[1], comments=True)) for each in found if each})
