@@ -64,6 +64,17 @@ def make_model(folder, family="llama", shard=None, seed=0, dtype=torch.float32, 
     return reloaded(folder)
 
 
+def make_stand_ins(folder, suite):
+    """For each SmolLM2 that a suite's text names, make a folder of that name with its heads."""
+    for name, heads in ("HuggingFaceTB/SmolLM2-135M", 9), ("HuggingFaceTB/SmolLM2-360M", 15):
+        if f"model: {name}" in suite:
+            sizes = {"num_attention_heads": heads, "num_key_value_heads": heads // 3}
+            make_model(folder / name, hidden_size=4 * heads, head_dim=64, **sizes)
+    (folder / "wikitext-2").mkdir()
+    for name, words in ("test.txt", 1000), ("train.txt", 9000), ("wikitext-2/test.txt", 30000):
+        (folder / name).write_text(prose(words))
+
+
 def reloaded(folder):
     import transformers
 

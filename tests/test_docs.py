@@ -9,8 +9,7 @@ import qkvbench
 from orchestrator.store.query import run_query
 from orchestrator.suite.settings import DecodeSettings, ReleasedScale, Scale, Suite
 from qkvbench.cli import app
-from tests import support
-from tests.released_models import make_model
+from tests.released_models import make_stand_ins
 from tests.servers import PASSWORD
 from tests.suites import DECODE, cli, rows_of, write_suite
 from workers.spec.resources import Resources
@@ -40,11 +39,8 @@ def undocumented(page, names):
 
 @pytest.mark.parametrize("suite", examples("yaml"), ids=lambda text: text[:12])
 def test_every_suite_example_plans(suite, tmp_path):
-    if "model: HuggingFaceTB/SmolLM2-135M" in suite:  # a folder of that name stands in for the hub
-        sizes = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
-        make_model(tmp_path / "HuggingFaceTB/SmolLM2-135M", hidden_size=36, **sizes)
-        for name, words in (("test.txt", 1000), ("train.txt", 9000)):
-            (tmp_path / name).write_text(support.prose(words))
+    if "model: HuggingFaceTB/" in suite:
+        make_stand_ins(tmp_path, suite)
     (tmp_path / "example.yaml").write_text(suite, "utf-8")
     assert cli(
         "plan", tmp_path / "example.yaml", "--db", tmp_path / "r.db", "--format", "json"

@@ -1,4 +1,5 @@
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from orchestrator.plan.resolution import resolve_entries
 from orchestrator.plan.validation import check_variants
 from orchestrator.suite.loading import load_suite
 from orchestrator.suite.settings import DecodeSettings, Scale, SeedSearch, Suite
+from tests.released_models import make_stand_ins
 from tests.servers import free_port
 from tests.suites import DECODE, cli, run_here, write_suite
 from workers.errors import InputError
@@ -214,6 +216,9 @@ SHIPPED = {*ROOT.glob("[!.]*/*.yaml"), *ROOT.glob("*.yaml")} - {ROOT / "deploy" 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED), ids=lambda path: path.name)
 def test_every_shipped_suite_plans_offline_and_skips_nothing(path, tmp_path):
+    if "model: HuggingFaceTB/" in (suite := path.read_text("utf-8")):
+        make_stand_ins(tmp_path, suite)
+        path = shutil.copy(path, tmp_path)
     rows = cli("plan", path, "--db", tmp_path / "r.db", "--format", "json").rows()
     assert rows
     assert [row for row in rows if row["skipped"]] == []
