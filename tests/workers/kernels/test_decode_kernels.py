@@ -171,6 +171,8 @@ def test_swiglu(backend, batch, width):
 
 @given(st.integers(1, 80), st.integers(1, 300), st.integers(1, 300), st.booleans())
 @example(47, 70, 203, True)
+@example(48, 70, 203, True)
+@example(48, 70, 203, False)
 def test_linear_layers_and_norms(batch, width, outputs, biased):
     weight, bias = torch.randn(outputs, width) / width**0.5, torch.randn(outputs)
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.support import cached_logits, loud_model
+from workers.kernels.cpu.tape import BLAS_ROWS
 from workers.model import decoding
 from workers.model.decoding import Decoding, prefill
 
@@ -18,6 +19,12 @@ def test_greedy_decoding_continues_a_prompt_as_the_full_pass_would(variant, devi
     for token in generated:
         assert torch.equal(token[:, 0], model(text)[:, -1].argmax(-1))
         text = torch.cat((text, token), dim=1)
+
+
+@pytest.mark.parametrize("variant", ["mqa", "mamba2"])
+def test_a_batch_that_is_large_enough_for_blas_decodes_as_the_full_pass(variant):
+    model, tokens = loud_model(variant), torch.randint(256, (BLAS_ROWS, 30))
+    torch.testing.assert_close(cached_logits(model, tokens), model(tokens), atol=2e-4, rtol=2e-4)
 
 
 def test_the_kernel_that_ran_is_named(device):

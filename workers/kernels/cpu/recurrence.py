@@ -1,44 +1,86 @@
 """The recurrence and the short convolution of `workers.kernels.recurrence`, for one token."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numba import prange
 
 from workers.kernels.cpu.jit import Array, kernel, routine, share_of
-from workers.kernels.cpu.simd import address, prefetch
+from workers.kernels.cpu.simd import Pointer, address, exp, load, prefetch, splat, store
+
+
+def _updater(lanes: int) -> Callable[..., None]:
+    @routine
+    def update(
+        state: Pointer, rows: int, width: int, query: Pointer, key: Pointer, value: Pointer,
+        decay: Pointer, beta: Array, out: Pointer, upcoming: Pointer,
+    ) -> None:  # fmt: skip
+        """Update `lanes` columns of a state, and prefetch as many numbers from `upcoming` on.
+
+        Columns do not depend on each other, so their sums stay in registers.
+        """
+        u = load(value, lanes)
+        if len(beta):
+            for i in range(rows):
+                u = u - splat(key[i] * decay[i], lanes) * load(state + i * width, lanes)
+            u = splat(beta[0], lanes) * u
+        result = splat(0, lanes)
+        for i in range(rows):
+            for j in range(0, lanes, 16):
+                prefetch(upcoming + (i * lanes + j))
+            row = splat(decay[i], lanes) * load(state + i * width, lanes) + splat(key[i], lanes) * u
+            store(state + i * width, row)
+            result = result + splat(query[i], lanes) * row
+        store(out, result)
+
+    return update
+
+
+_update_32, _update_8, _update_1 = map(_updater, (32, 8, 1))
+
+
+@routine
+def _exponentiate(log_decay: Array, decay: Array) -> None:
+    """Write each row's decay. `decay` has room for a multiple of 16 numbers."""
+    for i in range(len(log_decay)):
+        decay[i] = log_decay[i]
+    for i in range(0, len(log_decay), 16):
+        store(address(decay) + i, exp(load(address(decay) + i, 16)))
 
 
 @routine
 def _head(
-    state: Array, query: Array, key: Array, value: Array, log_decay: Array, beta: Array, out: Array
+    state: Array, query: Array, key: Array, value: Array, decay: Array, beta: Array, out: Array
 ) -> None:
-    """Update one head. `out` [2, value dim] receives the output and the update u."""
-    rows, width = state.shape
-    result, update = address(out[0]), address(out[1])
-    for j in range(width):
-        result[j] = update[j] = 0
-    decay, overlap = np.float32(1), np.float32(0)
-    # o = S̃ᵀq + (k·q)·u, so one pass over the state gives both S̃ᵀq and S̃ᵀk.
-    for i in range(rows):
-        if i == 0 or log_decay[i] != log_decay[i - 1]:
-            decay = np.exp(log_decay[i])
-        row, q, k = address(state) + i * width, query[i], key[i]
-        overlap += q * k
-        for j in range(0, width, 16):
-            prefetch(row + (rows * width + j))
-        for j in range(width):
-            row[j] *= decay
-            result[j] += q * row[j]
-            update[j] += k * row[j]
-    for j in range(width):
-        update[j] = beta[0] * (value[j] - update[j]) if len(beta) else value[j]
-        result[j] += overlap * update[j]
-    for i in range(rows):
-        row, k = address(state) + i * width, key[i]
-        for j in range(width):
-            row[j] += k * update[j]
+    """Update one head, and prefetch the next."""
+    (rows, width), column = state.shape, 0
+    while column < width:
+        lanes = 32 if width - column >= 32 else 8 if width - column >= 8 else 1
+        block = address(state) + column, rows, width, address(query), address(key)
+        upcoming = address(state) + rows * (width + column)
+        rest = address(value) + column, address(decay), beta, address(out) + column, upcoming
+        if lanes == 32:
+            _update_32(*block, *rest)
+        elif lanes == 8:
+            _update_8(*block, *rest)
+        else:
+            _update_1(*block, *rest)
+        column += lanes
 
 
-@kernel("f4[:, :, :, ::1], " + "f4[:, :, :], " * 5 + "f4[:, :, :, ::1], i8", parallel=True)
+@routine
+def _heads(
+    state: Array, query: Array, key: Array, value: Array, log_decay: Array, beta: Array, out: Array,
+    first: int, last: int,
+) -> None:  # fmt: skip
+    decay = np.zeros(state.shape[2] + 15, np.float32)
+    for item in range(first, last):
+        at = divmod(item, state.shape[1])
+        _exponentiate(log_decay[at], decay)
+        _head(state[at], query[at], key[at], value[at], decay, beta[at], out[at])
+
+
+@kernel("f4[:, :, :, ::1], " + "f4[:, :, :], " * 5 + "f4[:, :, ::1], i8", parallel=True)
 def recur(
     state: Array,
     query: Array,
@@ -53,12 +95,7 @@ def recur(
     batch, heads = state.shape[:2]
     for part in prange(threads):
         first, last = share_of(batch * heads, part, threads)
-        for item in range(first, last):
-            b, h = divmod(item, heads)
-            _head(
-                state[b, h], query[b, h], key[b, h], value[b, h], log_decay[b, h], beta[b, h],
-                out[b, h],
-            )  # fmt: skip
+        _heads(state, query, key, value, log_decay, beta, out, first, last)
 
 
 @kernel("f4[:, :], f4[:, ::1], f4[:, :, ::1], f4[:, ::1]")

@@ -145,10 +145,10 @@ class NumbaStep(StaticStep):
         from workers.kernels.cpu import recurrence
 
         beta = value[..., :0] if beta is None else beta
-        out = torch.empty(*value.shape[:2], 2, value.shape[-1])
+        out = torch.empty(value.shape)
         threads = self._tape.threads_for(state.numel())
         self._tape.launch(recurrence.recur, state, query, key, value, log_decay, beta, out, threads)
-        return out[:, :, 0]
+        return out
 
     def swiglu(self, gate: Tensor, x: Tensor) -> Tensor:
         gate, x = torch.broadcast_tensors(gate, x)

@@ -25,6 +25,7 @@ aten = torch.ops.aten
 Call = Callable[[], object]
 NOTHING = torch.empty(0)
 ONE_THREAD_ELEMENTS = 16_384  # Below this, waking a thread takes longer than the work.
+BLAS_ROWS = 48  # From this batch on, BLAS gains more by packing a matrix than that costs.
 
 
 def _tensors(value: object) -> list[Tensor]:
@@ -147,6 +148,10 @@ class Tape(TorchDispatchMode):
         out = torch.empty(*x.shape[:-1], len(weight))
         with self:  # If `as_matrix` makes a copy, that must be recorded too.
             rows = as_matrix(x)
+        if len(rows) >= BLAS_ROWS:
+            multiply = torch.mm if bias is None else partial(torch.addmm, bias)
+            self.launch(partial(multiply, rows, weight.T, out=as_matrix(out)))
+            return out
         threads = self.threads_for(weight.numel() * len(rows))
         bias = NOTHING if bias is None else bias
         self.launch(products.linear, rows, weight, bias, as_matrix(out), threads)
