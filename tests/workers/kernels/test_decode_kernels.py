@@ -12,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from workers.kernels.cpu.step import NumbaPositions, NumbaStep
-from workers.kernels.cpu.tape import Tape
+from workers.kernels.cpu.tape import BLAS_ROWS, Tape
 from workers.kernels.step import Positions, Step
 from workers.kernels.stored import StaticPositions
 
@@ -170,9 +170,9 @@ def test_swiglu(backend, batch, width):
 
 
 @given(st.integers(1, 80), st.integers(1, 300), st.integers(1, 300), st.booleans())
-@example(47, 70, 203, True)
-@example(48, 70, 203, True)
-@example(48, 70, 203, False)
+@example(BLAS_ROWS - 1, 70, 203, True)
+@example(BLAS_ROWS, 70, 203, True)
+@example(BLAS_ROWS, 70, 203, False)
 def test_linear_layers_and_norms(batch, width, outputs, biased):
     weight, bias = torch.randn(outputs, width) / width**0.5, torch.randn(outputs)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from numba import prange
 
-from workers.kernels.cpu.jit import Array, Indices, kernel, routine, share_of
+from workers.kernels.cpu.jit import Array, Indices, aligned_rows, kernel, routine, share_of
 from workers.kernels.cpu.products import TILE, dots, interleaved, tile_at, tile_count, tile_row
 from workers.kernels.cpu.simd import (
     AVX512,
@@ -28,12 +28,44 @@ from workers.kernels.cpu.simd import (
 
 # Each query has a scratch row. It holds the weighted sum of values, the weights of one tile, and
 # the online softmax's running maximum, its running sum and the factor that rescales earlier sums.
-EXTRA = TILE + 3
+EXTRA = TILE + 16  # 13 are unused, so that every row starts a cache line.
 MAXIMUM, SUM, RESCALE = TILE, TILE + 1, TILE + 2
 LEAST_AHEAD = 8 if AVX512 else 1  # rows to prefetch ahead, as measured on Zen 5 and on Zen 3
 
 
 def _accumulator(lanes: int) -> Callable[..., None]:
+    @routine
+    def four_rows(
+        sums: Pointer, weights: Pointer, pitch: int, values: Pointer, stride: int, apart: int,
+        upcoming: Pointer, pace: int,
+    ) -> None:  # fmt: skip
+        """Accumulate a whole tile with half the loads of two passes. It needs 20 wide registers."""
+        first, second, third, fourth = (
+            weights,
+            weights + pitch,
+            weights + 2 * pitch,
+            weights + 3 * pitch,
+        )
+        a = load(sums, lanes) * splat(first[RESCALE], lanes)
+        b = load(sums + pitch, lanes) * splat(second[RESCALE], lanes)
+        c = load(sums + 2 * pitch, lanes) * splat(third[RESCALE], lanes)
+        d = load(sums + 3 * pitch, lanes) * splat(fourth[RESCALE], lanes)
+        for s in range(0, TILE, 4):
+            for i in range(0, pace, 16):
+                for q in range(4):
+                    prefetch(upcoming + (q * apart + i))
+            for q in range(4):
+                value = load(values + q * apart, lanes)
+                a = a + splat(first[s + q], lanes) * value
+                b = b + splat(second[s + q], lanes) * value
+                c = c + splat(third[s + q], lanes) * value
+                d = d + splat(fourth[s + q], lanes) * value
+            values, upcoming = values + stride, upcoming + pace
+        store(sums, a)
+        store(sums + pitch, b)
+        store(sums + 2 * pitch, c)
+        store(sums + 3 * pitch, d)
+
     @routine
     def accumulate(
         sums: Pointer,
@@ -53,7 +85,12 @@ def _accumulator(lanes: int) -> Callable[..., None]:
         that the memory bus stays busy during all the passes over this tile.
         """
         apart, whole_rows = gap * stride, count - count % 4
-        for r in range(0, rows, 2):
+        in_fours = rows - rows % 4 if AVX512 and lanes >= 32 and count == TILE else 0
+        for r in range(0, in_fours, 4):
+            own = sums + r * pitch, weights + r * pitch, pitch
+            four_rows(*own, values, stride, apart, upcoming, 2 * pace)
+            upcoming = upcoming + TILE // 2 * pace
+        for r in range(in_fours, rows, 2):
             first, second = weights + r * pitch, weights + (r + 1) * pitch
             a = load(sums + r * pitch, lanes) * splat(first[RESCALE], lanes)
             if r + 1 < rows:
@@ -103,7 +140,8 @@ def online_softmax(row: Pointer, count: int, scale: float) -> None:
 @routine
 def start_split(like: Array) -> Array:
     """Return a thread's own scratch rows. Next to another's, they would move between the cores."""
-    scratch = np.zeros(like.shape, np.float32)
+    scratch = aligned_rows(*like.shape)
+    scratch[:] = 0
     scratch[:, like.shape[1] - EXTRA + MAXIMUM] = -np.inf
     return scratch
 

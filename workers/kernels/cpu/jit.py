@@ -62,6 +62,14 @@ def use_torch_threads() -> int:
 
 
 @routine
+def aligned_rows(rows: int, width: int) -> Array:
+    """Return an unfilled matrix that starts a cache line. A load across two lines costs double."""
+    memory = np.empty(rows * width + 15, np.float32)
+    start = -np.int64(memory.ctypes.data) % 64 // 4
+    return memory[start : start + rows * width].reshape(rows, width)
+
+
+@routine
 def signed(index: int) -> int:
     """Convert an unsigned `prange` index, because in Numba unsigned plus signed gives a float."""
     return np.int64(index)  # type: ignore[return-value]

@@ -6,7 +6,8 @@ than one, so we cut the matrix into quarters and read one row of each quarter at
 prefetch at an even pace, so that the memory bus stays busy while they compute.
 
 Up to eight input rows use each weight as it is loaded. For that, the rows are *interleaved*: 16
-lanes hold 2 columns of 8 rows, 4 columns of 4 rows, or 8 columns of 2 rows.
+lanes hold 2 columns of 8 rows, 4 columns of 4 rows, or 8 columns of 2 rows. The last needs the
+fewest loads and the most sums, so it serves every number of rows where the registers allow.
 """
 
 from collections.abc import Callable
@@ -15,12 +16,11 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from workers.kernels.cpu.jit import Array, inlined, kernel, routine, share_of, signed
+from workers.kernels.cpu.jit import Array, aligned_rows, inlined, kernel, routine, share_of, signed
 from workers.kernels.cpu.simd import (
     AVX512,
     Pointer,
     address,
-    half_of_rows,
     load,
     load_rows,
     prefetch,
@@ -34,6 +34,7 @@ from workers.kernels.cpu.simd import (
 TILE = 64  # A tile has this many rows of the matrix, 16 from each quarter.
 # A linear layer prefetches this many elements ahead. These measured best on Zen 5 and on Zen 3.
 AHEAD = 768 if AVX512 else 192
+LEAST_COLUMNS = 8 if AVX512 else 2  # that lie side by side in interleaved rows
 BATCH = 32  # This many input rows stay in the processor's cache while a tile passes by.
 
 
@@ -74,18 +75,24 @@ def _rows_in_pass(left: int) -> int:
 
 
 @routine
+def _columns_for(size: int) -> int:
+    return max(LEAST_COLUMNS, min(8, 16 // size))
+
+
+@routine
 def interleaved(x: Array) -> Array:
     """Return a copy of `x` in the order in which `dots` reads it. The last columns stay put."""
-    (rows, width), out = x.shape, np.empty(x.shape, np.float32)
+    (rows, width), out = x.shape, aligned_rows(len(x), x.shape[1])
     r, whole = 0, width - width % 8
     while r < rows:
         size = _rows_in_pass(rows - r)
-        columns, target = min(8, 16 // size), address(out) + r * whole
+        columns, target = _columns_for(size), address(out) + r * whole
         for n in range(size):
             row, rest = address(x) + (r + n) * (x.strides[0] // 4), (r + n) * (width - whole)
-            for i in range(0, whole, 2):
+            for i in range(0, whole, LEAST_COLUMNS):
                 within = i & (columns - 1)
-                store(target + ((i - within) * size + n * columns + within), load(row + i, 2))
+                place = (i - within) * size + n * columns + within
+                store(target + place, load(row + i, LEAST_COLUMNS))
             for i in range(whole, width):
                 address(out)[rows * whole + rest + i - whole] = row[i]
         r += size
@@ -93,11 +100,21 @@ def interleaved(x: Array) -> Array:
 
 
 def _multiplier(size: int) -> Callable[..., None]:
-    columns, most = 16 // size, min(8, 16 // size)
+    columns = max(LEAST_COLUMNS, 16 // size)
+    rows = 16 // columns  # in 16 lanes
 
     @inlined
-    def terms(x: Pointer, block: Pointer, apart: int, i: int) -> Any:
-        return load_rows(x + i * size, 0, 16) * load_rows(block + i, apart, columns)
+    def add_terms(sums: Any, x: Pointer, block: Pointer, apart: int, i: int) -> Any:
+        (a, b, c, d), own, weights = sums, x + i * size, load_rows(block + i, apart, columns)
+        a = a + load_rows(own, 0, 16) * weights
+        if size > rows:
+            b = b + load_rows(own + 16, 0, 16) * weights
+        if size > 2 * rows:
+            c, d = (
+                c + load_rows(own + 32, 0, 16) * weights,
+                d + load_rows(own + 48, 0, 16) * weights,
+            )
+        return a, b, c, d
 
     @inlined
     def multiply(
@@ -105,29 +122,26 @@ def _multiplier(size: int) -> Callable[..., None]:
         upcoming: Pointer, slower: int,
     ) -> None:  # fmt: skip
         """Multiply `size` interleaved rows by four rows of the matrix."""
-        sums = others = splat(0, 64)
+        zeros = splat(0, 64)
+        sums = zeros, zeros, zeros, zeros
         for i in range(0, width - 15, 16):
             for quarter in range(4):
                 prefetch(upcoming + ((i >> slower) + quarter * apart))
             for j in range(0, 16, columns):
-                if AVX512 and j & columns:
-                    others = others + terms(x, block, apart, i + j)
-                else:
-                    sums = sums + terms(x, block, apart, i + j)
-        if AVX512 and size > 1:
-            sums = sums + others
+                sums = add_terms(sums, x, block, apart, i + j)
         last = width - 8
         if width & 8 and size > 1:
             for j in range(0, 8, columns):
-                sums = sums + terms(x, block, apart, last + j)
-        elif width & 8:  # These 8 columns fill the 16 lanes twice.
-            twice = load_rows(x + last, 0, 8) * load_rows(block + last, apart, 8)
-            sums = sums + splat(0.5, 64) * twice
-        if size == 1:
-            store_sums(out, pitch, half_of_rows(sums, 0) + half_of_rows(sums, 1), most)
-        else:
-            store_sums(out, pitch, half_of_rows(sums, 0), most)
-            store_sums(out + size // 2 * pitch, pitch, half_of_rows(sums, 1), most)
+                sums = add_terms(sums, x, block, apart, last + j)
+        a, b, c, d = sums
+        if width & 8 and size == 1:  # These 8 columns fill the 16 lanes twice.
+            a = a + splat(0.5, 64) * load_rows(x + last, 0, 8) * load_rows(block + last, apart, 8)
+        store_sums(out, pitch, a, columns)
+        if size > rows:
+            store_sums(out + rows * pitch, pitch, b, columns)
+        if size > 2 * rows:
+            store_sums(out + 2 * rows * pitch, pitch, c, columns)
+            store_sums(out + 3 * rows * pitch, pitch, d, columns)
 
     return multiply
 
@@ -169,7 +183,7 @@ def dots(
         row, r = tile + tile_row(place, gap) * stride, 0
         while r < rows:
             size = _rows_in_pass(rows - r)
-            columns, own = min(8, 16 // size), inputs + r * whole_columns
+            columns, own = _columns_for(size), inputs + r * whole_columns
             for n in range(size):
                 edge = out[(r + n) * pitch + place] if place < whole_rows else np.float32(0)
                 for i in range(0 if place >= whole_rows else whole_columns, whole_columns):
@@ -187,7 +201,7 @@ def linear_part(x: Array, weight: Array, bias: Array, out: Array, part: int, par
     start, end = share_of((len(weight) + 3) // 4, part, parts)  # A row left over is slow.
     start, end, width = 4 * start, min(4 * end, len(weight)), weight.shape[1]
     batches = [interleaved(x[r : r + BATCH]) for r in range(0, len(x), BATCH)]
-    products, ahead = np.empty((BATCH, TILE), np.float32), AHEAD + width * (len(x) >= 16)
+    products, ahead = aligned_rows(BATCH, TILE), AHEAD + width * (len(x) >= 16)
     for index in range(tile_count(end - start)):
         first, gap, count = tile_at(end - start, index)
         tile = address(weight) + (start + first) * width

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import prange
 
-from workers.kernels.cpu.jit import Array, Bytes, Indices, kernel, routine, share_of
+from workers.kernels.cpu.jit import Array, Bytes, Indices, aligned_rows, kernel, routine, share_of
 from workers.kernels.cpu.products import (
     AHEAD,
     TILE,
@@ -23,7 +23,7 @@ SAMPLED = 16  # One score in this many is in the sample.
 def _score(query: Array, weights: Array, keys: Array, scores: Array) -> None:
     """Compute Σ_j w_j·ReLU(q_j·k_s) for one sequence and a range of its keys."""
     stride, queries = keys.strides[0] // 4, interleaved(query)
-    products = np.empty((len(query), TILE), np.float32)
+    products = aligned_rows(len(query), TILE)
     for index in range(tile_count(len(keys))):
         first, gap, count = tile_at(len(keys), index)
         tile, row = address(keys) + first * stride, address(products)

@@ -144,17 +144,6 @@ def load_rows(_: object, pointer: Type, stride: Type, columns: Type) -> Definiti
     return Vector(64)(pointer, types.int64, columns), emit
 
 
-@intrinsic(prefer_literal=True)
-def half_of_rows(_: object, vector: Type, half: Type) -> Definition:
-    """Return the first (0) or the last (1) 8 lanes of each row, in a vector from `load_rows`."""
-
-    def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
-        order = (lane for lane in range(64) if lane // 8 % 2 == half.literal_value)
-        return _shuffle(builder, args[0], args[0], order)
-
-    return Vector(32)(vector, half), emit
-
-
 @intrinsic
 def store(_: object, pointer: Type, vector: Type) -> Definition:
     def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
@@ -207,27 +196,41 @@ _define(operator.truediv, "fdiv")
 
 @intrinsic(prefer_literal=True)
 def store_sums(_: object, pointer: Type, pitch: Type, vector: Type, columns: Type) -> Definition:
-    """Add up each run of `columns` lanes in a vector of four rows of 8 lanes.
+    """Add up each run of `columns` lanes in a vector of four rows.
 
     The four rows' sums of run n are stored side by side, at `pointer` + n·`pitch`.
     """
 
     def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
-        def add_lanes(value: ir.Value, low: list[int], distance: int) -> ir.Value:
-            high = [lane + distance for lane in low]
-            return builder.fadd(*(_shuffle(builder, value, value, side) for side in (low, high)))
+        count, lanes = columns.literal_value, vector.lanes // 4
 
-        # In this order, most shuffles stay within the 128-bit halves of a register.
-        count, order = columns.literal_value, [h + n for h in (0, 4) for n in (0, 2, 8, 10)]
-        value = add_lanes(args[2], [pair + lane for pair in (0, 16) for lane in order], 1)
-        runs = [[start + n for n in order[:4]] for start in (0, 1, 4, 5)]
-        if count > 2:
-            value, runs = add_lanes(value, order, 1), [[0, 1, 2, 3], [4, 5, 6, 7]]
-        if count > 4:
-            value, runs = add_lanes(value, runs[0], 4), runs[:1]
-        for n, lanes in enumerate(runs):
-            place = builder.gep(args[0], [builder.mul(args[1], args[1].type(n))])
-            _store(builder, place, _shuffle(builder, value, value, lanes))
+        def add(first: ir.Value, second: ir.Value, low: list[int], distance: int) -> ir.Value:
+            high = [lane + distance for lane in low]
+            return builder.fadd(*(_shuffle(builder, first, second, side) for side in (low, high)))
+
+        # In this order, the shuffles stay within the 128-bit parts of a register, and are cheap.
+        evens = [part + n for part in range(0, lanes, 4) for n in (0, 2, lanes, lanes + 2)]
+        a, b, c, d = (
+            _shuffle(builder, args[2], args[2], range(n * lanes, (n + 1) * lanes)) for n in range(4)
+        )
+        pairs = add(a, b, evens, 1), add(c, d, evens, 1)
+        if count == 2:
+            order = (
+                [lane + odd for lane in evens[n : n + 4]]
+                for n in range(0, lanes, 4)
+                for odd in (0, 1)
+            )
+            runs = [_shuffle(builder, *pairs, each) for each in order]
+        else:
+            value = add(*pairs, evens, 1)
+            while value.type.count > 4 * lanes // count:
+                value = add(value, value, [n for n in range(value.type.count) if not n & 4], 4)
+            runs = [
+                _shuffle(builder, value, value, range(4 * n, 4 * n + 4))
+                for n in range(lanes // count)
+            ]
+        for n, run in enumerate(runs):
+            _store(builder, builder.gep(args[0], [builder.mul(args[1], args[1].type(n))]), run)
 
     return types.void(pointer, types.int64, vector, columns), emit
 

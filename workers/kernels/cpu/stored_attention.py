@@ -22,7 +22,16 @@ from workers.kernels.cpu.attention import (
     weigh_tile,
 )
 from workers.kernels.cpu.formats import INT4, load_group, unpack_row
-from workers.kernels.cpu.jit import Array, Bytes, Indices, inlined, kernel, routine, share_of
+from workers.kernels.cpu.jit import (
+    Array,
+    Bytes,
+    Indices,
+    aligned_rows,
+    inlined,
+    kernel,
+    routine,
+    share_of,
+)
 from workers.kernels.cpu.narrow import for_scattered, unscattered
 from workers.kernels.cpu.products import TILE, interleaved, tile_at, tile_count, tile_row
 from workers.kernels.cpu.simd import (
@@ -177,7 +186,7 @@ def _attend_split(
         _for_unrotated(query[h]) if alone and len(angles) else interleaved(query[h])
         for h in range(heads)
     ]
-    held = np.empty(TILE * max(key_width, width), np.float32)
+    held = aligned_rows(TILE, max(key_width, width))
     scratch = start_split(out)
     for index in range(tile_count(end - start)):
         first, gap, count = tile_at(end - start, index)
@@ -204,7 +213,7 @@ def _attend_split(
                 _unpack_tile(values, value_form, tile, width, buffer)
             sum_tile(buffer, width, GAP, count, scratch, buffer, 0)
     end_split(scratch, out)
-    held[0] = 0  # This keeps the buffer alive, since the loop only uses its address.
+    held[0, 0] = 0  # This keeps the buffer alive, since the loop only uses its address.
 
 
 @cache

@@ -17,6 +17,7 @@ from torch import Tensor
 from workers.kernels.cpu import elementwise, products, rowwise
 from workers.kernels.cpu.elementwise import Operation
 from workers.kernels.cpu.jit import use_torch_threads
+from workers.kernels.cpu.simd import AVX512
 from workers.kernels.cpu.small_operations import replacement
 from workers.kernels.layout import as_matrix
 from workers.kernels.torch_internals import TorchDispatchMode, writes_to_its_input
@@ -25,7 +26,8 @@ aten = torch.ops.aten
 Call = Callable[[], object]
 NOTHING = torch.empty(0)
 ONE_THREAD_ELEMENTS = 16_384  # Below this, waking a thread takes longer than the work.
-BLAS_ROWS = 48  # From this batch on, BLAS gains more by packing a matrix than that costs.
+# From this batch on, BLAS gains more by packing a matrix than that costs, as measured on Ice Lake.
+BLAS_ROWS = 96 if AVX512 else 48
 
 
 def _tensors(value: object) -> list[Tensor]:
