@@ -27,7 +27,8 @@ def test_the_loops_for_the_other_width_of_register_pass_the_same_tests(tmp_path)
         "import sys, pytest; from workers.kernels.cpu import simd; simd.AVX512 = not simd.AVX512; "
         "sys.exit(pytest.main(sys.argv[1:]))"
     )
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("decode_kernels", "tape")]
+    names = "decode_kernels", "tape", "training_kernels"
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     command = [sys.executable, "-c", program, "-k", "not interpreter", *files]
     env = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from workers.kernels import recurrence, softmax
@@ -33,6 +33,8 @@ def literal_attention(query, key, value, window):
 @given(
     small, small, small, st.integers(1, 6), st.integers(1, 5), st.integers(1, 5), st.none() | widths
 )
+@example(1, 1, 2, 10, 11, 17, None)
+@example(1, 2, 1, 10, 8, 8, 90)
 def test_causal_attention(batch, kv_heads, group, blocks, key_lanes, value_lanes, window):
     time = 16 * blocks
     assert_same_with_gradients(

@@ -13,14 +13,16 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from workers.kernels.cpu.jit import Array, kernel, routine, signed, use_torch_threads
+from workers.kernels.cpu.jit import Array, aligned_rows, kernel, routine, signed, use_torch_threads
 from workers.kernels.cpu.simd import (
+    AVX512,
     Pointer,
     address,
     exp,
     larger,
     largest,
     load,
+    load_rows,
     splat,
     store,
     total,
@@ -28,6 +30,7 @@ from workers.kernels.cpu.simd import (
 from workers.kernels.layout import dense_rows
 
 BLOCK = 16
+WIDEST = 64 if AVX512 else 16  # The registers hold four rows of this many sums.
 HEADS = "f4[:, :, :, :], "
 
 
@@ -41,11 +44,15 @@ def _multiplier(lanes: int) -> Callable[..., None]:
         column: int,
         right: Pointer,
         stride: int,
+        apart: int,
         rows: int,
         depth: int,
         keep: bool,
     ) -> None:
-        """Compute left[rows, depth]·right[depth, lanes], and add it to `out` if `keep`."""
+        """Compute left[rows, depth]·right[depth, lanes], and add it to `out` if `keep`.
+
+        With 64 lanes, a row of `right` is four pieces that start `apart` elements from each other.
+        """
         for r in range(0, rows, 4):
             x, y = left + r * row, out + r * pitch
             a = b = c = d = splat(0, lanes)
@@ -53,7 +60,8 @@ def _multiplier(lanes: int) -> Callable[..., None]:
                 a, b = load(y, lanes), load(y + pitch, lanes)
                 c, d = load(y + 2 * pitch, lanes), load(y + 3 * pitch, lanes)
             for k in range(depth):
-                vector, at = load(right + k * stride, lanes), x + k * column
+                source, at = right + k * stride, x + k * column
+                vector = load_rows(source, apart, 16) if lanes == 64 else load(source, lanes)
                 a, b = a + splat(at[0], lanes) * vector, b + splat(at[row], lanes) * vector
                 c = c + splat(at[2 * row], lanes) * vector
                 d = d + splat(at[3 * row], lanes) * vector
@@ -65,7 +73,7 @@ def _multiplier(lanes: int) -> Callable[..., None]:
     return multiply
 
 
-_multiply_16, _multiply_8 = map(_multiplier, (16, 8))
+_multiply_widest, _multiply_16, _multiply_8 = map(_multiplier, (WIDEST, 16, 8))
 
 
 @routine
@@ -73,19 +81,25 @@ def _product(left: Array, right: Array, out: Array, keep: bool) -> None:
     """Write left·right to `out`, or add it if `keep`. `left` may be a transposed view."""
     (rows, depth), pitch, stride = left.shape, out.strides[0] // 4, right.strides[0] // 4
     x = address(left), left.strides[0] // 4, left.strides[1] // 4
-    for i in range(0, out.shape[1], 16):
-        if i + 16 <= out.shape[1]:
-            _multiply_16(address(out) + i, pitch, *x, address(right) + i, stride, rows, depth, keep)
+    i = 0
+    while i < out.shape[1]:
+        columns = out.shape[1] - i
+        task = address(out) + i, pitch, *x, address(right) + i, stride, 16, rows, depth, keep
+        if columns >= WIDEST:
+            _multiply_widest(*task)
+        elif columns >= 16:
+            _multiply_16(*task)
         else:
-            _multiply_8(address(out) + i, pitch, *x, address(right) + i, stride, rows, depth, keep)
+            _multiply_8(*task)
+        i += WIDEST if columns >= WIDEST else 16
 
 
 @routine
 def _packed(x: Array) -> tuple[Array, Array]:
     """Copy a head [time, dim] twice: densely, and as transposed blocks [blocks, dim, BLOCK]."""
     time, width = x.shape
-    dense = np.empty((time, width), np.float32)
-    blocks = np.empty((time // BLOCK, width, BLOCK), np.float32)
+    dense = aligned_rows(time, width)
+    blocks = aligned_rows(time, width).reshape(time // BLOCK, width, BLOCK)
     for t in range(time):
         row, column = address(x[t]), address(blocks[t // BLOCK]) + t % BLOCK
         for i in range(width):
@@ -98,10 +112,16 @@ def _packed(x: Array) -> tuple[Array, Array]:
 @routine
 def _dot_products(x: Array, blocks: Array, first: int, end: int, out: Array) -> None:
     """Compute out[r, s − first] = x[r]·(row s of the packed head), for first ≤ s < end."""
-    left = address(x), x.strides[0] // 4, 1
-    for s in range(first, end, BLOCK):
-        right, target = address(blocks[s // BLOCK]), address(out) + (s - first)
-        _multiply_16(target, out.shape[1], *left, right, BLOCK, BLOCK, x.shape[1], False)
+    left, width, s = (address(x), x.strides[0] // 4, 1), x.shape[1], first
+    while s < end:
+        right = address(blocks) + s * width, BLOCK, BLOCK * width
+        task = address(out) + (s - first), out.shape[1], *left, *right, BLOCK, width, False
+        if s + WIDEST <= end:
+            _multiply_widest(*task)
+            s += WIDEST
+        else:
+            _multiply_16(*task)
+            s += BLOCK
 
 
 @routine
@@ -146,7 +166,7 @@ def _forward_group(
     query: Array, key: Array, value: Array, window: int, scale: float, out: Array
 ) -> None:
     blocks, values = _packed(key)[1], _packed(value)[0]
-    weights = np.empty((BLOCK, len(key) + 16), np.float32)  # Padding avoids cache conflicts.
+    weights = aligned_rows(BLOCK, len(key) + 16)  # Padding avoids cache conflicts.
     for head in range(len(query)):
         for start in range(0, len(key), BLOCK):
             rows = slice(start, start + BLOCK)
@@ -167,8 +187,7 @@ def _backward_group(
     grad_value: Array,
 ) -> None:
     (keys, key_blocks), value_blocks = _packed(key), _packed(value)[1]
-    weights = np.empty((BLOCK, len(key) + 16), np.float32)
-    grad_scores = np.empty_like(weights)
+    weights, grad_scores = aligned_rows(BLOCK, len(key) + 16), aligned_rows(BLOCK, len(key) + 16)
     for head in range(len(query)):
         for start in range(0, len(key), BLOCK):
             rows = slice(start, start + BLOCK)
