@@ -150,6 +150,26 @@ def test_selection(backend, batch, heads, width, rows, position, count):
     assert results[0].tolist() == [sorted(rows) for rows in best]
 
 
+@pytest.mark.parametrize("changed", [False, True])
+@given(batches, heads, widths, st.integers(1, 300), st.integers(0, 299), st.integers(1, 200))
+@example(1, 1, 160, 300, 299, 200)
+@example(1, 1, 160, 300, 0, 200)
+def test_attention_to_selected_entries(changed, batch, kv_heads, width, rows, position, count):
+    position = min(position, rows - 1)
+    keys = torch.stack([1.0 + torch.randperm(rows) for _ in range(batch)]).view(batch, 1, rows, 1)
+    slots = {"latent": slot_with_tokens(batch, kv_heads, rows, width, position), "index": keys}
+    new = torch.randn(batch, 8 * kv_heads, 1, width), torch.randn(batch, kv_heads, 1, width)
+
+    def operation(step, query, entry, ones):
+        cached = step.append("index", ones * 1000), step.append("latent", entry)
+        chosen = step.select(ones, ones[:, 0], *cached, count)
+        if changed:
+            chosen.mul_(2)
+        return step.attend(query, chosen, chosen[..., : max(1, width * 4 // 5)])
+
+    assert_twins("numba", position, slots, [*new, torch.ones(batch, 1, 1, 1)], operation)
+
+
 @pytest.mark.parametrize("sampled_rows_gain", [0, 100, -100])
 def test_selection_is_exact_even_if_its_sample_misleads(sampled_rows_gain):
     scores = 200 + torch.randperm(3000) / 64

@@ -192,7 +192,7 @@ def sum_tile(
 
 
 @routine
-def _attend_split(
+def attend_split(
     query: Array, keys: Array, values: Array, shared: bool, scale: float, out: Array
 ) -> None:
     """Attend with one group's queries to one split of its cache.
@@ -266,6 +266,6 @@ def attend(
             b, g = divmod(group, keys.shape[1])
             start, end = share_of(length, split, splits)
             cached = keys[b, g, start:end], values[b, g, start:end]
-            _attend_split(query[b, g], cached[0], cached[1], shared, scale, scratch[group, split])
+            attend_split(query[b, g], cached[0], cached[1], shared, scale, scratch[group, split])
     for group in range(groups):
         merge_splits(scratch[group], out[group])

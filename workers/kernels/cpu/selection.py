@@ -1,8 +1,9 @@
-"""The decode step of DSA's indexer: score every token, then copy only the chosen entries."""
+"""The decode step of DSA's indexer: score every token, then read only the chosen entries."""
 
 import numpy as np
 from numba import prange
 
+from workers.kernels.cpu.attention import attend_split, merge_splits
 from workers.kernels.cpu.jit import Array, Bytes, Indices, aligned_rows, kernel, routine, share_of
 from workers.kernels.cpu.products import (
     AHEAD,
@@ -119,30 +120,62 @@ def _gather(entries: Bytes, chosen: Indices, out: Bytes) -> None:
             target[i] = source[i]
 
 
-@kernel(
-    "f4[:, :, :], f4[:, :], f4[:, :, :], u1[:, :, :, :], i8[::1], i8, f4[:, ::1], "
-    "i8[:, ::1], u1[:, :, :, ::1]",
-    parallel=True,
-)
-def select(
+@kernel("f4[:, :, :], f4[:, :], f4[:, :, :], i8[::1], i8, f4[:, ::1], i8[:, ::1]", parallel=True)
+def choose(
     query: Array,
     weights: Array,
     keys: Array,
-    entries: Bytes,
     position: Indices,
     threads: int,
     scores: Array,
     chosen: Indices,
-    out: Bytes,
 ) -> None:
-    """Copy the entries whose keys score highest to `out`. `scores` and `chosen` are scratch."""
+    """Fill `chosen` with the rows whose keys score highest. `scores` is scratch."""
     length = min(position[0] + 1, keys.shape[1])
     for part in prange(threads):
         start, end = share_of(length, part, threads)
         for b in range(len(query)):
             _score(query[b], weights[b], keys[b, start:end], scores[b, start:end])
     for b in prange(len(query)):
-        rows = chosen[b, : min(length, chosen.shape[1])]
-        _choose(scores[b, :length], rows)
+        _choose(scores[b, :length], chosen[b, :length])
+
+
+@kernel("u1[:, :, :, :], i8[:, ::1], i8[::1], u1[:, :, :, ::1]", parallel=True)
+def gather(entries: Bytes, chosen: Indices, position: Indices, out: Bytes) -> None:
+    for b in prange(len(entries)):
         for head in range(entries.shape[1]):
-            _gather(entries[b, head], rows, out[b, head])
+            _gather(entries[b, head], chosen[b, : position[0] + 1], out[b, head])
+
+
+@kernel(
+    "f4[:, :, :, :], u1[:, :, :, :], i8[:, ::1], i8[::1], f4, f4[:, :, :, ::1], f4[:, :, ::1], i8",
+    parallel=True,
+)
+def attend(
+    query: Array,
+    entries: Bytes,
+    chosen: Indices,
+    position: Indices,
+    scale: float,
+    scratch: Array,
+    out: Array,
+    threads: int,
+) -> None:
+    """Attend as `attention.attend` does, to chosen rows whose first columns are the values.
+
+    A thread gathers one split at a time, so that its copy never leaves the processor's cache.
+    """
+    groups, splits = scratch.shape[:2]
+    length = min(position[0] + 1, chosen.shape[1])
+    for part in prange(threads):
+        first, last = share_of(groups * splits, part, threads)
+        held = aligned_rows(length, query.shape[3])
+        for item in range(first, last):
+            group, split = divmod(item, splits)
+            b, g = divmod(group, entries.shape[1])
+            start, end = share_of(length, split, splits)
+            rows = held[: end - start]
+            _gather(entries[b, g], chosen[b, start:end], rows.view(np.uint8))
+            attend_split(query[b, g], rows, rows, True, scale, scratch[group, split])
+    for group in range(groups):
+        merge_splits(scratch[group], out[group])

@@ -49,6 +49,8 @@ class NumbaStep(StaticStep):
     ) -> None:
         super().__init__(positions, cache, rules)
         self._tape = tape
+        self._selected: Tensor | None = None
+        """What `select` last returned. `attend` can read the same rows from their source."""
 
     def rotate(self, x: Tensor, width: int, inverse: bool = False) -> Tensor:
         if not width:
@@ -98,6 +100,10 @@ class NumbaStep(StaticStep):
                 key.sinks,
                 *rest,
             )
+        elif shared and keys is self._selected and self._tape.is_unread(keys):
+            from workers.kernels.cpu import selection
+
+            self._tape.launch(selection.attend, folded, *self._source, *rest)
         else:
             self._tape.launch(attention.attend, folded, keys, values, shared, *rest)
         return out.view(*query.shape[:-1], value.width)
@@ -109,18 +115,20 @@ class NumbaStep(StaticStep):
 
         batch, heads, rows, width = entries.shape
         out = self._common.buffer("chosen", (batch, heads, min(count, rows), width), entries.dtype)
+        chosen = torch.empty(batch, min(count, rows), dtype=torch.int64)
         self._tape.launch(
-            selection.select,
+            selection.choose,
             dense_rows(query[:, :, 0]),
             weights[:, :, 0],
             dense_rows(keys[:, 0]),
-            dense_rows(entries).view(torch.uint8),
             self.positions,
             self._tape.threads_for(keys.numel()),
             self._common.buffer("scores", (batch, rows), torch.float32),
-            torch.empty(batch, min(count, rows), dtype=torch.int64),
-            out.view(torch.uint8),
+            chosen,
         )
+        source = dense_rows(entries).view(torch.uint8), chosen
+        self._tape.launch_if_read(selection.gather, *source, self.positions, out.view(torch.uint8))
+        self._selected, self._source = out, source
         return out
 
     def convolve(self, slot: str, x: Tensor, weight: Tensor) -> Tensor:
