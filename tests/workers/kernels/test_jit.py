@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -5,9 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from numba.core.dispatcher import Dispatcher
 
 import workers
-from workers.kernels.cpu import rowwise  # noqa: F401  (compiles them, unless they are kept)
+from workers.kernels.cpu import attention, causal, recurrence, rowwise  # noqa: F401
 
 
 def test_a_copy_of_the_package_at_another_path_compiles_nothing(tmp_path):
@@ -18,6 +20,20 @@ def test_a_copy_of_the_package_at_another_path_compiles_nothing(tmp_path):
     assert str(tmp_path) in said
     assert "data loaded" in said
     assert "data saved" not in said
+
+
+def test_helpers_of_one_name_have_the_same_constants():
+    """Otherwise a kernel from disk can call the wrong one, depending on what compiled it."""
+    constants = {}
+    for each in gc.get_objects():
+        if issubclass(type(each), Dispatcher) and each.__module__.startswith("workers.kernels"):
+            values = [cell.cell_contents for cell in each.py_func.__closure__ or ()]
+            own = [value for value in values if not callable(value)]
+            name = each.__module__, each.py_func.__qualname__
+            assert constants.setdefault(name, own) == own, name
+    assert sorted(
+        (own for (_, name), own in constants.items() if ".accumulate" in name), reverse=True
+    ) == [[64], [32], [16], [1]]
 
 
 @pytest.mark.slow

@@ -187,7 +187,7 @@ def _pack_row(x: Array, form: int, row: Pointer) -> None:
 
 @cache
 def appender(form: int) -> Callable[..., None]:
-    @kernel("f4[:, :, :], i8[::1], u1[:, :, :, ::1]", constants=[form])
+    @kernel("f4[:, :, :], i8[::1], u1[:, :, :, ::1]")
     def append(rows: Array, position: Indices, slot: Bytes) -> None:
         place = position[0] % slot.shape[2]
         for b in range(rows.shape[0]):
@@ -199,7 +199,7 @@ def appender(form: int) -> Callable[..., None]:
 
 @cache
 def unpacker(form: int) -> Callable[..., None]:
-    @kernel("u1[:, ::1], f4[:, ::1]", constants=[form])
+    @kernel("u1[:, ::1], f4[:, ::1]")
     def unpack(packed: Bytes, out: Array) -> None:
         for r in range(len(out)):
             row = address(packed) + r * packed.shape[1]

@@ -1,6 +1,6 @@
 """The decorators that compile the Numba kernels, and the division of work among threads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
@@ -22,32 +22,37 @@ _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
 _HELPER = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
+def _named(function: Function) -> Function:
+    """Add a closure's constants to its name, since each set of them compiles to other code.
+
+    Numba tells functions of one name apart by a counter, which starts anew in each process. Kernels
+    that two processes compiled could then share a symbol, and one would call the other's code. The
+    name also gives each closure its own files on disk.
+    """
+    values = (cell.cell_contents for cell in function.__closure__ or ())
+    function.__qualname__ += "".join(f"_{each}" for each in values if isinstance(each, int))
+    return function
+
+
 def inlined(function: Function) -> Function:
     """Compile a small helper into each of its callers, which run it in their inner loops."""
-    return cast(Function, numba.njit(forceinline=True, **_HELPER)(function))
+    return cast(Function, numba.njit(forceinline=True, **_HELPER)(_named(function)))
 
 
 def routine(function: Function) -> Function:
     """Compile a helper function that only kernels call."""
-    return cast(Function, numba.njit(**_HELPER)(function))
+    return cast(Function, numba.njit(**_HELPER)(_named(function)))
 
 
-def kernel(
-    signature: str, parallel: bool = False, constants: Sequence[int] = ()
-) -> Callable[[Function], Function]:
-    """Compile a function that Python calls. Its one signature serves every shape.
-
-    `constants` are the values of a closure. Each set of them gets its own files on disk, or two
-    processes that compile at once could leave one set with the other's code.
-    """
+def kernel(signature: str, parallel: bool = False) -> Callable[[Function], Function]:
+    """Compile a function that Python calls. Its one signature serves every shape."""
 
     def compile_now(function: Function) -> Function:
-        function.__qualname__ += "".join(f"_{int(each)}" for each in constants)
         threads = torch.get_num_threads()
         jit = numba.njit(f"void({signature})", cache=True, parallel=parallel, **_OPTIONS)
         try:
             with cached_by_content():
-                return cast(Function, jit(function))
+                return cast(Function, jit(_named(function)))
         finally:
             torch.set_num_threads(threads)  # Starting Numba's threads resets OpenMP's count.
 

@@ -181,11 +181,14 @@ def _define(python_operator: object, instruction: str) -> None:
 
         return left(left, right), emit
 
+    def call(left: Any, right: Any) -> Any:
+        return apply(left, right)
+
+    call.__qualname__ = instruction  # Different code needs different names: see `jit._named`.
+
     @overload(python_operator, strict=False)
     def _(left: Type, right: Type) -> Callable[..., Any] | None:
-        if isinstance(left, Vector) and left == right:
-            return lambda left, right: apply(left, right)
-        return None
+        return call if isinstance(left, Vector) and left == right else None
 
 
 _define(operator.add, "fadd")

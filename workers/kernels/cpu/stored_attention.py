@@ -222,7 +222,6 @@ def attender(key_form: int, value_form: int) -> Callable[..., None]:
         "f4[:, :, :, :], u1[:, :, :, :], u1[:, :, :, :], b1, f4[:, ::1], i8, i8[::1], f4, "
         "f4[:, :, :, ::1], f4[:, :, ::1], i8",
         parallel=True,
-        constants=[key_form, value_form],
     )
     def attend(
         query: Array, keys: Bytes, values: Bytes, shared: bool, angles: Array, sinks: int,
