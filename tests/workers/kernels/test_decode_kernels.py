@@ -189,7 +189,7 @@ def test_swiglu(backend, batch, width):
     assert_twins(backend, 0, {}, [joined], lambda step, x: step.swiglu(*x.chunk(2, -1)))
 
 
-@given(st.integers(1, 80), st.integers(1, 300), st.integers(1, 300), st.booleans())
+@given(st.integers(1, BLAS_ROWS + 32), st.integers(1, 300), st.integers(1, 300), st.booleans())
 @example(BLAS_ROWS - 1, 70, 203, True)
 @example(BLAS_ROWS, 70, 203, True)
 @example(BLAS_ROWS, 70, 203, False)
