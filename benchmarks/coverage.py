@@ -18,9 +18,9 @@ from benchmarks.setups import show
 from orchestrator.analysis.comparison import compare
 from orchestrator.driver.launch import local_plan
 from orchestrator.plan.jobs import Plan
-from orchestrator.plan.resolution import resolve_entries
 from orchestrator.plan.runs import PlannedRun
 from orchestrator.plan.search import Result
+from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store.reader import Run
 from orchestrator.suite.loading import SuiteFile
 from orchestrator.suite.settings import Suite

@@ -19,9 +19,9 @@ import psutil
 import torch
 
 from benchmarks.setups import PAPER, TINY, corpus, model, show, timing_round, train_job
-from orchestrator.plan.devices import Speed, known_gpu
-from orchestrator.plan.duration import step_seconds
-from orchestrator.plan.memory import PROCESS_BYTES, fitted, training_bytes
+from orchestrator.pricing.devices import Speed, known_gpu
+from orchestrator.pricing.duration import step_seconds
+from orchestrator.pricing.memory import PROCESS_BYTES, fitted, training_bytes
 from orchestrator.suite.settings import Scale
 from workers.data.inputs import Inputs
 from workers.devices.hardware import probe

@@ -21,8 +21,8 @@ from orchestrator.driver.loop import Driver
 from orchestrator.driver.options import Options
 from orchestrator.executors.ray.cluster import embedded_cluster
 from orchestrator.plan.jobs import Plan
-from orchestrator.plan.resolution import resolve_entries
 from orchestrator.plan.saving import save_plan
+from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store.query import run_query
 from orchestrator.store.schema import exclusive_transaction
 from orchestrator.store.writer import Writer, open_for_writing

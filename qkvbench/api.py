@@ -82,8 +82,8 @@ def shrink(
     in_process: bool = False,
 ) -> str:
     """Write and run a suite of ways to fit a model's cache into a budget, and return the answer."""
-    from orchestrator.analysis.shrinking import shrinking_answer
-    from orchestrator.driver.shrinking import write_shrink_suite
+    from orchestrator.shrink.answer import shrinking_answer
+    from orchestrator.shrink.suite_file import write_shrink_suite
 
     file = write_shrink_suite(os.fspath(model), os.fspath(text), budget, context, Path(output), say)
     run(file.path, db=db, storage=storage, address=address, in_process=in_process)

@@ -13,7 +13,7 @@ from typing import Any
 from orchestrator.driver.options import Options
 from orchestrator.executors import NOT_SENT, PACKAGES
 from orchestrator.executors.ray.internals import MAX_UPLOAD_BYTES
-from orchestrator.plan.released_model import CONFIG_FILE
+from orchestrator.resolution.released_model import CONFIG_FILE
 from orchestrator.suite.loading import SuiteFile
 from orchestrator.suite.settings import Suite
 from workers.data.downstream_files import task_files

@@ -14,11 +14,11 @@ from orchestrator.executors import Executor
 from orchestrator.executors.in_process import InProcessExecutor
 from orchestrator.executors.nodes import Demand, choose_device, require_room, this_machine
 from orchestrator.executors.ray.cluster import embedded_cluster, joined_cluster
-from orchestrator.plan.devices import known_gpu, named_gpu
-from orchestrator.plan.entries import Resolution
 from orchestrator.plan.hardware import HardwareProbe, choose_dtype
 from orchestrator.plan.jobs import Plan, make_plan
-from orchestrator.plan.resolution import resolve_entries
+from orchestrator.pricing.devices import known_gpu, named_gpu
+from orchestrator.resolution.entries import Resolution
+from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store.connection import locate
 from orchestrator.store.reader import Reader
 from orchestrator.store.writer import open_for_writing

@@ -11,7 +11,7 @@ from orchestrator.driver import assignments
 from orchestrator.driver.weight_sharing import WeightSharing, has_to_train
 from orchestrator.executors import Assignment, Executor, Lost
 from orchestrator.plan.jobs import Plan
-from orchestrator.plan.memory import after_out_of_memory
+from orchestrator.pricing.memory import after_out_of_memory
 from orchestrator.store.connection import StoreDownError, StoreError
 from orchestrator.store.text import storable
 from orchestrator.store.writer import OPEN, JobUpdate, Writer

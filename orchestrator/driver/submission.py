@@ -10,7 +10,7 @@ from orchestrator.driver.bundle import write_bundle
 from orchestrator.driver.options import Options
 from orchestrator.driver.storage_location import NONE, choose_storage, is_url
 from orchestrator.executors.ray.jobs import JobServer, Submission
-from orchestrator.plan.validation import check_variants
+from orchestrator.resolution.validation import check_variants
 from orchestrator.store.connection import locate
 from orchestrator.suite.loading import SuiteFile
 from workers.data.paths import expand_home

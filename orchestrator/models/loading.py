@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from sqlalchemy import select
 
 from orchestrator.driver.storage_location import choose_storage
-from orchestrator.plan.released_model import open_config, with_weights
+from orchestrator.resolution.released_model import open_config, with_weights
 from orchestrator.store.connection import locate
 from orchestrator.store.reader import Reader
 from orchestrator.store.tables import jobs, planned_runs, plans, runs

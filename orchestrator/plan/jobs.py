@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import groupby
 
-from orchestrator.plan.entries import Entry, Resolution
 from orchestrator.plan.hardware import HardwareProbe
 from orchestrator.plan.repetition import only_repeated
 from orchestrator.plan.runs import PlannedRun, Training, plan_released_runs, plan_training
 from orchestrator.plan.search import Result, VariantSearch, add_seeds
 from orchestrator.plan.timings import PlannedTiming, plan_timings
+from orchestrator.resolution.entries import Entry, Resolution
 from orchestrator.suite.settings import SeedSearch, Suite
 from workers.spec.events import FAILURES, RESULTS, Status
 from workers.spec.jobs import (

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from orchestrator.analysis.metrics import Metric, metrics_of
-from orchestrator.plan.entries import Entry, TestSet
 from orchestrator.plan.hardware import HardwareProbe, choose_dtype
 from orchestrator.plan.search import Result, VariantSearch
+from orchestrator.resolution.entries import Entry, TestSet
 from orchestrator.suite.settings import Suite
 from workers.data.inputs import Inputs
 from workers.errors import located

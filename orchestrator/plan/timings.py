@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from orchestrator.plan.entries import Entry
 from orchestrator.plan.hardware import HardwareProbe, choose_dtype
+from orchestrator.resolution.entries import Entry
 from orchestrator.suite.settings import DecodeSettings, Suite
 from workers.errors import located
 from workers.spec.base import digest

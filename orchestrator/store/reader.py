@@ -17,7 +17,7 @@ from orchestrator.store.tables import (
     timed_cells,
 )
 from orchestrator.suite.settings import SeedSearch, split_task_label
-from workers.spec.cache import CacheFormat
+from workers.spec.cache import FormatName
 from workers.spec.data import RecallData
 from workers.spec.events import Score, Status
 from workers.spec.shape import Shape
@@ -98,7 +98,7 @@ class Run:
     model: str | None
     train_context: int | None
     weights_id: str | None
-    cache_format: CacheFormat | None
+    cache_format: FormatName | None
     kl: float | None
     top_agreement: float | None
     search: Search = Search()

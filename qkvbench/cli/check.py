@@ -23,7 +23,7 @@ SCALE = {"layers": 8, "width": 64, "heads": 8, "head_dim": 16, "context": 64}
 
 def _named(wanted: str, plugins: list[Path]) -> tuple["Catalogue", list["Variant"]]:
     """`wanted` is a name, a YAML mapping, or a plug-in's file for all the kinds that it defines."""
-    from orchestrator.plan.validation import load_catalogue
+    from orchestrator.resolution.validation import load_catalogue
     from orchestrator.suite.settings import Scale
     from orchestrator.suite.yaml_parser import parse_yaml
     from workers.spec.data import BYTES_VOCAB
@@ -42,8 +42,8 @@ def _named(wanted: str, plugins: list[Path]) -> tuple["Catalogue", list["Variant
 
 def _from_suite(wanted: str, path: Path) -> list["Variant"]:
     """Return a suite's variant at each of its scales."""
-    from orchestrator.plan.released_model import open_config
-    from orchestrator.plan.validation import check_variants, variants_at
+    from orchestrator.resolution.released_model import open_config
+    from orchestrator.resolution.validation import check_variants, variants_at
     from orchestrator.suite.loading import load_suite
     from orchestrator.suite.settings import Scale
     from workers.data.source import Request

@@ -29,7 +29,7 @@ def plan(
 
     from orchestrator.driver.launch import planning_probe
     from orchestrator.plan.jobs import make_plan
-    from orchestrator.plan.resolution import resolve_entries
+    from orchestrator.resolution.resolver import resolve_entries
     from qkvbench.output.plan import plan_records
 
     probe = planning_probe(device)

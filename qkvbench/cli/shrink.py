@@ -30,8 +30,8 @@ def shrink(
     storage: flags.Storage = None,
 ) -> None:
     """Find the best way to fit a released model's cache into a budget."""
-    from orchestrator.analysis.shrinking import shrinking_answer
-    from orchestrator.driver.shrinking import write_shrink_suite
+    from orchestrator.shrink.answer import shrinking_answer
+    from orchestrator.shrink.suite_file import write_shrink_suite
     from orchestrator.store.reader import Reader
 
     file = write_shrink_suite(model, text, budget, context, output, say)

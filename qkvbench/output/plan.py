@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 
-from orchestrator.driver.pricing import Pricer
-from orchestrator.plan.entries import Entry, Setting, TestSet
 from orchestrator.plan.hardware import HardwareProbe
 from orchestrator.plan.jobs import Plan, jobs_left
-from orchestrator.plan.measured_speeds import MeasuredSpeed, measured_speeds
 from orchestrator.plan.runs import Training
 from orchestrator.plan.saving import cost_columns, read_results
 from orchestrator.plan.search import VariantSearch
 from orchestrator.plan.search_report import search_report
 from orchestrator.plan.stored_trainings import is_reusable, stored_trainings
+from orchestrator.pricing.measured_speeds import MeasuredSpeed, measured_speeds
+from orchestrator.pricing.prices import Pricer
+from orchestrator.resolution.entries import Entry, Setting, TestSet
 from orchestrator.store.connection import EmptyStoreError, open_for_reading
 from orchestrator.store.reader import Reader
 from qkvbench.output.prices import PRICE_COLUMNS, UNKNOWN, price_columns, price_remarks

@@ -7,14 +7,14 @@ from functools import partial
 from itertools import product
 
 from orchestrator.analysis.display import listed
-from orchestrator.driver.pricing import Price, Pricer
-from orchestrator.plan.devices import known_gpu
-from orchestrator.plan.duration import GPU_UTILISATION
-from orchestrator.plan.entries import Entry
 from orchestrator.plan.jobs import Plan
-from orchestrator.plan.memory import USABLE, decoding_bytes
 from orchestrator.plan.runs import Training
 from orchestrator.plan.timings import PlannedTiming
+from orchestrator.pricing.devices import known_gpu
+from orchestrator.pricing.duration import GPU_UTILISATION
+from orchestrator.pricing.memory import USABLE, decoding_bytes
+from orchestrator.pricing.prices import Price, Pricer
+from orchestrator.resolution.entries import Entry
 from workers.spec.jobs import Hardware, TimingJob
 
 UNKNOWN = "unknown"

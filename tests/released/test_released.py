@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load_file
 
 from orchestrator.plan.jobs import jobs_left, make_plan
-from orchestrator.plan.resolution import resolve_entries
+from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store.reader import Reader
 from orchestrator.suite.loading import load_suite
 from tests.released.record import CHECKPOINT_STEP, copy_inputs, rows_of_views

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from scipy.linalg import hadamard
 from torch import Tensor
 
-from workers.spec.cache import GROUP, CacheFormat
+from workers.spec.cache import GROUP, FormatName
 
 FLOAT8_MAX, FLOAT16_MAX, FLOAT16_TINY = 448.0, 65_504.0, 2.0**-24
 LARGEST_ROTATION = 128
@@ -61,7 +61,7 @@ def _int4(groups: Tensor) -> tuple[Tensor, Tensor]:
     return codes, torch.cat((scale, offset), dim=-1)
 
 
-def pack(rows: Tensor, form: CacheFormat) -> Tensor:
+def pack(rows: Tensor, form: FormatName) -> Tensor:
     """[..., width] -> [..., bytes]"""
     x, width = rows.float(), rows.shape[-1]
     if form == "float16":
@@ -83,7 +83,7 @@ def pack(rows: Tensor, form: CacheFormat) -> Tensor:
     return torch.cat((codes.contiguous().view(torch.uint8), scales.view(torch.uint8)), dim=-1)
 
 
-def unpack(packed: Tensor, form: CacheFormat, width: int) -> Tensor:
+def unpack(packed: Tensor, form: FormatName, width: int) -> Tensor:
     """[..., bytes] -> [..., width], in float32"""
     if form in ("float16", "bfloat16"):
         return packed.view(getattr(torch, form)).float()

@@ -11,7 +11,7 @@ from workers.kernels import packing
 from workers.kernels.layout import dense_rows
 from workers.kernels.step import NO_RULES, SlotRules, Step
 from workers.kernels.stored import NoKernelError, StaticPositions, Stored
-from workers.spec.cache import CacheFormat
+from workers.spec.cache import FormatName
 
 
 class StaticStep(Step):
@@ -37,7 +37,7 @@ class StaticStep(Step):
     def _place(self, buffer: Tensor, sinks: int) -> Tensor:
         return self._positions.ring_rows(buffer.shape[2], sinks) if sinks else self.positions
 
-    def _in_basis(self, x: Tensor, form: CacheFormat | None) -> Tensor:
+    def _in_basis(self, x: Tensor, form: FormatName | None) -> Tensor:
         """Rotate into the basis in which the format stores its rows, or back out of it."""
         if form != "int4":
             return x
@@ -45,7 +45,7 @@ class StaticStep(Step):
         key = "int4", width, x.dtype
         return F.linear(x, self._common.kept(key, lambda: packing.int4_rotation(width).to(x.dtype)))
 
-    def _store_packed(self, slot: str, rows: Tensor, form: CacheFormat, sinks: int) -> Tensor:
+    def _store_packed(self, slot: str, rows: Tensor, form: FormatName, sinks: int) -> Tensor:
         buffer, width = self.slots[slot], self._rules.special[slot].width
         require_shape(f'rows for the slot "{slot}"', rows, (*buffer.shape[:2], 1, width))
         new = dense_rows(self._in_basis(rows, form))
@@ -58,7 +58,7 @@ class StaticStep(Step):
             raise NoKernelError
         return stored
 
-    def _unpacked(self, rows: Tensor) -> tuple[Tensor, CacheFormat | None]:
+    def _unpacked(self, rows: Tensor) -> tuple[Tensor, FormatName | None]:
         """Return all the rows as numbers, in the basis of the format that is returned with them."""
         stored = self._whole(rows)
         if not stored.form:
@@ -149,11 +149,11 @@ class StaticStep(Step):
         raise NotImplementedError
 
     def _append_packed(
-        self, rows: Tensor, form: CacheFormat, position: Tensor, buffer: Tensor
+        self, rows: Tensor, form: FormatName, position: Tensor, buffer: Tensor
     ) -> None:
         raise NotImplementedError
 
-    def _unpack(self, packed: Tensor, form: CacheFormat, out: Tensor) -> None:
+    def _unpack(self, packed: Tensor, form: FormatName, out: Tensor) -> None:
         raise NotImplementedError
 
     def _attend(self, query: Tensor, key: Stored, value: Stored, scale: float) -> Tensor:

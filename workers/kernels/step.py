@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workers.kernels import fused, packing, recurrence, rope, selection, softmax
-from workers.spec.cache import CacheFormat, CacheLayout, Slot
+from workers.spec.cache import CacheLayout, FormatName, Slot
 from workers.spec.rope import PLAIN_ROPE, Rope
 
 
@@ -154,7 +154,7 @@ class Step:
         """Return what `append` returned in the earlier layer that stores this slot."""
         return self._shared[slot][slot]
 
-    def _store_packed(self, slot: str, rows: Tensor, form: CacheFormat, sinks: int) -> Tensor:
+    def _store_packed(self, slot: str, rows: Tensor, form: FormatName, sinks: int) -> Tensor:
         packed = self._store(slot, packing.pack(rows, form), sinks)
         return packing.unpack(packed, form, rows.shape[-1]).to(rows.dtype)
 

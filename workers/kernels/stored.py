@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workers.kernels import rope
 from workers.kernels.step import Positions
-from workers.spec.cache import CacheFormat
+from workers.spec.cache import FormatName
 from workers.spec.rope import PLAIN_ROPE, Rope
 
 
@@ -28,7 +28,7 @@ class Stored:
 
     rows: Tensor
     width: int
-    form: CacheFormat | None = None
+    form: FormatName | None = None
     rotated: int = 0
     """The leading dimensions to which RoPE has yet to be applied."""
     sinks: int = 0

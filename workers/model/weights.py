@@ -15,7 +15,7 @@ from workers.model.blocks import FeedForward, InputConvolution, Stack
 from workers.model.decoder import Decoder, Translator
 from workers.model.encoders import SetEncoder, TokenEncoder, VisionTransformer
 from workers.spec.base import digest
-from workers.spec.cache import CacheFormat
+from workers.spec.cache import FormatName
 from workers.spec.jobs import TrainJob
 from workers.spec.model import ModelSpec
 from workers.spec.recipe import RecipeName, width_factor
@@ -136,7 +136,7 @@ def initial_model(
 
 
 def job_model(
-    job: TrainJob, positions: int | None = None, cache: CacheFormat | None = None
+    job: TrainJob, positions: int | None = None, cache: FormatName | None = None
 ) -> Stack:
     """Build the model that a job starts from. A fixed table gets `positions` rows."""
     recipe = job.recipe

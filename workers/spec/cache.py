@@ -13,13 +13,13 @@ from workers.spec.base import Size, Spec
 PUBLISHED_ELEMENT_BYTES = 2  # papers and model cards quote 16-bit caches
 GROUP = 32  # so many numbers of a row share a scale in `int8` and `int4`
 
-CacheFormat = Literal["int8", "int4", "float8", "float16", "bfloat16"]
+FormatName = Literal["int8", "int4", "float8", "float16", "bfloat16"]
 SlotDtype = Literal[
     "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"
 ]
 
 
-def packed_bytes(width: int, form: CacheFormat) -> int:
+def packed_bytes(width: int, form: FormatName) -> int:
     """Return the bytes of one head's row in a format, with its 16-bit scales and offsets."""
     groups = math.ceil(width / GROUP)
     return {
@@ -53,7 +53,7 @@ class Slot(Spec):
     """How many of a window's `limit` rows keep the first tokens for good."""
     layers_back: Annotated[int, Field(ge=0)] = 0
     """If it is not 0, the layer only reads the slot of this name that an earlier layer stores."""
-    format: CacheFormat | None = None
+    format: FormatName | None = None
     """How its rows are packed. The variant's key `cache` sets this, and not the mixer."""
 
     @model_validator(mode="after")
@@ -98,7 +98,7 @@ class CacheLayout(Spec):
         """The slots that are stored, without those that a layer only reads."""
         return [slot for layer in self.layers for slot in layer if not slot.layers_back]
 
-    def packed(self, form: CacheFormat | None) -> Self:
+    def packed(self, form: FormatName | None) -> Self:
         """Return the layout with every row of a token in this format. State stays as it is."""
         if form is None:
             return self

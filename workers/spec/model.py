@@ -9,7 +9,7 @@ from pydantic import Field
 from workers.errors import InputError, UnsuitedError
 from workers.spec.attention import AttentionSpec
 from workers.spec.base import Spec
-from workers.spec.cache import CacheFormat, CacheLayout, Slot
+from workers.spec.cache import CacheLayout, FormatName, Slot
 from workers.spec.grouped_tied import GroupedTiedSpec
 from workers.spec.io_layers import IOLayers, TokenIO, TranslationIO
 from workers.spec.latent import LatentSpec, SparseSpec
@@ -49,7 +49,7 @@ class ModelSpec(Spec):
     pattern: tuple[Annotated[BuiltinMixer | PluginSpec, Field(discriminator="kind")], ...]
     ends: IOLayers | None = None
     """The input and output layers. Stored specs and job ids use this field's name."""
-    cache: CacheFormat | None = None
+    cache: FormatName | None = None
     """The format of the cache. It applies to scoring and decoding, and never to training."""
 
     @classmethod
@@ -91,7 +91,7 @@ class ModelSpec(Spec):
         ]
         return CacheLayout(layers=(*own, *cross)).packed(self.cache)
 
-    def with_cache(self, form: CacheFormat | None) -> Self:
+    def with_cache(self, form: FormatName | None) -> Self:
         if form and self.ends:
             raise UnsuitedError("a cache format is defined for decoders only")
         if form and not any(slot.can_be_packed for slot in self.cache_layout().slots):

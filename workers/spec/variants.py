@@ -11,7 +11,7 @@ from typing import get_args
 from workers.errors import InputError, UnsuitedError, located, suggest
 from workers.spec.attention import AttentionSpec
 from workers.spec.base import Size, Spec
-from workers.spec.cache import CacheFormat
+from workers.spec.cache import FormatName
 from workers.spec.io_layers import IOLayers
 from workers.spec.mixer import MixerSpec
 from workers.spec.model import BuiltinMixer, ModelSpec
@@ -64,7 +64,7 @@ class _Ratio(Spec):
 class WholeModel(Spec):
     """A variant's keys that concern all of its layers together."""
 
-    cache: CacheFormat | None = None
+    cache: FormatName | None = None
     cla: Size | None = None
 
 
@@ -182,7 +182,7 @@ class Catalogue:
 
     def _design(
         self, name: str, settings: Settings, shape: Shape
-    ) -> tuple[list[Layer], CacheFormat | None]:
+    ) -> tuple[list[Layer], FormatName | None]:
         whole = self.whole_model_keys(name, settings)
         layers = self._layers(name, settings, shape)
         return _with_shared_caches(layers, whole.cla, shape.layers), whole.cache
@@ -274,7 +274,7 @@ def _with_shared_caches(layers: list[Layer], run: int | None, depth: int) -> lis
     return shared[:depth]
 
 
-def _in_words(labels: list[str], depth: int, cache: CacheFormat | None) -> str:
+def _in_words(labels: list[str], depth: int, cache: FormatName | None) -> str:
     if depth % len(labels):  # the last repeat is cut short, so show every layer
         labels = list(islice(cycle(labels), depth))
     runs = [(len(list(run)), label) for label, run in groupby(labels)]

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from orchestrator.driver.options import Options
 from orchestrator.driver.rounds import Rounds
 from orchestrator.plan.jobs import make_plan
-from orchestrator.plan.resolution import resolve_entries
+from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store.writer import JobUpdate, open_for_writing
 from orchestrator.suite.loading import load_suite
 from tests.suites import write_suite

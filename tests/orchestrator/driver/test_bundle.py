@@ -10,7 +10,7 @@ import pytest
 from orchestrator.driver import bundle
 from orchestrator.driver.launch import local_plan
 from orchestrator.driver.options import Options
-from orchestrator.plan.resolution import resolve_entries
+from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.suite.loading import load_suite
 from tests.gate import EXAMPLE
 from tests.suites import DECODE, cli, rows_of, write_suite

@@ -12,7 +12,7 @@ from orchestrator.driver import rounds as rounds_module
 from orchestrator.driver.launch import local_plan
 from orchestrator.driver.options import Options
 from orchestrator.driver.rounds import Rounds
-from orchestrator.plan.resolution import resolve_entries
+from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store import tables
 from orchestrator.store.connection import StoreDownError
 from orchestrator.store.schema import exclusive_transaction

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.plan.jobs import make_plan
-from orchestrator.plan.resolution import resolve_entries
+from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.suite.loading import load_suite
 from tests.suites import DECODE, cli, write_suite
 from workers.spec.jobs import Hardware

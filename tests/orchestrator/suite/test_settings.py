@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator.driver.launch import local_plan
-from orchestrator.plan.resolution import resolve_entries
-from orchestrator.plan.validation import check_variants
+from orchestrator.resolution.resolver import resolve_entries
+from orchestrator.resolution.validation import check_variants
 from orchestrator.suite.loading import load_suite
 from orchestrator.suite.settings import DecodeSettings, Scale, SeedSearch, Suite
 from tests.released_models import make_stand_ins

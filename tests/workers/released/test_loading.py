@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from orchestrator.plan.released_model import open_config, with_weights
+from orchestrator.resolution.released_model import open_config, with_weights
 from tests.released_models import VOCAB, edit_config, make_model, reloaded
 from tests.support import cached_logits
 from workers.data.source import Request

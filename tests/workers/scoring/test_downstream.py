@@ -9,7 +9,7 @@ import qkvbench
 from orchestrator.driver.bundle import open_bundle, write_bundle
 from orchestrator.driver.launch import local_plan
 from orchestrator.driver.options import Options
-from orchestrator.plan.resolution import resolve_entries
+from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.suite.loading import load_suite
 from tests.released_models import QUIZ, make_model, released_keys, write_quiz
 from tests.suites import cli, run_here, write_suite

@@ -17,7 +17,7 @@ from workers.kernels.softmax import fold_groups
 from workers.kernels.static import StaticStep, require_shape
 from workers.kernels.step import NO_RULES, SlotRules
 from workers.kernels.stored import StaticPositions, Stored
-from workers.spec.cache import CacheFormat
+from workers.spec.cache import FormatName
 from workers.spec.rope import PLAIN_ROPE, Rope
 
 
@@ -64,13 +64,13 @@ class NumbaStep(StaticStep):
         self._tape.launch(rowwise.append, dense_rows(rows[:, :, 0]), position, buffer)
 
     def _append_packed(
-        self, rows: Tensor, form: CacheFormat, position: Tensor, buffer: Tensor
+        self, rows: Tensor, form: FormatName, position: Tensor, buffer: Tensor
     ) -> None:
         from workers.kernels.cpu import formats
 
         self._tape.launch(formats.appender(formats.NUMBERS[form]), rows[:, :, 0], position, buffer)
 
-    def _unpack(self, packed: Tensor, form: CacheFormat, out: Tensor) -> None:
+    def _unpack(self, packed: Tensor, form: FormatName, out: Tensor) -> None:
         from workers.kernels.cpu import formats
 
         self._tape.launch(formats.unpacker(formats.NUMBERS[form]), packed, out)

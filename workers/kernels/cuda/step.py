@@ -10,7 +10,7 @@ from workers.kernels.packing import pack
 from workers.kernels.softmax import fold_groups
 from workers.kernels.static import StaticStep
 from workers.kernels.stored import Stored
-from workers.spec.cache import GROUP, CacheFormat
+from workers.spec.cache import GROUP, FormatName
 
 # None of these is tuned on a GPU yet. An H100 gets two programs for each of 132 multiprocessors.
 PROGRAMS = 256
@@ -25,7 +25,7 @@ def _block(size: int) -> int:
     return max(16, int(next_power_of_2(size)))
 
 
-def _readable(rows: Tensor, form: CacheFormat | None) -> tuple[Tensor, int]:
+def _readable(rows: Tensor, form: FormatName | None) -> tuple[Tensor, int]:
     """Return the rows as the kernels take them, and the number of their format."""
     if form in ("float16", "bfloat16"):
         return rows.view(getattr(torch, form)), 0
@@ -51,7 +51,7 @@ class TritonStep(StaticStep):
         )  # fmt: skip
 
     def _append_packed(
-        self, rows: Tensor, form: CacheFormat, position: Tensor, buffer: Tensor
+        self, rows: Tensor, form: FormatName, position: Tensor, buffer: Tensor
     ) -> None:
         if form not in formats.NUMBERS:
             self._append(pack(rows, form), position, buffer)
@@ -63,7 +63,7 @@ class TritonStep(StaticStep):
             width, formats.NUMBERS[form], block, num_warps=1,
         )  # fmt: skip
 
-    def _unpack(self, packed: Tensor, form: CacheFormat, out: Tensor) -> None:
+    def _unpack(self, packed: Tensor, form: FormatName, out: Tensor) -> None:
         (rows, number), (count, width) = _readable(packed, form), out.shape
         formats.unpack[(cdiv(count, 16),)](
             rows, out, count, rows.stride(0), width, number, _block(width), 16

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Self
 
-from orchestrator.plan.devices import Speed
+from orchestrator.pricing.devices import Speed
 from workers.model.activations import activations
 from workers.model.costs import costs, timed_batch
 from workers.spec.base import ELEMENT_BYTES

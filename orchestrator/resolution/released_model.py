@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from orchestrator.plan.released_config import ReleasedConfig, read_config
+from orchestrator.resolution.released_config import ReleasedConfig, read_config
 from orchestrator.sizing.released import MAX_CONFIG_BYTES, parse_config
 from workers.data.arrays import Prepared
 from workers.data.files import reading, require_fetched

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from orchestrator.plan.released_model import ReleasedModel
+from orchestrator.resolution.released_model import ReleasedModel
 from orchestrator.suite.settings import named_test_label
 from workers.data.source import Source
 from workers.model.costs import Costs, costs

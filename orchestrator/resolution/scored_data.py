@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from orchestrator.plan.entries import TestSet
+from orchestrator.resolution.entries import TestSet
 from workers.data.corpus import language_source, scored_text_source
 from workers.data.downstream import downstream_source
 from workers.data.pass_key import pass_key_source

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from orchestrator.plan.candidates import read_budget, shrink_suite
-from orchestrator.plan.released_model import open_config
+from orchestrator.resolution.released_model import open_config
+from orchestrator.shrink.candidates import read_budget, shrink_suite
 from orchestrator.suite.loading import SuiteFile, load_suite
 from orchestrator.suite.settings import ReleasedScale, Suite
 from orchestrator.suite.writing import suite_text

@@ -7,8 +7,8 @@ import torch
 
 from orchestrator.executors import Lost
 from orchestrator.executors.in_process import InProcessExecutor
-from orchestrator.plan.devices import known_gpu
-from orchestrator.plan.memory import fitted, training_bytes
+from orchestrator.pricing.devices import known_gpu
+from orchestrator.pricing.memory import fitted, training_bytes
 from tests.suites import cli, run_here, select, write_suite
 from tests.support import model_spec, train_job
 from workers.model.activations import activations

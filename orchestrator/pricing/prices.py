@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from statistics import median
 from typing import cast
 
-from orchestrator.driver.assignments import Placer
 from orchestrator.executors.nodes import Demand, count_slots, share_threads, this_machine
-from orchestrator.plan.devices import Speed, known_gpu
-from orchestrator.plan.duration import job_seconds, step_seconds, timing_seconds, training_flops
 from orchestrator.plan.hardware import HardwareProbe, choose_dtype
 from orchestrator.plan.jobs import Plan
-from orchestrator.plan.measured_speeds import MeasuredSpeed
-from orchestrator.plan.memory import USABLE, training_bytes
-from orchestrator.plan.resolution import budget_in_steps
 from orchestrator.plan.runs import Training
 from orchestrator.plan.timings import PlannedTiming
+from orchestrator.pricing.devices import Speed, known_gpu
+from orchestrator.pricing.duration import job_seconds, step_seconds, timing_seconds, training_flops
+from orchestrator.pricing.measured_speeds import MeasuredSpeed
+from orchestrator.pricing.memory import USABLE, training_bytes
+from orchestrator.pricing.placement import Placer
+from orchestrator.resolution.resolver import budget_in_steps
 from workers.spec.base import Dtype
 from workers.spec.data import LanguageData, TaskData
 from workers.spec.jobs import Hardware, Placement, TrainJob

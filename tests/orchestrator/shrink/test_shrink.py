@@ -190,7 +190,7 @@ def test_shrink_answers_with_the_closest_variant_that_fits_and_leaves_its_suite(
 ):
     monkeypatch.chdir(folder)
     monkeypatch.setattr("workers.timing.cell.BURST_SECONDS", 0)
-    monkeypatch.setattr("orchestrator.plan.candidates.CALIBRATION_TOKENS", 512)
+    monkeypatch.setattr("orchestrator.shrink.candidates.CALIBRATION_TOKENS", 512)
     (folder / "book.txt").write_text(prose(2000))
     (folder / "suites").mkdir()
     command = (

@@ -7,16 +7,23 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, cast
 
-from orchestrator.plan.entries import Entry, Resolution, Setting, Skipped, TestSet, place_in_words
-from orchestrator.plan.released_model import ReleasedModel, open_config, with_weights
-from orchestrator.plan.scored_data import (
+from orchestrator.resolution.entries import (
+    Entry,
+    Resolution,
+    Setting,
+    Skipped,
+    TestSet,
+    place_in_words,
+)
+from orchestrator.resolution.released_model import ReleasedModel, open_config, with_weights
+from orchestrator.resolution.scored_data import (
     UNKNOWN_TEXT,
     Warn,
     named_tests,
     released_test_source,
     require_positions,
 )
-from orchestrator.plan.validation import PLACEHOLDER_CONTEXT, check_variants, variants_at
+from orchestrator.resolution.validation import PLACEHOLDER_CONTEXT, check_variants, variants_at
 from orchestrator.suite.loading import SuiteFile
 from orchestrator.suite.settings import ReleasedScale, Scale, SeedSearch, Suite
 from workers.data.corpus import language_source

@@ -1,0 +1,1 @@
+"""Estimates the memory, arithmetic and hours of a plan's jobs."""

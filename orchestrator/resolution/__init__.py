@@ -1,0 +1,1 @@
+"""Turns a suite's names and paths into models and prepared data."""
