@@ -27,6 +27,7 @@ from orchestrator.store.activity import (
 )
 from orchestrator.store.catalog import Catalog, PlannedSuite, read_catalog
 from orchestrator.store.reader import Reader
+from workers.errors import HEADLINE_LENGTH, headline
 from workers.spec.base import digest
 
 REFRESH_SECONDS = 3
@@ -113,7 +114,8 @@ def _show_failure(group: FailureGroup, address: Mapping[str, str]) -> None:
     if count > MAX_LINKS:
         links.append(f"and {count - MAX_LINKS:,} more")
     differ = any(job.error != first.error for job in group.jobs)
-    summary = f"{count:,} {first.state}{', such as' * differ}: {error.splitlines()[-1][:200]}"
+    example = ", such as" if differ else ""
+    summary = f"{count:,} {first.state}{example}: {headline(error)[: 2 * HEADLINE_LENGTH]}"
     with st.container(gap="xsmall"):
         elements.write("warning", summary)
         st.html(markup.stack([f'<p class="caption">{" · ".join(links)}</p>']))

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from qkvbench.output.formats import printable
+from workers.errors import headline
 from workers.spec.events import Finished
 
 QUIET_SECONDS = 30  # the longest gap between plain lines
@@ -16,15 +17,15 @@ ESTIMATE_FROM_SHARE, ESTIMATE_FROM_SECONDS = 0.1, 300
 
 
 def last_line(error: str | None) -> str:
-    return printable((error or "").strip().rpartition("\n")[2])
+    return printable(headline(error))
 
 
-def _headline(outcome: Finished) -> str:
+def _detail(outcome: Finished) -> str:
     if outcome.result and outcome.result.loss is not None:
         return f"loss {outcome.result.loss:.4f}"
     if outcome.details and (scores := outcome.details.run_scores):
         return printable(f"{scores[0].metric} {scores[0].value:.4f}")
-    return last_line(outcome.error)
+    return printable(headline(outcome.error))
 
 
 class ProgressDisplay:
@@ -63,7 +64,7 @@ class ProgressDisplay:
     def finished(self, job_id: str, label: str, outcome: Finished) -> None:
         self._finished += 1
         self._advance(job_id, 1.0)
-        detail = _headline(outcome)
+        detail = _detail(outcome)
         self._say(f"[{self._status()}] {label}: {outcome.status}{detail and ', '}{detail}")
 
     def close(self) -> None:
