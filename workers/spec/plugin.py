@@ -1,20 +1,22 @@
-"""A plug-in is a user's mixer. Jobs carry its source, so that any worker can run it."""
+"""A plug-in is a user's mixer. Jobs carry its source, so that any worker can run it.
+
+A store holds those jobs, and anyone may have written a store. So a spec runs its code only in a
+process that has been given that code in another way.
+"""
 
 import inspect
-import linecache
-import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache
-from pathlib import PurePath
-from types import ModuleType
-from typing import TYPE_CHECKING, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from workers.errors import InputError
 from workers.spec.base import digest
 from workers.spec.cache import Slot
 from workers.spec.mixer import MixerSpec
+from workers.spec.plugin_import import Modules, import_sources
 from workers.spec.shape import Shape
 
 if TYPE_CHECKING:
@@ -26,12 +28,14 @@ UNNAMED_FILE = "plugin.py"
 
 def describe_fault(error: Exception) -> str:
     """Describe an exception in one line, with the line of the plug-in that led to it."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if frame.filename.startswith(_PREFIX)]
+    places = [(each.filename, each.lineno) for each in traceback.extract_tb(error.__traceback__)]
+    problem = str(error)
     if isinstance(error, SyntaxError):
-        return f"line {error.lineno}: SyntaxError: {error.msg}"
-    place = f"{PurePath(own[-1].filename).name}, line {own[-1].lineno}: " if own else ""
-    return f"{place}{type(error).__name__}: {error}"
+        places.append((error.filename or "", error.lineno))
+        problem = error.msg
+    own = [(file.partition("/")[2], line) for file, line in places if file.startswith(_PREFIX)]
+    place = f"{own[-1][0]}, line {own[-1][1]}: " if own else ""
+    return f"{place}{type(error).__name__}: {problem}"
 
 
 @contextmanager
@@ -44,15 +48,40 @@ def _users_code() -> Iterator[None]:
         raise InputError(f"the plug-in failed: {describe_fault(error)}") from error
 
 
+@dataclass(frozen=True)
+class Plugin:
+    """The code of a plug-in: its file, and the modules that it imports from its own folder."""
+
+    source: str
+    file: str = field(default=UNNAMED_FILE, compare=False)
+    modules: Modules = ()
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.source, self.modules)
+
+    def allow(self) -> None:
+        """Let the specs that hold this code run it, in this process and in its workers."""
+        _allowed.add(self)
+
+    def classes(self) -> dict[str, type[MixerSpec]]:
+        """Run the code, and return the spec classes that its file defines by their `kind`."""
+        return plugin_classes(self.source, self.file, self.modules)
+
+    def parse(self, kind: str, settings: Mapping[str, object]) -> "PluginSpec":
+        return PluginSpec.wrap(
+            self.classes()[kind].parse(settings), self.source, self.file, self.modules
+        )
+
+
+_allowed: set[Plugin] = set()
+
+
 @cache
-def plugin_classes(source: str, file: str) -> dict[str, type[MixerSpec]]:
-    """Run a plug-in's source, and return the spec classes that it defines by their `kind`."""
-    module = ModuleType(_PREFIX + digest(source))
-    filename = f"{module.__name__}/{file}"  # unique, since Python keeps source lines by this name
-    sys.modules[module.__name__] = module
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+def plugin_classes(source: str, file: str, modules: Modules = ()) -> dict[str, type[MixerSpec]]:
+    Plugin(source, file, modules).allow()
     with _users_code():
-        exec(compile(source, filename, "exec"), module.__dict__)
+        module = import_sources(_PREFIX + digest(source, file, modules), source, file, modules)
     classes = {
         found.model_fields["kind"].default.lower(): found
         for found in vars(module).values()
@@ -74,20 +103,37 @@ class PluginSpec(MixerSpec):
     """The fields of the user's spec, as JSON."""
     file: str = UNNAMED_FILE
     """The name of the user's file, for tracebacks."""
+    modules: Modules = ()
     _labels: ClassVar[tuple[str, ...]] = ("file",)
 
     @classmethod
-    def wrap(cls, spec: MixerSpec, source: str, file: str) -> Self:
+    def wrap(cls, spec: MixerSpec, source: str, file: str, modules: Modules = ()) -> Self:
+        settings = spec.model_dump_json()
         return cls(
-            name=spec.kind.lower(), source=source, file=file, settings=spec.model_dump_json()
+            name=spec.kind.lower(), source=source, file=file, modules=modules, settings=settings
         )
 
+    @property
+    def code(self) -> Plugin:
+        return Plugin(self.source, self.file, self.modules)
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """Pickle the permission too, since this is how a driver sends a job to its worker."""
+        return super().__getstate__() | {"allowed": self.code in _allowed}
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        super().__setstate__(state)
+        if state["allowed"]:
+            self.code.allow()
+
     def _unwrap(self) -> MixerSpec:
-        return plugin_classes(self.source, self.file)[self.name].model_validate_json(self.settings)
+        if self.code not in _allowed:
+            raise InputError(f"the plug-in {self.name!r:.40} comes from a store, so it is not run")
+        return self.code.classes()[self.name].model_validate_json(self.settings)
 
     def sized(self, shape: Shape) -> Self:
         with _users_code():
-            return self.wrap(self._unwrap().sized(shape), self.source, self.file)
+            return self.wrap(self._unwrap().sized(shape), self.source, self.file, self.modules)
 
     def unsuited(self, encoder: bool) -> str | None:
         with _users_code():
