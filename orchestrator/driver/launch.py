@@ -41,6 +41,8 @@ if TYPE_CHECKING:
 class Outcome:
     """What one run of a suite did."""
 
+    plan_id: int
+    """The plan that it ran. Another command may have given the suite a later one since."""
     planned: int
     ran: int
     failures: dict[str, str]
@@ -181,7 +183,7 @@ def run_suite(file: SuiteFile, options: Options, listener: Listener) -> Outcome:
             driver.run(left, rounds.advance if plan.is_search else None)
             ran, halted = driver.ran, driver.halted
 
-    plan, reader = rounds.plan, Reader(options.db)
+    plan, reader = rounds.plan, Reader(options.db, rounds.plan_id)
     if stored := file.suite.repeats:
         for run in reader.runs(file.suite.name):
             listener.note(compare_with_stored(run, stored))
@@ -190,4 +192,4 @@ def run_suite(file: SuiteFile, options: Options, listener: Listener) -> Outcome:
         label: errors[key] for key, label in plan.labels().items() if statuses[key] in FAILURES
     }
     unfinished = any(search.is_open for search in plan.searches.values())
-    return Outcome(len(plan.job_ids), ran, failures, halted, unfinished)
+    return Outcome(rounds.plan_id, len(plan.job_ids), ran, failures, halted, unfinished)

@@ -19,6 +19,8 @@ class Rounds:
         self, plan: Plan, store: Writer, options: Options, note: Callable[[str], None]
     ) -> None:
         self.plan = plan
+        self.plan_id = 0
+        """The id under which the store has the plan, once `advance` has saved it."""
         self._store, self._options, self._note = store, options, note
         self._seen: set[str] = set()
         self._reported: set[str] = set()
@@ -33,7 +35,7 @@ class Rounds:
         statuses = Reader(self._options.db).statuses()
         with exclusive_transaction(self._store.store) as connection:
             plan = self.plan.given(read_results(connection, self.plan))
-            save_plan(connection, plan, continued=bool(self._seen))
+            self.plan_id = save_plan(connection, plan, continued=bool(self._seen))
         added = plan.job_ids - self._seen
         if self._options.retry_failed:
             self._store.reopen(added, FAILURES)

@@ -38,8 +38,8 @@ def read_results(connection: Connection, plan: Plan) -> dict[str, Result]:
     }
 
 
-def save_plan(connection: Connection, plan: Plan, continued: bool = False) -> None:
-    """Add the jobs that are new, and make this the suite's latest plan.
+def save_plan(connection: Connection, plan: Plan, continued: bool = False) -> int:
+    """Add the jobs that are new, make this the suite's latest plan, and return its id.
 
     All the rounds of a search share one stored plan, which grows. `continued` says that this driver
     has saved an earlier round. That plan then grows even if the suite has been planned with other
@@ -48,7 +48,7 @@ def save_plan(connection: Connection, plan: Plan, continued: bool = False) -> No
     known = set(connection.scalars(select(tables.jobs.c.id)))
     _add_runs(connection, plan, known)
     _add_timings(connection, plan, known)
-    _save_labels(connection, plan, continued)
+    return _save_labels(connection, plan, continued)
 
 
 def _job_row(job: Job, hardware: Hardware, dtype: str) -> Row:
@@ -170,7 +170,7 @@ def _extends(connection: Connection, plan: Plan, plan_id: int) -> bool:
     return plan.run_ids.issuperset(connection.scalars(stored))
 
 
-def _save_labels(connection: Connection, plan: Plan, continued: bool) -> None:
+def _save_labels(connection: Connection, plan: Plan, continued: bool) -> int:
     plans, (runs, timings) = tables.plans, _labels(plan)
     prefix = _search_prefix(plan) if plan.is_search else ""
     header = {
@@ -182,7 +182,7 @@ def _save_labels(connection: Connection, plan: Plan, continued: bool) -> None:
         earlier = earlier.where(plans.c.digest.startswith(prefix))
     latest = connection.execute(earlier.order_by(plans.c.id.desc()).limit(1)).first()
     if latest and latest.digest == header["digest"]:
-        return
+        return int(latest.id)
     if (
         latest
         and plan.is_search
@@ -192,7 +192,7 @@ def _save_labels(connection: Connection, plan: Plan, continued: bool) -> None:
         connection.execute(plans.update().filter_by(id=latest.id).values(header))
         connection.execute(tables.planned_runs.delete().filter_by(plan_id=latest.id))
         _insert_labels(connection, tables.planned_runs, latest.id, runs)
-        return
+        return int(latest.id)
     insert = plans.insert().values(
         **header,
         suite=plan.suite.name,
@@ -202,3 +202,4 @@ def _save_labels(connection: Connection, plan: Plan, continued: bool) -> None:
     plan_id = connection.execute(insert.returning(plans.c.id)).scalar_one()
     _insert_labels(connection, tables.planned_runs, plan_id, runs)
     _insert_labels(connection, tables.planned_timings, plan_id, timings)
+    return int(plan_id)

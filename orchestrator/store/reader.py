@@ -187,7 +187,7 @@ AnyCell = TypeVar("AnyCell", bound=DecodeResult)
 
 
 def hardware_name(device: str, name: str | None, threads: int) -> str:
-    cores = f", {threads} thread{'s' * (threads != 1)}"
+    cores = f", {threads} {'thread' if threads == 1 else 'threads'}"
     return f"{name or device}{cores if device == 'cpu' else ''}"
 
 
@@ -202,10 +202,13 @@ def round_names(keys: Iterable[tuple[str, int]]) -> dict[tuple[str, int], str]:
 
 
 class Reader:
-    """Read access to a store. It holds no connection between calls, so it never blocks a writer."""
+    """Read access to a store. It holds no connection between calls, so it never blocks a writer.
 
-    def __init__(self, db: str) -> None:
-        self.db = db
+    With `plan_id`, it reads that plan wherever it would read the suite's latest.
+    """
+
+    def __init__(self, db: str, plan_id: int | None = None) -> None:
+        self.db, self.plan_id = db, plan_id
         self._engine = open_for_reading(db)
 
     def rows(self, query: Executable) -> Sequence[Any]:
@@ -319,7 +322,7 @@ class Reader:
         order: str,
         also: Sequence[str] = (),
     ) -> Sequence[Any]:
-        if plan_id is not None:
+        if (plan_id := self.plan_id if plan_id is None else plan_id) is not None:
             name, where = f"{name}_history", {**where, "plan_id": plan_id}
         names = (each.name for each in fields(record) if each.default is MISSING)
         view = table(name, *map(column, (*names, *also)))

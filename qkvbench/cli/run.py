@@ -3,6 +3,7 @@
 import shlex
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,11 +15,20 @@ from qkvbench.defaults import DEFAULT_STORE, DEFAULT_SUITE
 from qkvbench.output.formats import Format, say
 
 if TYPE_CHECKING:
+    from orchestrator.store.reader import Reader
     from orchestrator.suite.loading import SuiteFile
 
 
-def run_and_show(file: "SuiteFile", options: Options, form: Format) -> int:
-    """Run a suite, print its results and its failures, and return the exit status."""
+def run_and_show(
+    file: "SuiteFile",
+    options: Options,
+    form: Format,
+    conclude: Callable[["Reader"], None] | None = None,
+) -> int:
+    """Run a suite, print its results and its failures, and return the exit status.
+
+    `conclude` is called last, with a reader of the plan that ran, unless the run was interrupted.
+    """
     from orchestrator.store.reader import Reader
     from qkvbench.output.progress import last_line
     from qkvbench.output.results import print_results
@@ -30,7 +40,8 @@ def run_and_show(file: "SuiteFile", options: Options, form: Format) -> int:
     except KeyboardInterrupt:
         say("Interrupted. Finished jobs are stored; the same command runs the rest.")
         return 130
-    print_results(Reader(options.db), [file.suite.name], form, decode=False)
+    reader = Reader(options.db, outcome.plan_id)
+    print_results(reader, [file.suite.name], form, decode=False)
     sys.stdout.flush()
     rest = "" if outcome.halted or outcome.ran == outcome.planned else "; the store had the rest"
     say(f"Ran {outcome.ran} of {outcome.planned} jobs{rest}.")
@@ -44,6 +55,8 @@ def run_and_show(file: "SuiteFile", options: Options, form: Format) -> int:
         say("The search is not finished: it cannot go on until the failed jobs have a result.")
     if outcome.halted:
         say(f"Stopped early: {outcome.halted}. Fix that, and run the same command to continue.")
+    if conclude:
+        conclude(reader)
     return int(bool(outcome.failures or outcome.halted))
 
 
