@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Sequence
+from functools import cache
 from html import escape
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 from xml.etree import ElementTree
 
 from dashboard.charts.figure import FONT, Figure
@@ -33,11 +36,27 @@ def fingerprint(*contents: object) -> str:
     return hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:6]
 
 
-def svg(figure: Figure, background: str = "white") -> str:
-    """Return the chart alone as SVG."""
+@cache
+def _renderer() -> Any:
+    """Return `vl_convert` with only its bundled font, so that every machine draws the same figure.
+
+    It reads the list of the machine's fonts once, when it first draws text.
+    """
     import vl_convert
 
-    return vl_convert.vegalite_to_svg(figure.spec(background), allowed_base_urls=[])
+    before = os.environ.get("FONTCONFIG_FILE")
+    os.environ["FONTCONFIG_FILE"] = str(Path(__file__).with_name("fonts.conf"))
+    vl_convert.svg_to_png('<svg xmlns="http://www.w3.org/2000/svg"><text>a</text></svg>')
+    if before is None:
+        os.environ.pop("FONTCONFIG_FILE", None)
+    else:
+        os.environ["FONTCONFIG_FILE"] = before
+    return vl_convert
+
+
+def svg(figure: Figure, background: str = "white") -> str:
+    """Return the chart alone as SVG."""
+    return str(_renderer().vegalite_to_svg(figure.spec(background), allowed_base_urls=[]))
 
 
 def _captioned_svg(figure: Figure, paragraphs: Sequence[str]) -> str:
@@ -65,11 +84,10 @@ def _captioned_svg(figure: Figure, paragraphs: Sequence[str]) -> str:
 
 def content(figure: Figure, form: FileFormat, paragraphs: Sequence[str] = ()) -> bytes:
     """Return a figure's file. With `paragraphs`, an image also shows them and the title."""
-    import vl_convert
-
     if form == "csv":
         return figure.csv().encode()
     image = _captioned_svg(figure, paragraphs) if paragraphs else svg(figure)
     if form == "svg":
         return image.encode()
-    return vl_convert.svg_to_pdf(image) if form == "pdf" else vl_convert.svg_to_png(image, scale=2)
+    renderer = _renderer()
+    return bytes(renderer.svg_to_pdf(image) if form == "pdf" else renderer.svg_to_png(image, 2))
