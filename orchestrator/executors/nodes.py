@@ -13,7 +13,7 @@ from workers.spec.resources import Resources
 
 
 def _count(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'s' * (number != 1)}"
+    return f"{number:g} {noun}" if number == 1 else f"{number:g} {noun}s"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from functools import cache
 from itertools import product
 
-from sqlalchemy import Connection, Table, select
+from sqlalchemy import Connection, Table, func, select
 
 from orchestrator.analysis.metrics import metrics_of
 from orchestrator.plan.jobs import Plan
@@ -23,10 +23,13 @@ def read_results(connection: Connection, plan: Plan) -> dict[str, Result]:
     """Return the stored results by job id, or none if the plan does not depend on them."""
     if not plan.is_search:
         return {}
-    jobs, runs = tables.jobs.c, tables.runs.c
-    scores = {each.metric.column for each in plan.trainings}
+    jobs, runs, listed = tables.jobs.c, tables.runs.c, tables.run_scores.c
+    scores = []
+    for name in {each.metric.column for each in plan.trainings}:
+        own = select(listed.value).where(listed.run_id == runs.id, listed.metric == name).limit(1)
+        scores.append(func.coalesce(runs[name], own.scalar_subquery()).label(name))
     rows = connection.execute(
-        select(runs.id, jobs.status, runs.task_kind, runs.validation_loss, *runs[*scores])
+        select(runs.id, jobs.status, runs.task_kind, runs.validation_loss, *scores)
         .select_from(tables.runs.join(tables.jobs))
         .where(jobs.status.in_(RESULTS))
     )

@@ -17,7 +17,7 @@ from workers.data.paths import expand_home
 from workers.errors import InputError, require_extra
 
 VERSION_TABLE = "qkvbench_version"
-REVISIONS = ("0001", "0002", "0003")  # oldest first
+REVISIONS = ("0001", "0002", "0003", "0004")  # oldest first
 BUSY_SECONDS = 30
 RETRY_SECONDS = 1.0
 # Without these, a server that vanishes would block its clients for a quarter of an hour.

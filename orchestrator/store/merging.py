@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Table, func, select
 from orchestrator.store import tables
 from orchestrator.store.tables import DETAILS, LABELS, Row, in_chunks, insert_rows, jobs, plans
 from orchestrator.store.text import storable
-from workers.errors import InputError, suggest
+from workers.errors import InputError, headline, suggest
 from workers.spec.events import RESULTS
 
 ROWS_AT_A_TIME = 2_000
@@ -69,7 +69,7 @@ def _portable(job: Row, slim: bool) -> Row:
         job |= {"status": "pending", "progress": None}
     if slim and job["provenance"]:
         job["provenance"] = {k: v for k, v in job["provenance"].items() if k not in ("host", "pid")}
-        job["error"] = job["error"] and job["error"].strip().rpartition("\n")[2]
+        job["error"] = job["error"] and headline(job["error"])
     if slim:
         job["spec"] = _without_folders(job["spec"])
     return job

@@ -101,6 +101,9 @@ class Run:
     cache_format: FormatName | None
     kl: float | None
     top_agreement: float | None
+    scored_tokens: int | None
+    kl_floor: float | None
+    top_agreement_ceiling: float | None
     search: Search = Search()
     recall: RecallData | None = None
     scores: tuple[Score, ...] = ()

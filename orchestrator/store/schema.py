@@ -11,6 +11,7 @@ from sqlalchemy import Connection, func, select
 from sqlalchemy.exc import DBAPIError
 
 from orchestrator.store.connection import REVISIONS, Store, cause
+from orchestrator.store.views import define_views
 from workers.errors import InputError
 
 ADVISORY_LOCK = int.from_bytes(b"qkvbench")
@@ -61,7 +62,7 @@ def migrate(store: Store) -> str | None:
                 raise InputError(
                     f"{store}: cannot write here ({error.strerror}); pass another --db"
                 ) from None
-            command.upgrade(
-                migration_config(stack.enter_context(exclusive_transaction(store))), "head"
-            )
+            connection = stack.enter_context(exclusive_transaction(store))
+            command.upgrade(migration_config(connection), "head")
+            define_views(connection)
     return before

@@ -1,4 +1,4 @@
-"""The tables of the current format. Users query the views, which the migrations define."""
+"""The tables of the current format. Users query the views instead."""
 
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -78,7 +78,7 @@ runs = Table(
     Column("recipe", Text, nullable=False, server_default="classic"),
     Column("weights_id", Text, index=True),
     Column("train_context", BigInteger),
-    *_columns(Double, "kl top_agreement"),
+    *_columns(Double, "kl top_agreement"),  # only format 0003 wrote these; see `run_scores`
     Column("cache_format", Text),
 )
 
@@ -196,3 +196,17 @@ planned_timings = Table(
 
 # The columns by which a plan lists its jobs.
 LABELS = (planned_runs.c.run_id, planned_timings.c.round_id)
+
+drivers = Table(
+    "drivers",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("suite", Text, nullable=False),
+    Column("lease_until", Double),  # NULL once the driver counts as dead
+)
+
+# Folders of a storage that no run names any more, and in which `prune` still looks for files.
+former_folders = Table("former_folders", metadata, Column("name", Text, primary_key=True))
+
+# One random id, which a store shares only with its copies.
+origin = Table("origin", metadata, Column("id", Text, primary_key=True))

@@ -13,6 +13,7 @@ from orchestrator.driver.options import Options
 from qkvbench.cli import options as flags
 from qkvbench.defaults import DEFAULT_STORE, DEFAULT_SUITE
 from qkvbench.output.formats import Format, say
+from workers.errors import headline
 
 if TYPE_CHECKING:
     from orchestrator.store.reader import Reader
@@ -30,7 +31,6 @@ def run_and_show(
     `conclude` is called last, with a reader of the plan that ran, unless the run was interrupted.
     """
     from orchestrator.store.reader import Reader
-    from qkvbench.output.progress import last_line
     from qkvbench.output.results import print_results
     from qkvbench.subprocess import run_here
 
@@ -48,7 +48,7 @@ def run_and_show(
     if not outcome.planned:
         say("The suite has neither `tasks` nor `decode`; `qkvbench plan` shows its costs.")
     for label, error in outcome.failures.items():
-        say(f"Failed: {label}: {last_line(error)}")
+        say(f"Failed: {label}: {headline(error)}")
     if outcome.failures:
         say("The views' `error` column has the tracebacks; --retry-failed runs these again.")
     if outcome.failures and outcome.search_unfinished:

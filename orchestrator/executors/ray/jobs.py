@@ -20,7 +20,7 @@ from orchestrator.executors.ray.cluster import (
     without_info_logs,
 )
 from orchestrator.store.text import without_colours
-from workers.errors import InputError, suggest
+from workers.errors import InputError, headline, suggest
 from workers.spec.events import Status
 
 PREFIX = "qkvbench-"
@@ -34,12 +34,25 @@ STATUSES: dict[str, Status] = {
 }
 UNDER_WAY = ("pending", "running")
 RAY_INFO_LINE = re.compile(r"^[\d-]{10} [\d:,]{12}\s+INFO \S+:\d+ -- .*\n?", re.MULTILINE)
+# Where a driver says why it failed. A traceback that continues a chain is no new start.
+FAILURE = re.compile(
+    r"^(error: |Failed: |Stopped early: ).*"
+    r"|(?<!exception:\n\n)(?<!occurred:\n\n)^(?=Traceback \(most recent call last\))",
+    re.MULTILINE,
+)
 
 
 def _time(milliseconds: int | None) -> str | None:
     if milliseconds is None:
         return None
     return f"{datetime.fromtimestamp(milliseconds / 1000, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _latest(log: str, has_failed: bool) -> str:
+    """Return the last reason for failure in a failed driver's log, or else its last line."""
+    if not (has_failed and (found := list(FAILURE.finditer(log)))):
+        return log.strip().rpartition("\n")[2]
+    return found[-1][0] or headline(log[found[-1].start() :])
 
 
 def _reason_for_failure(job: Any) -> str | None:
@@ -53,7 +66,7 @@ def _reason_for_failure(job: Any) -> str | None:
     number = -code if code < 0 else code - 128
     if number not in list(signal.Signals) or code == 130:  # 130 is our own "interrupted"
         return None
-    cause = ", perhaps for lack of memory on the head" * (number == signal.SIGKILL)
+    cause = ", perhaps for lack of memory on the head" if number == signal.SIGKILL else ""
     return f"the driver was killed by {signal.Signals(number).name}{cause}; submit it again"
 
 
@@ -88,7 +101,7 @@ class JobServer:
             except AuthenticationError:
                 raise missing_token(self.url) from None
             except (OSError, RuntimeError) as error:
-                reason = str(error).strip().rpartition("\n")[2][:300]
+                reason = headline(str(error))[:300]
                 raise InputError(
                     f"--address {self.url}: {reason}; check that this is Ray's dashboard"
                 ) from None
@@ -138,15 +151,15 @@ class Submission:
     def describe(self) -> dict[str, object]:
         with self.server.requesting():
             job = self.server.client.get_job_info(self.id)
-        last_line = (self.logs().strip() or job.message or "").strip().rpartition("\n")[2]
+        status, log = STATUSES[job.status.value], self.logs().strip() or job.message or ""
         return {
             "id": self.id,
             "suite": job.metadata.get("suite"),
-            "status": STATUSES[job.status.value],
+            "status": status,
             "started": _time(job.start_time),
             "ended": _time(job.end_time),
             "store": job.metadata.get("store"),
-            "latest": _reason_for_failure(job) or last_line,
+            "latest": _reason_for_failure(job) or _latest(log, status == "failed"),
         }
 
     def wait(self) -> Status:

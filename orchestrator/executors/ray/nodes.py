@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.executors.nodes import Demand, Node, choose_device, require_room
 from workers.devices.hardware import cpu_count, probe
-from workers.errors import InputError
+from workers.errors import InputError, headline
 from workers.spec.base import DeviceKind
 from workers.spec.jobs import Hardware
 from workers.spec.resources import Resources
@@ -138,7 +138,7 @@ class Cluster:
             try:
                 found = ray.get(on_node(node.id, _describe, **on_gpu).remote(device, node.cpus))
             except RayError as error:
-                found = f"{node.host} cannot run qkvbench: {str(error).strip().splitlines()[-1]}"
+                found = f"{node.host} cannot run qkvbench: {headline(str(error))}"
             if isinstance(found, str):
                 raise InputError(found)
             self._devices[node.id, device] = found

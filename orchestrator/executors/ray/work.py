@@ -16,6 +16,7 @@ from ray.util.queue import Empty, Queue
 
 from orchestrator.executors import POLL_SECONDS, Assignment, Lost
 from orchestrator.executors.ray.data import Delivery
+from workers.errors import headline
 from workers.spec.events import Event, Finished, Notice, Started
 from workers.spec.jobs import TimingJob
 
@@ -79,11 +80,10 @@ def _rank(config: dict[str, Any]) -> None:
 
 
 def _ended_ranks(error: BaseException | None) -> Lost:
-    last = str(error).strip().splitlines()
     failures = getattr(error, "worker_failures", {}).values()
     causes = [getattr(each, "health_check_failure", each) for each in failures]
     return Lost(
-        f"one of its ranks ended: {last[-1] if last else 'without a result'}",
+        f"one of its ranks ended: {headline(str(error)) if error else 'without a result'}",
         out_of_memory=any(isinstance(each, OutOfMemoryError) for each in causes),
     )
 

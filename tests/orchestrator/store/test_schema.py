@@ -52,13 +52,12 @@ def test_a_reader_names_the_command_that_migrates_and_a_writer_does_it(new_store
         command.upgrade(migration_config(connection), REVISIONS[0])
         for statement in FIRST_FORMAT:
             connection.exec_driver_sql(statement)
-        before = dict(connection.exec_driver_sql("SELECT * FROM results").mappings().one())
     assert "`qkvbench migrate`" in cli("results", "--db", db).err
     run = [write_suite(tmp_path, tasks="none"), "--in-process"] if writer == "run" else []
     assert cli(writer, *run, "--db", db).status == 0
     (after,) = cli("query", "SELECT * FROM results", "--db", db, "--format", "json").rows()
-    assert list(after.items())[: len(before)] == list(before.items())
-    assert (after["loss"], after["task_kind"]) == (2.5, "language")
+    names = "suite", "lr", "cache_bytes", "loss", "task_kind", "train_context"
+    assert [after[name] for name in names] == ["old", 0.5, 6, 2.5, "language", 1]
 
 
 @pytest.mark.parametrize(

@@ -1,54 +1,10 @@
-"""The first tables and views."""
+"""The first tables."""
 
 import sqlalchemy as sa
 from alembic import op
 
 revision = "0001"
 down_revision = None
-
-LATEST = "WHERE p.id IN (SELECT MAX(id) FROM plans GROUP BY suite)"
-
-# The selected learning rate has the most finished seeds, and then the lowest validation loss.
-RESULTS = """
-SELECT suite, run_id, variant, task, scale, seed, lr, status, error, comparison_id,
-    DENSE_RANK() OVER (
-        PARTITION BY suite, plan_id, variant, task, scale ORDER BY finished DESC, mean_loss, lr
-    ) = 1 AS selected,
-    device, dtype, train_tokens, parameters, validation_loss, loss, perplexity, bits_per_byte,
-    accuracy, CAST(NULL AS DOUBLE PRECISION) AS bleu, scored_tokens, cache_bytes_per_token,
-    cache_bytes, state_bytes, train_tokens_per_second, train_utilisation, device_shared,
-    device_name, cache_read_bytes, macs, context, vocab, baseline, plan_id, position
-FROM (
-    SELECT r.*, pr.*, p.suite, p.baseline, j.status, j.error, j.device, j.device_name, j.dtype,
-        pr.comparison || '-' || j.device AS comparison_id,
-        COUNT(r.validation_loss) OVER rate AS finished,
-        AVG(r.validation_loss) OVER rate AS mean_loss
-    FROM plans p
-    JOIN planned_runs pr ON pr.plan_id = p.id
-    JOIN runs r ON r.id = pr.run_id
-    JOIN jobs j ON j.id = r.id
-    {where}
-    WINDOW rate AS (PARTITION BY p.suite, pr.plan_id, pr.variant, pr.task, pr.scale, r.lr)
-) AS planned
-ORDER BY suite, plan_id, position
-"""
-
-DECODE_RESULTS = """
-SELECT p.suite, c.round_id, pt.variant, pt.scale, pt.vocab, j.device, j.dtype, r.threads, c.kernel,
-    c.context, c.batch, COALESCE(c.status, j.status) AS status, c.tokens_per_second, c.spread,
-    c.step_seconds_p50, c.step_seconds_p95, c.prefill_tokens_per_second, c.first_token_seconds,
-    c.cache_bytes, c.peak_bytes, c.roofline_fraction, c.bound, c.spread > 0.1 AS noisy,
-    c.weight_bytes, c.read_bytes, r.bytes_per_second AS device_bytes_per_second,
-    r.flops_per_second AS device_flops_per_second, j.device_name,
-    CASE WHEN c.status IS NULL THEN j.error ELSE c.error END AS error, pt.plan_id, pt.position
-FROM plans p
-JOIN planned_timings pt ON pt.plan_id = p.id
-JOIN timed_cells c ON c.round_id = pt.round_id AND c.model_id = pt.model_id
-JOIN rounds r ON r.id = c.round_id
-JOIN jobs j ON j.id = r.id
-{where}
-ORDER BY p.suite, pt.plan_id, c.context, c.batch, pt.position
-"""
 
 
 def upgrade() -> None:
@@ -175,6 +131,3 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["round_id"], ["rounds.id"]),
         sa.PrimaryKeyConstraint("round_id", "model_id", "context", "batch"),
     )
-    for name, select in (("results", RESULTS), ("decode_results", DECODE_RESULTS)):
-        op.execute(f"CREATE VIEW {name} AS {select.format(where=LATEST)}")
-        op.execute(f"CREATE VIEW {name}_history AS {select.format(where='')}")
