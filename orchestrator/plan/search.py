@@ -11,11 +11,8 @@ from dataclasses import dataclass
 from orchestrator.analysis.learning_rate import DIVERGED, choose_learning_rate
 from orchestrator.analysis.metrics import Metric
 from orchestrator.analysis.statistics import paired_half_width
-from orchestrator.suite.settings import SeedSearch, Suite
+from orchestrator.suite.settings import MAX_DOUBLINGS, MAX_LEARNING_RATES, SeedSearch, Suite
 from workers.spec.settings import TrainSettings
-
-MAX_DOUBLINGS = 6  # how far `lr: auto` may go from the recipe's default, up or down
-MAX_LEARNING_RATES = MAX_DOUBLINGS + 2  # the default, one neighbour, and the other direction
 
 
 @dataclass(frozen=True)
@@ -37,9 +34,7 @@ class VariantSearch:
     With listed learning rates and listed seeds, it is simply their grid.
     """
 
-    def __init__(
-        self, suite: Suite, train: TrainSettings, width: int, result_of: ResultOf = lambda *_: None
-    ) -> None:
+    def __init__(self, suite: Suite, train: TrainSettings, width: int, result_of: ResultOf) -> None:
         self._result_of = result_of
         self.target = suite.seeds if isinstance(suite.seeds, SeedSearch) else None
         self.searches_lr = train.searches_lr
@@ -179,10 +174,3 @@ def add_seeds(searches: Mapping[str, VariantSearch], baseline: str, metric: Metr
         for variant, search in searches.items():
             if variant != baseline:
                 search.add_seeds(searches[baseline], metric)
-
-
-def most_jobs(suite: Suite, train: TrainSettings, width: int) -> int:
-    """Return the most runs that one variant can need in one setting."""
-    search = VariantSearch(suite, train, width)
-    search.adding_seeds = True
-    return search.most_jobs

@@ -3,7 +3,8 @@
 from orchestrator.analysis.metrics import Metric
 from orchestrator.analysis.statistics import seeds_needed
 from orchestrator.plan.jobs import Plan
-from orchestrator.plan.search import MAX_DOUBLINGS, VariantSearch
+from orchestrator.plan.search import VariantSearch
+from orchestrator.suite.settings import MAX_DOUBLINGS
 
 
 def _learning_rate(search: VariantSearch) -> str | None:

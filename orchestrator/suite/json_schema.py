@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from orchestrator.suite.settings import PRESETS, Suite
-from workers.spec.settings import TASK_KINDS, as_list
+from orchestrator.suite.settings import PRESETS, Suite, check_label
+from workers.spec.settings import TASK_KINDS, as_list, distinct
 from workers.spec.variants import ALIASES, BUILTIN_NAMES, KINDS, RELEASED, WholeModel
 
 Json = dict[str, Any]
@@ -29,6 +29,14 @@ class _SuiteSchemaGenerator(GenerateJsonSchema):
             return _one_or_many(found["items"])
         return found
 
+    def function_after_schema(self, schema: Any) -> Json:
+        found = super().function_after_schema(schema)
+        if schema["function"]["function"] is distinct:
+            found["anyOf"][1]["uniqueItems"] = True
+        elif schema["function"]["function"] is check_label:
+            found |= {"minLength": 1, "maxLength": 100}
+        return found
+
     def nullable_schema(self, schema: Any) -> Json:
         return {"anyOf": [self.generate_inner(schema["schema"]), {"enum": ["none", None]}]}
 
@@ -45,8 +53,9 @@ def _variant(mixers: list[Json]) -> Json:
             if form not in forms.setdefault(key, []):
                 forms[key].append(form)
     keys: Json = {key: {"anyOf": each} for key, each in forms.items()}
-    layers = {"type": "array", "items": {"$ref": "#/$defs/Variant"}}
-    keys |= {"name": name, "kind": name, "ratio": {"type": "integer"}, "layers": layers}
+    layers = {"type": "array", "items": {"$ref": "#/$defs/Variant"}, "minItems": 1}
+    ratio = {"type": "integer", "minimum": 1}
+    keys |= {"name": name, "kind": name, "ratio": ratio, "layers": layers}
     return {"anyOf": [name, {"type": "object", "properties": keys}]}
 
 
@@ -65,7 +74,7 @@ def suite_schema() -> Json:
     tests["anyOf"].append({"type": "string"})
 
     suite, scale, preset = defined.pop("Suite"), defined["Scale"], {"enum": list(PRESETS)}
-    scale["properties"]["preset"] = preset
+    scale["properties"]["preset"] = {"enum": [*PRESETS, "none", None]}
     scale["anyOf"] = [{"required": scale.pop("required")}, {"required": ["preset"]}]
     keys = suite["properties"]
     keys["variants"] = _one_or_many({"$ref": "#/$defs/Variant"})

@@ -1,14 +1,16 @@
-"""Finds a suite file, reads it, and applies the overrides of `--set`."""
+"""Finds a suite file, reads it, applies the overrides of `--set`, and checks it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from orchestrator.suite.checks import check_suite
 from orchestrator.suite.settings import Suite
 from orchestrator.suite.yaml_parser import parse_yaml
 from workers.data.paths import expand_home
 from workers.errors import InputError, located
+from workers.spec.base import is_none
 from workers.spec.settings import BUDGETS
 
 MAX_SUITE_BYTES = 256 * 1024
@@ -34,7 +36,7 @@ def _override(data: dict[str, Any], assignment: str) -> None:
         # A key may contain dots, as paper-1.2b does.
         taken = next((n for n in range(len(parents), 1, -1) if ".".join(parents[:n]) in data), 1)
         key, parents = ".".join(parents[:taken]), parents[taken:]
-        if data.get(key) is None:
+        if is_none(data.get(key)):
             data[key] = {}
         if not isinstance(data := data[key], dict):
             raise InputError(f"{key} has no keys of its own; set its whole value")
@@ -80,4 +82,5 @@ def load_suite(path: Path, overrides: Sequence[str] = ()) -> SuiteFile:
         for assignment in overrides:
             with located(f"--set {assignment}"):
                 _override(data, assignment)
-        return SuiteFile(path, Suite.parse({"name": path.stem} | data))
+        check_suite(suite := Suite.parse({"name": path.stem} | data))
+    return SuiteFile(path, suite)

@@ -10,7 +10,6 @@ from pydantic import (
     BeforeValidator,
     Field,
     TypeAdapter,
-    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -18,9 +17,9 @@ from pydantic import (
 from orchestrator.suite.stored_run import StoredRun
 from orchestrator.units import BYTE_UNITS, read_amount
 from workers.errors import InputError, located, suggest
-from workers.spec.base import Count, Dtype, Size, Spec, Whole
+from workers.spec.base import Count, Dtype, Size, Spec, Whole, is_none, one_form
 from workers.spec.resources import Resources
-from workers.spec.settings import BUDGETS, Distinct, Listed, TaskSettings, TrainSettings
+from workers.spec.settings import Distinct, Listed, TaskSettings, TrainSettings
 from workers.spec.shape import Depth, PositionCode, Shape, Style, Taps, default_ffn
 
 _PAPER = {"style": "gpt2", "vocab": 50_304, "context": 2048}
@@ -33,6 +32,8 @@ PRESETS = {
 # seeds, 95% intervals then cover 92% or less; with six, about 93% (benchmarks/coverage.py).
 FIRST_ROUND_SEEDS = 6
 FEWEST_SEEDS = 4  # with a `max` of 4 or 5 there is a single round, so none can stop early
+MAX_DOUBLINGS = 6  # how far `lr: auto` may go from the recipe's default, up or down
+MAX_LEARNING_RATES = MAX_DOUBLINGS + 2  # the default, one neighbour, and the other direction
 
 
 def check_label(text: str) -> str:
@@ -74,8 +75,7 @@ class SeedSearch(Spec):
 _LISTED_SEEDS: TypeAdapter[tuple[int, ...]] = TypeAdapter(Distinct[Whole])
 
 
-def _seeds(value: object, _: Any) -> object:
-    """Check each form alone, since pydantic reports a union's mistake once for every form."""
+def _seeds(value: object) -> object:
     if isinstance(value, dict | SeedSearch):
         return SeedSearch.model_validate(value)
     return _LISTED_SEEDS.validate_python(value)
@@ -93,9 +93,9 @@ class DecodeSettings(Spec):
     memory: Distinct[Annotated[str, BeforeValidator(str), AfterValidator(_memory)]] | None = None
     max_batch: Size = 512
     precision: Literal["auto", Dtype] = "auto"
-    turns: Annotated[int, Field(ge=1, le=1000)] = 5
+    turns: Annotated[Size, Field(le=1000)] = 5
     within: Annotated[float, Field(gt=0, le=100)] | None = 2
-    max_turns: Annotated[int, Field(ge=1, le=3000)] | None = None
+    max_turns: Annotated[Size, Field(le=3000)] | None = None
     prefill: bool = True
     kernels: Literal["fast", "plain"] = "fast"
 
@@ -137,7 +137,7 @@ class Scale(_AnyScale):
     @classmethod
     def _start_from_preset(cls, data: Any) -> Any:
         data = {"preset": data} if isinstance(data, str) else data
-        if not isinstance(data, dict) or data.get("preset") is None:
+        if not isinstance(data, dict) or is_none(data.get("preset")):
             return data
         name = str(data["preset"])
         if name.lower() not in PRESETS:
@@ -168,21 +168,14 @@ class Scale(_AnyScale):
         ).with_positions(self.positions)
 
 
-def _scale(value: object, _: Any) -> Scale | ReleasedScale:
-    """Check each form alone, since pydantic reports a union's mistake once for every form."""
+def _scale(value: object) -> Scale | ReleasedScale:
     if isinstance(value, Scale | ReleasedScale):
         return value
     if not (isinstance(value, dict) and "model" in value):
         return Scale.model_validate(value)
-    if own := next(
-        (
-            key
-            for key in value
-            if key in Scale.model_fields.keys() - ReleasedScale.model_fields.keys()
-        ),
-        None,
-    ):
-        raise ValueError(f"{own}: a released model has its own shape; drop this key, or `model`")
+    for key in value:
+        if key in Scale.model_fields and key not in ReleasedScale.model_fields:
+            raise ValueError(f"{key}: a released model has its own shape; drop it, or `model`")
     return ReleasedScale.model_validate(value)
 
 
@@ -204,9 +197,9 @@ class Suite(Spec):
     name: Label
     variants: Listed[Any]
     baseline: str | None = None
-    seeds: Annotated[Distinct[Whole] | SeedSearch, WrapValidator(_seeds)] = (0,)
+    seeds: Annotated[Distinct[Whole] | SeedSearch, one_form(_seeds)] = (0,)
     scales: Annotated[
-        dict[Label, Annotated[Scale | ReleasedScale, WrapValidator(_scale)]], Field(min_length=1)
+        dict[Label, Annotated[Scale | ReleasedScale, one_form(_scale)]], Field(min_length=1)
     ]
     tasks: dict[Label, TaskSettings] | None = None
     train: TrainSettings | None = None
@@ -260,11 +253,7 @@ class Suite(Spec):
         own, of_task = self.scales[scale], self.tasks[task].train if self.tasks and task else None
         refuses = "train" in own.model_fields_set and own.train is None
         given = [each for each in (None if refuses else self.train, own.train, of_task) if each]
-        if not any(
-            getattr(each, key)
-            for each in given
-            for key in each.model_fields_set.intersection(BUDGETS)
-        ):
+        if not any(each.budgets for each in given):
             return None
         train = TrainSettings(batch=1, weight_decay=0, final_lr_fraction=0).overridden(*given)
         return train.replace(recipe="recovery", dropout=0.0)

@@ -1,7 +1,8 @@
-"""Parses YAML without guessing types.
+"""Parses YAML, and so JSON, without guessing types.
 
-Every scalar stays text until a spec gives its type, so `1e-4` can be a number and `no` a name.
-A repeated key is refused, and so is a document that is too large once its aliases are expanded.
+Every scalar stays text until a spec gives its type, so `1e-4` can be a number and `no` a name,
+and quotes change nothing but a null. A repeated key is refused, and so is a document that is too
+large once its aliases are expanded.
 """
 
 import yaml
@@ -10,7 +11,25 @@ from workers.errors import InputError
 
 MAX_VALUES = 100_000  # with aliases expanded
 MAX_DEPTH = 32
-NOTHING = {"", "~", "null", "none"}
+NULLS = {"", "~", "null", "Null", "NULL"}
+
+
+class _Loader(yaml.BaseLoader):
+    """Also reads the two things in JSON that PyYAML does not."""
+
+    def scan_to_next_token(self) -> None:
+        """Allow tabs within brackets."""
+        super().scan_to_next_token()
+        while self.flow_level and self.peek() == "\t":
+            self.forward()
+            super().scan_to_next_token()
+
+    def scan_flow_scalar(self, style: str) -> yaml.ScalarToken:
+        """Join the two escapes that stand for a character such as an emoji."""
+        token: yaml.ScalarToken = super().scan_flow_scalar(style)
+        units = token.value.encode("utf-16", "surrogatepass")
+        token.value = units.decode("utf-16", "surrogatepass")
+        return token
 
 
 class _Builder:
@@ -22,7 +41,7 @@ class _Builder:
         if self.values > MAX_VALUES or depth > MAX_DEPTH:
             raise _too_large()
         if isinstance(node, yaml.ScalarNode):
-            return None if node.style is None and node.value.lower() in NOTHING else node.value
+            return None if node.style is None and node.value in NULLS else node.value
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]
         own: dict[str, object] = {}
@@ -52,7 +71,7 @@ def _too_large() -> InputError:
 
 def parse_yaml(text: bytes | str) -> object:
     try:
-        root = yaml.compose(text, yaml.BaseLoader)
+        root = yaml.compose(text, _Loader)
     except RecursionError:
         raise _too_large() from None
     except yaml.MarkedYAMLError as error:

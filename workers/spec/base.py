@@ -6,10 +6,20 @@ A spec is an immutable description of something, such as a model or a job, as pl
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from types import NoneType
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    WrapValidator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from workers.errors import InputError, suggest
@@ -28,6 +38,34 @@ def _choices(annotation: object) -> list[object]:
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
     return [choice for part in get_args(annotation) for choice in _choices(part)]
+
+
+def is_none(value: object) -> bool:
+    """Return whether a suite gives no value, as null or as the word `none`."""
+    return value is None or (isinstance(value, str) and value.lower() == "none")
+
+
+def _read_word(value: object, annotation: object) -> object:
+    """Accept a choice such as `llama` in any letter case, and `none` for an optional value.
+
+    Where `none` is one of the choices, as in `positions: none`, it is that choice.
+    """
+    if isinstance(value, list) and get_origin(annotation) in (list, tuple):
+        return [_read_word(each, get_args(annotation)[0]) for each in value]
+    if not isinstance(value, str) or value in (choices := _choices(annotation)):
+        return value
+    for choice in choices:
+        if str(choice).lower() == value.lower():
+            return choice
+    return None if is_none(value) and NoneType in get_args(annotation) else value
+
+
+def one_form(validate: Callable[[Any], object]) -> WrapValidator:
+    """Validate a union with a function that picks its form.
+
+    Pydantic's own unions report a mistake once for every form, with each class's name in the key.
+    """
+    return WrapValidator(lambda value, _: validate(value))
 
 
 Whole = Annotated[int, BeforeValidator(_read_count), Field(ge=0, le=10**12)]
@@ -52,19 +90,18 @@ class Spec(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _read_keys(cls, data: Any) -> Any:
-        """Refuse unknown keys, and accept a choice such as `llama` in any letter case."""
+    def _read_keys(cls, data: Any, info: ValidationInfo) -> Any:
+        """Refuse unknown keys, and read the words that a user typed."""
         if not isinstance(data, Mapping):
             return data
-        data = dict(data)
-        for key, value in data.items():
-            if key not in cls.model_fields:
-                context = {"key": key, "way_out": suggest(key, cls.model_fields)}
+        fields = cls.model_fields
+        for key in data:
+            if key not in fields:
+                context = {"key": key, "way_out": suggest(key, fields)}
                 raise PydanticCustomError("unknown_key", "unknown key; {way_out}", context)
-            choices = _choices(cls.model_fields[key].annotation) if isinstance(value, str) else []
-            if choices and value not in choices:
-                data[key] = next((c for c in choices if str(c).lower() == value.lower()), value)
-        return data
+        if info.mode == "json":  # a spec's own dump, in which "none" is only text
+            return data
+        return {key: _read_word(value, fields[key].annotation) for key, value in data.items()}
 
     @classmethod
     def parse(cls, data: object) -> Self:

@@ -19,7 +19,7 @@ class Resources(Spec):
     shard: bool | None = None
     recompute: bool | None = None
     """Where these are None, the estimate of the job's memory decides."""
-    attempts: Annotated[int, Field(ge=1, le=100)] = 3
+    attempts: Annotated[Size, Field(le=100)] = 3
     timeout: Seconds = 3600
     checkpoint_every: Seconds = 300
 

@@ -4,19 +4,12 @@ import io
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Literal, Self, TypeVar, get_args
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    TypeAdapter,
-    WrapValidator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
 from workers.errors import suggest
-from workers.spec.base import Count, Dtype, Size, Spec, Whole
+from workers.spec.base import Count, Dtype, Size, Spec, Whole, one_form
 from workers.spec.data import Problem
 from workers.spec.jobs import Holdout
 from workers.spec.recipe import (
@@ -36,12 +29,12 @@ BUDGETS = ("steps", "tokens", "epochs")
 
 
 def as_list(value: object) -> object:
-    if value == []:
+    if value in ([], None):
         raise ValueError("the list is empty; give at least one value")
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
+def distinct(values: tuple[T, ...]) -> tuple[T, ...]:
     value, times = Counter(values).most_common(1)[0]
     if times > 1:
         raise ValueError(f"{value} is listed {times} times; list it once")
@@ -63,7 +56,7 @@ def _two_files(value: object) -> object:
 
 
 Listed = Annotated[tuple[T, ...], BeforeValidator(as_list)]
-Distinct = Annotated[Listed[T], AfterValidator(_distinct)]
+Distinct = Annotated[Listed[T], AfterValidator(distinct)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
 Parallel = Annotated[tuple[str, str], BeforeValidator(_two_files)]
 
@@ -71,8 +64,7 @@ Parallel = Annotated[tuple[str, str], BeforeValidator(_two_files)]
 _LISTED_RATES: TypeAdapter[tuple[float, ...]] = TypeAdapter(Distinct[Positive])
 
 
-def _learning_rates(value: object, _: Any) -> object:
-    """Check each form alone, since pydantic reports a union's mistake once for every form."""
+def _learning_rates(value: object) -> object:
     if value is None or value == "auto":
         return value
     if isinstance(value, list | tuple) and "auto" in (str(each).lower() for each in value):
@@ -82,9 +74,7 @@ def _learning_rates(value: object, _: Any) -> object:
     return _LISTED_RATES.validate_python(value)
 
 
-LearningRates = Annotated[
-    Distinct[Positive] | Literal["auto"] | None, WrapValidator(_learning_rates)
-]
+LearningRates = Annotated[Distinct[Positive] | Literal["auto"] | None, one_form(_learning_rates)]
 
 
 class TrainSettings(OptimiserSettings):
@@ -99,11 +89,15 @@ class TrainSettings(OptimiserSettings):
     micro_batch: Size | None = None
     compile: bool | None = None
 
+    @property
+    def budgets(self) -> list[str]:
+        """The keys that give a budget here, as opposed to the default one."""
+        return [key for key in BUDGETS if key in self.model_fields_set and getattr(self, key)]
+
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
-        given = [key for key in BUDGETS if key in self.model_fields_set and getattr(self, key)]
-        if len(given) > 1:
-            raise ValueError(f"{' and '.join(given)} are each a budget; keep one")
+        if len(self.budgets) > 1:
+            raise ValueError(f"{' and '.join(self.budgets)} are each a budget; keep one")
         return self
 
     def overridden(self, *others: Self | None) -> Self:
@@ -183,8 +177,7 @@ class PassKeyTest(Spec):
 AnyTest = TextTest | DownstreamTest | PassKeyTest
 
 
-def _named_test(value: object, _: Any) -> AnyTest:
-    """Check each form alone, since pydantic reports a union's mistake once for every form."""
+def _named_test(value: object) -> AnyTest:
     if isinstance(value, AnyTest):
         return value
     if isinstance(value, Mapping) and "pass_key" in value:
@@ -192,9 +185,6 @@ def _named_test(value: object, _: Any) -> AnyTest:
     if isinstance(value, Mapping) and "lm_eval" in value:
         return DownstreamTest.model_validate(value)
     return TextTest.model_validate({"test": value} if isinstance(value, str) else value)
-
-
-NamedTest = Annotated[AnyTest, WrapValidator(_named_test)]
 
 
 class LanguageSettings(_Task):
@@ -208,7 +198,7 @@ class LanguageSettings(_Task):
     holdout: Holdout = Holdout()
     max_tokens: Count | None = None
     long_contexts: Distinct[Size] | None = None
-    tests: dict[str, NamedTest] | None = None
+    tests: dict[str, Annotated[AnyTest, one_form(_named_test)]] | None = None
 
     @model_validator(mode="after")
     def _has_data(self) -> Self:
@@ -276,8 +266,7 @@ TASK_KINDS: dict[str, type[AnyTask]] = {
 }
 
 
-def _by_kind(value: object, _: Any) -> AnyTask:
-    """Pydantic's own unions have no default kind, and put the class's name in every error."""
+def _by_kind(value: object) -> AnyTask:
     if isinstance(value, AnyTask):
         return value
     kind = str(value.get("kind", "language") if isinstance(value, Mapping) else "language")
@@ -288,4 +277,4 @@ def _by_kind(value: object, _: Any) -> AnyTask:
     return TASK_KINDS[kind.lower()].model_validate(value)
 
 
-TaskSettings = Annotated[AnyTask, WrapValidator(_by_kind)]
+TaskSettings = Annotated[AnyTask, one_form(_by_kind)]

@@ -92,7 +92,7 @@ def test_bad_input_gets_one_message_with_the_file_and_the_key_and_stores_nothing
         ({"seeds": "{within: 0, max: 12}"}, ["seeds.within", "greater than 0"]),
         ({"seeds": "{within: -1}"}, ["seeds.within", "greater than 0"]),
         ({"seeds": "{within: nan}"}, ["seeds.within"]),
-        ({"seeds": "{within: none}"}, ["seeds.within", "found nothing"]),
+        ({"seeds": "{within: none}"}, ["seeds.within", "found 'none'"]),
         ({"seeds": "{max: 12}"}, ["seeds.within", "required"]),
         ({"seeds": "{}"}, ["seeds.within", "required"]),
         ({"seeds": "{within: 1, max: 3}"}, ["seeds.max", "at least 4", "found 3"]),
