@@ -15,6 +15,8 @@ from workers.model.cache import Cache
 from workers.model.encoders import Encoder
 from workers.spec.model import ModelSpec
 
+WIDENED_WEIGHTS = 2**22  # so many of an output layer's 16-bit weights become float32 at once
+
 
 class Decoder(Stack):
     def __init__(
@@ -55,8 +57,30 @@ class Decoder(Stack):
     def hidden(self, tokens: Tensor, *steps: Sequence[Step]) -> Tensor:
         return self.transform(self.embed(self.embedding, tokens), *steps)
 
+    @property
+    def _widens_output(self) -> bool:
+        """Whether the last norm is held in float32 beside 16-bit weights, as a released model's is.
+
+        Its output layer then computes in float32 too. bfloat16 would round a logit of 100 to a
+        multiple of 0.5, which changes the predictions more than most cache formats do.
+        """
+        return any(each.dtype != self.output_weight.dtype for each in self.norm.parameters())
+
+    def features(self, hidden: Tensor) -> Tensor:
+        """Return the input of the output layer."""
+        normed: Tensor = self.norm(hidden.float() if self._widens_output else hidden)
+        return normed
+
+    def output(self, features: Tensor) -> Tensor:
+        """[..., width] -> [..., vocab]"""
+        if not self._widens_output:
+            return F.linear(features, self.output_weight)
+        parts = self.output_weight.split(WIDENED_WEIGHTS // self.spec.shape.width)
+        with torch.autocast(features.device.type, enabled=False):
+            return torch.cat([F.linear(features, part.float()) for part in parts], dim=-1)
+
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(self.norm(hidden), self.output_weight)
+        return self.output(self.features(hidden))
 
     def forward(self, tokens: Tensor, cache: Cache | None = None) -> Tensor:
         """[batch, time] -> [batch, time, vocab]"""

@@ -1,21 +1,18 @@
 """A decoder with its tokenizer, which continues texts and gives them probabilities."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.errors import InputError
 from workers.model.decoder import Decoder
 from workers.model.decoding import Decoding, prefill
 from workers.spec.base import Size, Spec
-
-PASS_TOKENS = 2048  # in one pass of `log_likelihoods`, with padding
 
 Tokens = Sequence[int]
 
@@ -108,27 +105,3 @@ class LanguageModel:
             self._decoding = Decoding(self.module, cache)
         self._decoding.cache.clear()
         return self._decoding
-
-
-@torch.no_grad()
-def log_likelihoods(
-    model: Decoder, pairs: Sequence[tuple[Tokens, Tokens]]
-) -> list[tuple[float, bool]]:
-    """Return each continuation's log-probability after its prompt, and whether it is greedy."""
-    # The one-token answers to a question all have the same input, which is run once.
-    by_input = defaultdict(list)
-    for index, (prompt, continuation) in enumerate(pairs):
-        by_input[(*prompt, *continuation)[:-1]].append(index)
-    waiting, found = sorted(by_input, key=len, reverse=True), {}
-    while waiting:
-        size = max(1, PASS_TOKENS // len(waiting[0]))
-        batch, waiting = waiting[:size], waiting[size:]
-        tokens = nn.utils.rnn.pad_sequence(list(map(torch.tensor, batch)), batch_first=True)
-        tokens = tokens.to(model.device)
-        for inputs, hidden in zip(batch, model.hidden(tokens, model.steps(tokens)), strict=True):
-            for index in by_input[inputs]:
-                targets = torch.tensor(pairs[index][1], device=model.device)
-                logits = model.logits(hidden[len(inputs) - len(targets) : len(inputs)]).float()
-                chosen = logits.log_softmax(-1).gather(1, targets[:, None])
-                found[index] = float(chosen.sum()), bool((logits.argmax(-1) == targets).all())
-    return [found[index] for index in range(len(pairs))]

@@ -20,9 +20,8 @@ from workers.spec.model import ModelSpec
 def require_fit(spec: ModelSpec, device: DeviceKind, dtype: Dtype) -> None:
     needed, usable = costs(spec).parameters * ELEMENT_BYTES[dtype], usable_memory_bytes(device)
     if needed > usable:
-        halved = ", or set `train.precision: bfloat16`" * (
-            dtype == "float32" and needed < 2 * usable
-        )
+        fits_halved = dtype == "float32" and needed < 2 * usable
+        halved = ", or set `train.precision: bfloat16`" if fits_halved else ""
         raise UnfitMachineError(
             f"the model is too large: its weights need {needed / 1e9:,.1f} GB in {dtype}, but "
             f"{device_name(device)} has {usable / 1e9:,.1f} GB free; use a larger device{halved}"
@@ -30,8 +29,12 @@ def require_fit(spec: ModelSpec, device: DeviceKind, dtype: Dtype) -> None:
 
 
 def held_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
-    """A QK-norm stores its gain minus one, which bfloat16 could not hold exactly."""
-    return torch.float32 if ".norms." in name else dtype
+    """Return the type of a parameter in a model of `dtype`.
+
+    A QK-norm stores its gain minus one, which bfloat16 could not hold exactly. A last norm in
+    float32 makes `Decoder` compute its logits in float32.
+    """
+    return torch.float32 if ".norms." in name or name.startswith("norm.") else dtype
 
 
 @torch.no_grad()

@@ -17,9 +17,8 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from workers.data.arrays import Arrays
 from workers.data.downstream import Loaded, build_requests, prepared_task, seed_examples
-from workers.model.language_model import LanguageModel, Sampling, Tokens, log_likelihoods
-from workers.scoring.scorer import autocast
-from workers.spec.base import Dtype
+from workers.scoring.generation import LanguageModel, Sampling, Tokens
+from workers.scoring.likelihood import log_likelihoods
 from workers.spec.events import Score
 
 REQUESTS_AT_ONCE = {"loglikelihood": 256, "loglikelihood_rolling": 1, "generate_until": 1}
@@ -29,9 +28,9 @@ MAX_NEW_TOKENS = 256  # lm-eval's default
 class Adapter(TemplateLM):  # type: ignore[misc]
     """Answers lm-eval's requests as its own `hf` model does, with at most `context` tokens."""
 
-    def __init__(self, model: LanguageModel, context: int, dtype: Dtype) -> None:
+    def __init__(self, model: LanguageModel, context: int) -> None:
         super().__init__()
-        self._model, self._context, self._dtype, self._generated = model, context, dtype, 0
+        self._model, self._context, self._generated = model, context, 0
         self.shortened = 0
         """The number of requests that did not fit the context."""
 
@@ -59,10 +58,7 @@ class Adapter(TemplateLM):  # type: ignore[misc]
     ) -> list[tuple[float, bool]]:
         self.shortened += sum(len(a) + len(b) > self._context + 1 for _, a, b in requests)
         parts = [list(self._fitted(prompt, continuation)) for _, prompt, continuation in requests]
-        with autocast(self._model.module.device, self._dtype):
-            scored = iter(
-                log_likelihoods(self._model.module, [part for own in parts for part in own])
-            )
+        scored = iter(log_likelihoods(self._model.backend, [part for own in parts for part in own]))
         by_request = ([next(scored) for _ in own] for own in parts)
         return [(sum(p for p, _ in own), all(greedy for _, greedy in own)) for own in by_request]
 

@@ -58,7 +58,7 @@ def _measures(mixer: Attention, x: Tensor) -> dict[str, float]:
 def _layer_name(path: str) -> str:
     """Shorten "encoder.blocks.0.mixer" to "encoder 0", and "blocks.1.cross" to "cross 1"."""
     *stack, _, number, role = path.split(".")
-    return " ".join([*stack, *[role] * (role != "mixer"), number])
+    return " ".join([*stack, number] if role == "mixer" else [*stack, role, number])
 
 
 class Inspection:

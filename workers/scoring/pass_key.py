@@ -4,25 +4,21 @@ from collections import defaultdict
 from collections.abc import Generator
 from statistics import fmean
 
+from workers.backends.protocol import Backend
 from workers.data.arrays import Arrays
-from workers.model.decoder import Decoder
-from workers.model.language_model import log_likelihoods
-from workers.scoring.scorer import autocast
-from workers.spec.base import Dtype
+from workers.scoring.likelihood import log_likelihoods
 from workers.spec.events import Breakdown, Score
 from workers.tasks.base import Scores
 
 
-def evaluate(model: Decoder, arrays: Arrays, dtype: Dtype) -> Generator[float, None, Scores]:
+def evaluate(backend: Backend, arrays: Arrays) -> Generator[float, None, Scores]:
     """Return the share of right answers, and the loss of a whole key. Yield the share done."""
     tokens, end, scores = arrays["tokens"], 0, Scores()
     losses, hits, bins = [], [], defaultdict(list)
     for context, depth, answer in arrays["questions"].tolist():
         text = tokens[end : (end := end + context + 1)].tolist()
-        with autocast(model.device, dtype):
-            ((log_probability, is_right),) = log_likelihoods(
-                model.eval(), [(text[:-answer], text[-answer:])]
-            )
+        question = text[:-answer], text[-answer:]
+        ((log_probability, is_right),) = log_likelihoods(backend, [question])
         losses.append(-log_probability)
         hits.append(float(is_right))
         for name, at in (("context", context), ("depth", depth), (f"depth_at_{context}", depth)):

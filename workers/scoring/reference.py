@@ -1,42 +1,53 @@
 """Runs a released model over a test text once on each node, to compare all variants with it."""
 
-from collections.abc import Generator
+import math
+from collections.abc import Generator, Iterator
+from itertools import islice
 
 import numpy as np
-import torch
 
-from workers.data.arrays import Prepared, drafting
+from workers.backends.native import NativeBackend
+from workers.backends.protocol import Backend
+from workers.data.arrays import Draft, Prepared, drafting
 from workers.data.inputs import Inputs
 from workers.released.loading import load_released
-from workers.scoring.scorer import autocast
-from workers.spec.base import digest
+from workers.scoring.kl import Reference, rounding_noise
+from workers.spec.base import Dtype, digest
 from workers.spec.data import LanguageData
 from workers.spec.events import Event, Notice, Progress
-from workers.spec.jobs import SCORE_NUMERICS, Placement, RunJob
-from workers.tasks.language import LanguageTask, Reference
+from workers.spec.jobs import SCORE_NUMERICS, Placement, RunJob, precision_corrections
+from workers.tasks.language import LanguageTask
+
+NOISE_TOKENS = 4096
+
+
+def record(released: Backend, task: LanguageTask, dtype: Dtype, draft: Draft) -> Iterator[Event]:
+    """Write the fields of a `Reference`."""
+    for inputs, _ in task.held_out("test", 1):
+        draft.append("features", released.read(inputs)[0].float().cpu(), np.float32)
+        yield Progress(0.0)
+    if dtype != "float32":
+        windows = islice(task.held_out("test", 1), math.ceil(NOISE_TOKENS / task.context))
+        draft.facts = rounding_noise(released, Reference(draft.read("features"), False), windows)
 
 
 def released_reference(
     job: RunJob, placement: Placement, inputs: Inputs
 ) -> Generator[Event, None, Reference | None]:
     """Return the reference of a run that scores a variant of a released model on a text."""
-    released, data, device = job.released, job.data, placement.device
+    released, data, device, dtype = job.released, job.data, placement.device, job.dtype
     if not (released and isinstance(data, LanguageData)):
         return None
     assert inputs.released
     assert inputs.test
-    key = digest(
-        "reference", released, data.fingerprint, job.context, job.dtype, device, SCORE_NUMERICS
-    )
+    scored = released, data.fingerprint, job.context, dtype, device
+    key = digest("reference", *scored, SCORE_NUMERICS, *precision_corrections(dtype))
     with drafting(key) as draft:
         if draft:
             yield Notice("running the released model on the test text, once for all variants")
-            model = load_released(released.model, inputs.released, device, job.dtype)
-            for windows, _ in LanguageTask(data, inputs.test, job.context, 0).held_out("test", 1):
-                with torch.no_grad(), autocast(model.device, job.dtype):
-                    features = model.norm(
-                        model.hidden(windows.to(device), model.steps(windows.to(device)))
-                    )
-                draft.append("features", features.flatten(0, 1).float().cpu(), np.float32)
-                yield Progress(0.0)
-    return Reference(Prepared(key)["features"], job.model == released.model and not job.conversion)
+            model = load_released(released.model, inputs.released, device, dtype)
+            task = LanguageTask(data, inputs.test, job.context, 0)
+            yield from record(NativeBackend(model, dtype), task, dtype, draft)
+    stored = Prepared(key)
+    is_own = job.model == released.model and not job.conversion
+    return Reference(stored["features"], is_own, stored.facts)

@@ -5,19 +5,23 @@ from collections.abc import Generator, Iterator
 from dataclasses import asdict, dataclass, field
 from time import perf_counter
 
+from workers.backends.native import NativeBackend
+from workers.backends.protocol import Backend
 from workers.data.arrays import Arrays
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.model.blocks import Stack
 from workers.model.decoder import Decoder
-from workers.model.language_model import LanguageModel
-from workers.scoring import pass_key
+from workers.scoring import loss, pass_key
+from workers.scoring.generation import LanguageModel
 from workers.scoring.inspection import Inspection
+from workers.scoring.kl import Reference
 from workers.scoring.scorer import Scorer
+from workers.spec.base import Dtype
 from workers.spec.data import DownstreamData, PassKeyData
 from workers.spec.events import Details, Event, Finished, Notice, Progress, RunResult, TrainResult
 from workers.spec.jobs import Placement, RunJob
 from workers.tasks.base import Result, Watched
-from workers.tasks.language import LanguageTask, Reference
+from workers.tasks.language import LanguageTask
 from workers.tasks.registry import make_task
 
 LARGEST_LOSS = math.log(1e300)  # above it, the perplexity would not fit a float
@@ -33,6 +37,10 @@ class FinalModel:
     untrained: Inspection | None = None
     """The inspection of its initial weights, which only a `TrainJob` makes."""
     reference: Reference | None = None
+
+    def backend(self, dtype: Dtype) -> Backend:
+        assert isinstance(self.model, Decoder)
+        return NativeBackend(self.model, dtype)
 
 
 def _with_progress(
@@ -52,9 +60,8 @@ def _score_downstream(
 ) -> Iterator[Event]:
     from workers.scoring.downstream import Adapter, evaluate  # lm-eval is an extra
 
-    assert isinstance(final.model, Decoder)
-    model = LanguageModel(final.model, ModelTokenizer.of_arrays(arrays))
-    adapter = Adapter(model, job.context, job.dtype)
+    model = LanguageModel(final.backend(job.dtype), ModelTokenizer.of_arrays(arrays))
+    adapter = Adapter(model, job.context)
     scores = yield from _with_progress(
         evaluate(adapter, arrays, keep_items=bool(job.released)), start
     )
@@ -79,32 +86,22 @@ def score(
         return
     if isinstance(job.data, PassKeyData):
         assert arrays
-        assert isinstance(final.model, Decoder)
-        work = pass_key.evaluate(final.model, arrays, job.dtype)
+        work = pass_key.evaluate(final.backend(job.dtype), arrays)
     else:
         task = make_task(job.data, arrays, job.context, job.training.seed if job.training else 0)
-        if isinstance(task, LanguageTask):
-            task.reference = final.reference
         batch = max(1, placement.micro_batch_of(job) * job.model.shape.context // job.context)
         scorer = Scorer(final.model, task, job.dtype, batch)
-        work = scorer.evaluating("test")
+        if isinstance(task, LanguageTask):
+            work = loss.evaluate(final.backend(job.dtype), task, "test", batch, final.reference)
+        else:
+            work = scorer.evaluating("test")
     test = yield from _with_progress(work, start)
     if not test.loss < LARGEST_LOSS:
         yield Finished("diverged", error=f"the test loss is {test.loss:.4g}")
         return
-    result = RunResult(
-        **asdict(final.trained),
-        loss=test.loss,
-        perplexity=test.metrics.get("perplexity"),
-        bits_per_byte=test.metrics.get("bits_per_byte"),
-        accuracy=test.accuracy,
-        scored_tokens=test.tokens,
-        sequence_accuracy=test.metrics.get("sequence_accuracy"),
-        bleu=test.metrics.get("bleu"),
-        chance=test.metrics.get("chance"),
-        kl=test.metrics.get("kl"),
-        top_agreement=test.metrics.get("top_agreement"),
-    )
+    compared = {s.metric: s.value for s in test.by_item if s.metric in ("kl", "top_agreement")}
+    means = {"loss": test.loss, "accuracy": test.accuracy} | compared
+    result = RunResult(**asdict(final.trained), **test.metrics, **means, scored_tokens=test.tokens)
     inspection = final.untrained and scorer.inspect()
     details = Details(
         breakdowns=tuple(each for each in test.breakdowns if math.isfinite(each.value)),

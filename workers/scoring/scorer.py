@@ -1,23 +1,21 @@
 """Runs a model over a task's held-out data, without changing the model."""
 
 import math
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import torch
 
+from workers.backends.native import NativeBackend, evaluating
 from workers.model.blocks import Stack
+from workers.model.decoder import Decoder
+from workers.scoring import loss, recall
 from workers.scoring.inspection import SAMPLE_TOKENS, Inspection
 from workers.spec.base import Dtype
-from workers.tasks.base import Batch, HeldOut, Scores, Task, in_batches
-from workers.tasks.language import MAX_LOGITS
-
-
-def autocast(device: torch.device, dtype: Dtype) -> torch.autocast:
-    """Compute in `dtype`, whatever the type of the weights."""
-    return torch.autocast(device.type, torch.bfloat16, dtype == "bfloat16")
+from workers.tasks.base import Batch, HeldOut, Scores, Task, Watched, in_batches
+from workers.tasks.language import LanguageTask
+from workers.tasks.recall import RecallTask
 
 
 @dataclass(frozen=True)
@@ -28,29 +26,22 @@ class Scorer:
     batch: int
     """The examples in one pass, which changes only rounding."""
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        was_training = self.model.training
-        self.model.eval()
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            yield
-        self.model.train(was_training)
+    @property
+    def backend(self) -> NativeBackend:
+        assert isinstance(self.model, Decoder)
+        return NativeBackend(self.model, self.dtype)
 
     def evaluate(self, split: HeldOut) -> Scores:
-        with self._evaluating(), autocast(self.model.device, self.dtype):
-            return self.task.evaluate(self.model, split, self.batch)
+        return Watched(self.evaluating(split)).finish()
 
     def evaluating(self, split: HeldOut) -> Generator[float, None, Scores]:
-        """Evaluate, and yield the share that is done. Torch's modes are restored at each yield."""
-        work = self.task.evaluating(self.model, split, self.batch)
-        while True:
-            with self._evaluating(), autocast(self.model.device, self.dtype):
-                try:
-                    done = next(work)
-                except StopIteration as end:
-                    scores: Scores = end.value
-                    return scores
-            yield done
+        """Evaluate, and yield the share that is done."""
+        if isinstance(self.task, LanguageTask):
+            return (yield from loss.evaluate(self.backend, self.task, split, self.batch))
+        if isinstance(self.task, RecallTask):
+            return recall.evaluate(self.backend, self.task, split, self.batch)
+        with evaluating(self.model, self.dtype):
+            return self.task.evaluate(self.model, split, self.batch)
 
     def validation_sample(self, examples: int) -> list[Batch]:
         """Return up to `examples` evenly spaced examples of the validation split, in batches."""
@@ -60,16 +51,18 @@ class Scorer:
             if (first := -seen % stride) < len(batch[0]):
                 picked.append(tuple(part[first::stride].clone() for part in batch))
             seen += len(batch[0])
-        shape = self.model.spec.shape
-        size = max(1, min(self.batch, MAX_LOGITS // (shape.vocab * shape.context)))
         equally_long = groupby(picked, lambda batch: [part.shape[1:] for part in batch])
         joined = (tuple(map(torch.cat, zip(*same, strict=True))) for _, same in equally_long)
-        return [batch for whole in joined for batch in in_batches(whole, size)]
+        return [batch for whole in joined for batch in in_batches(whole, self.batch)]
 
     def mean_loss(self, batches: Iterable[Batch]) -> float:
         scores = Scores()
-        with self._evaluating(), autocast(self.model.device, self.dtype):
-            for batch in batches:
+        for batch in batches:
+            if self.model.spec.ends is None:
+                found = loss.of_targets(self.backend, batch[0], batch[1])
+                scores.count(found["loss"], found["accuracy"])
+                continue
+            with evaluating(self.model, self.dtype):
                 on_device = tuple(x.to(self.model.device) for x in batch)
                 scores.add(*self.task.predict(self.model, on_device))
         return scores.loss
@@ -78,8 +71,9 @@ class Scorer:
         """Inspect the model in float32, on the first examples of the validation split."""
         spec = self.model.spec
         sample = next(self.task.held_out("validation", max(1, SAMPLE_TOKENS // spec.shape.context)))
-        if spec.ends is None:  # only these tokens are measured, and later ones cannot change them
-            sample = tuple(x[:, :SAMPLE_TOKENS] for x in sample)
         sample = tuple(x.to(self.model.device) for x in sample)
-        with self._evaluating():
+        if spec.ends is None:  # only these tokens are measured, and later ones cannot change them
+            tokens, backend = sample[0][:, :SAMPLE_TOKENS], replace(self, dtype="float32").backend
+            return Inspection(self.model, lambda: backend.features(tokens))
+        with evaluating(self.model, "float32"):
             return Inspection(self.model, lambda: self.task.predict(self.model, sample))

@@ -28,6 +28,11 @@ COMPILE_MACS = 1e16  # about a minute of an H100; below it, compiling costs more
 RELEASED_DIVISOR = 8  # a released model is far larger than one that we would train on the device
 
 
+def precision_corrections(dtype: Dtype) -> list[str]:
+    """Name the versions of what changes a released model's logits in this precision alone."""
+    return ["logits in float32"] if dtype == "bfloat16" else []
+
+
 class Holdout(Spec):
     """How much of a corpus's end is held out for each split that has no file of its own."""
 
@@ -66,9 +71,8 @@ class ConvertedWeights(Spec):
     @property
     def calibration_id(self) -> str:
         """Equal for all conversions that can use the same statistics."""
-        return digest(
-            self.released, self.corpus, self.calibration_tokens, self.dtype, CONVERSION_METHOD
-        )
+        calibrated = self.released, self.corpus, self.calibration_tokens, self.dtype
+        return digest(*calibrated, CONVERSION_METHOD, *precision_corrections(self.dtype))
 
     @property
     def weights_id(self) -> str:
@@ -145,7 +149,8 @@ class ScoreJob(Spec):
     @cached_property
     def id(self) -> str:
         scored = self.model, self.weights_id, self.data, self.context, self.dtype
-        return digest(self.kind, *scored, SCORE_NUMERICS)
+        corrections = precision_corrections(self.dtype) if self.released else []
+        return digest(self.kind, *scored, SCORE_NUMERICS, *corrections)
 
     @property
     def weights_id(self) -> str:

@@ -30,7 +30,7 @@ class Scores:
     correct: int = 0
     tokens: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
-    """The figures that only this kind of task measures, by their column in the results."""
+    """The figures that only this kind of task measures, by their field in `RunResult`."""
     breakdowns: list[Breakdown] = field(default_factory=list)
     by_item: list[Score] = field(default_factory=list)
     """The metrics on each window of a text, or on each question."""
@@ -45,13 +45,21 @@ class Scores:
 
     def add(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Add a batch. Return each target's loss and whether it was predicted, on the CPU."""
-        flat = logits.flatten(0, -2).float()
-        nats = F.cross_entropy(flat, targets.flatten(), reduction="none").view_as(targets)
-        nats, hits = nats.cpu().double(), (logits.argmax(-1) == targets).cpu()
+        found = predicted(logits, targets)
+        nats, hits = found["loss"].cpu().double(), found["accuracy"].cpu()
+        self.count(nats[targets.cpu() != UNSCORED], hits)
+        return nats, hits
+
+    def count(self, nats: Tensor, hits: Tensor) -> None:
         self.nats += nats.sum().item()
         self.correct += int(hits.sum())
-        self.tokens += int((targets != UNSCORED).sum())
-        return nats, hits
+        self.tokens += nats.numel()
+
+
+def predicted(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """Return each target's loss in nats, and whether it is the top choice."""
+    nats = F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), reduction="none")
+    return {"loss": nats.view_as(targets), "accuracy": logits.argmax(-1) == targets}
 
 
 def binned(name: str, edges: list[int], sums: Tensor, counts: Tensor) -> list[Breakdown]:
@@ -132,15 +140,11 @@ class Task(ABC):
             yield batch, *self.predict(model, tuple(part.to(model.device) for part in batch))
 
     def evaluate(self, model: Any, split: HeldOut, size: int) -> Scores:
+        """Score an encoder or a translator. A decoder's tasks are scored through a backend."""
         scores = Scores()
         for _, logits, targets in self.predictions(model, split, size):
             scores.add(logits, targets)
         return scores
-
-    def evaluating(self, model: Any, split: HeldOut, size: int) -> Generator[float, None, Scores]:
-        """Evaluate, and yield the share that is done. A task that can take long overrides this."""
-        yield 0.0
-        return self.evaluate(model, split, size)
 
     def _order(self, random: np.random.Generator) -> NDArray[np.int64]:
         assert self.examples

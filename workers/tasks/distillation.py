@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from workers.backends.logits import summed_loss
 from workers.data.arrays import Arrays
 from workers.model.decoder import Decoder
 from workers.spec.data import LanguageData
@@ -29,6 +30,12 @@ class DistillationTask(LanguageTask):
         pass
 
     def loss(self, model: Decoder, batch: Batch) -> Tensor:
+        tokens, released = batch[0], self._released
         with torch.no_grad():
-            released = self._released(batch[0])
-        return divergence(model(batch[0]), released).mean()
+            theirs = released.hidden(tokens, released.steps(tokens)).flatten(0, 1)
+        ours = model.hidden(tokens, model.steps(tokens)).flatten(0, 1)
+
+        def block_loss(logits: Tensor, hidden: Tensor) -> Tensor:
+            return divergence(logits, released.logits(hidden)).sum() / len(ours)
+
+        return summed_loss(model, block_loss, ours, theirs)

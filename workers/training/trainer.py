@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from workers.backends.native import autocast
 from workers.data.arrays import Arrays
 from workers.devices.hardware import require_c_compiler
 from workers.model.blocks import Stack
 from workers.model.costs import costs
 from workers.model.weights import derive_seed, job_model, restore_trained
-from workers.scoring.scorer import Scorer, autocast
+from workers.scoring.scorer import Scorer
 from workers.spec.jobs import Placement, TrainJob
 from workers.tasks.base import Batch, Task, in_batches
 from workers.tasks.registry import make_task

@@ -3,6 +3,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.workers.backends.others import StandIn
+from workers.scoring import recall
 from workers.spec.data import RecallData, SetData, SyntheticData
 from workers.tasks.base import UNSCORED
 from workers.tasks.registry import make_task
@@ -10,15 +12,15 @@ from workers.tasks.registry import make_task
 RECALL = RecallData(pairs=(2, 5), symbols=20)
 
 
-class Model:
-    device = "cpu"
-
+class Model(StandIn):
     def __init__(self, answer, classes):
-        self.answer, self.classes = answer, classes
+        self.answer, self.vocab = answer, classes
 
-    def __call__(self, tokens):
+    def features(self, tokens, cache=None):
         answers = torch.tensor([self.answer(row) for row in tokens.tolist()])
-        return 9.0 * F.one_hot(answers, self.classes)
+        return 9.0 * F.one_hot(answers, self.vocab)
+
+    __call__ = features
 
 
 @pytest.mark.parametrize(
@@ -70,7 +72,7 @@ def test_recall_by_distance_shows_exactly_where_a_model_s_reach_ends():
             for key, past in zip(row, seen, strict=True)
         ]
 
-    scores = make_task(RECALL, None, 32, 0).evaluate(Model(within_nine, 21), "test", 500)
+    scores = recall.evaluate(Model(within_nine, 21), make_task(RECALL, None, 32, 0), "test", 500)
     by_distance = [each for each in scores.breakdowns if each.name == "accuracy_by_distance"]
     by_pairs = [each for each in scores.breakdowns if each.name == "accuracy_by_pairs"]
     assert [each.value for each in by_distance] == [float(each.high <= 9) for each in by_distance]

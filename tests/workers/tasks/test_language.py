@@ -5,13 +5,15 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import BYTES, corpus, loud_model, prose
+from workers.scoring.scorer import Scorer
 from workers.tasks.language import LanguageTask
 
 CONTEXT = 16
 
 
 def evaluate(model, text, batch=2, data=BYTES):
-    return LanguageTask(data, corpus(test=text), CONTEXT, seed=0).evaluate(model, "test", batch)
+    task = LanguageTask(data, corpus(test=text), CONTEXT, seed=0)
+    return Scorer(model, task, "float32", batch).evaluate("test")
 
 
 @pytest.mark.parametrize("length", [1, 5, 16, 17, 50, 64])
@@ -40,9 +42,7 @@ def test_bits_per_byte_counts_real_bytes():
 
 def test_accuracy_counts_the_most_likely_token():
     model = loud_model()
-    model.logits = lambda hidden: F.one_hot(torch.tensor(ord("a")), 256).expand(
-        *hidden.shape[:2], -1
-    )
+    model.output = lambda features: F.one_hot(torch.tensor([ord("a")] * len(features)), 256)
     assert evaluate(model, "abaa" * 9).accuracy == 0.75
 
 

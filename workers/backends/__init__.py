@@ -1,0 +1,1 @@
+"""Runs a causal language model for the measures, which know only the protocol `Backend`."""

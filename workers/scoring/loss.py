@@ -1,0 +1,99 @@
+"""Scores a model's predictions of each next token of a text.
+
+Perplexity depends on the tokenizer, so quality is also given in bits per byte of real text,
+which does not.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Generator
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from workers.backends.logits import Figures, by_token
+from workers.backends.protocol import Backend
+from workers.data.source import SPLITS
+from workers.scoring.kl import Reference
+from workers.spec.events import Breakdown, Score
+from workers.tasks.base import UNSCORED, HeldOut, Scores, Watched, binned, predicted
+from workers.tasks.language import LanguageTask
+
+HIGHER_IS_BETTER = ("accuracy", "top_agreement", "top_agreement_ceiling")
+
+
+def of_targets(backend: Backend, inputs: Tensor, targets: Tensor) -> Figures:
+    """Return the `predicted` figures of those targets [batch, time] that are scored, in order."""
+    scored = targets != UNSCORED
+    return by_token(backend, predicted, backend.read(inputs)[scored], targets[scored])
+
+
+def _position_edges(start: int, end: int) -> list[int]:
+    """Return two bins for each doubling, since the loss changes fastest at early positions."""
+    edges = {round(2 ** (half / 2)) for half in range(2 * end.bit_length())}
+    return sorted(edge for edge in edges | {start} if start <= edge < end)
+
+
+def _at_context(
+    backend: Backend,
+    task: LanguageTask,
+    split: HeldOut,
+    size: int,
+    context: int,
+    reference: Reference | None,
+) -> Generator[int, None, Scores]:
+    """Score a split at one context, and yield the number of tokens in each pass."""
+    scores, (sums, counts) = Scores(), torch.zeros(2, context, dtype=torch.float64)
+    by_window, sizes = defaultdict[str, list[float]](list), list[int]()
+    for inputs, targets in task.held_out(split, max(1, size * task.context // context), context):
+        if reference:
+            found = reference.compare(backend, inputs, targets, scores.tokens)
+        else:
+            found = of_targets(backend, inputs, targets)
+        windows, time = inputs.shape
+        scores.count(found["loss"], found["accuracy"])
+        sums[:time] += found["loss"].view(windows, time).sum(0)
+        counts[:time] += windows
+        for name, values in found.items():
+            by_window[name] += values.view(windows, time).mean(1).tolist()
+        sizes += [time] * windows
+        yield windows * time
+    first = 0 if context == task.context else task.context  # earlier positions are known already
+    scores.breakdowns = binned("loss_by_position", _position_edges(first, context), sums, counts)
+    scores.by_item = [
+        Score(position, name, fmean(items, sizes), name in HIGHER_IS_BETTER, None, items, sizes)
+        for position, (name, items) in enumerate(by_window.items())
+    ]
+    for name, value in (reference.rounding if reference else {}).items():
+        scores.by_item.append(Score(len(scores.by_item), name, value, name in HIGHER_IS_BETTER))
+    return scores
+
+
+def evaluate(
+    backend: Backend,
+    task: LanguageTask,
+    split: HeldOut,
+    size: int,
+    reference: Reference | None = None,
+) -> Generator[float, None, Scores]:
+    """Score a split, `size` windows at once, and yield the share that is done."""
+    contexts = [task.context, *(task.data.long_contexts if split == "test" else ())]
+    by_context, done, total = {}, 0, len(contexts) * len(task.arrays[split])
+    for context in contexts:
+        compared = reference if context == task.context else None
+        passes = Watched(_at_context(backend, task, split, size, context, compared))
+        for tokens in passes:
+            yield (done := done + tokens) / total
+        by_context[context] = passes.result
+    scores = by_context[task.context]
+    text_bytes = int(task.arrays["text_bytes"][SPLITS.index(split)])
+    scores.metrics["bits_per_byte"] = scores.nats / math.log(2) / text_bytes
+    scores.metrics["perplexity"] = math.exp(min(scores.loss, 700))
+    if contexts[1:]:
+        scores.breakdowns += by_context[max(by_context)].breakdowns
+        scores.breakdowns += [
+            Breakdown("loss_by_context", context, context, each.loss, each.tokens)
+            for context, each in by_context.items()
+        ]
+    return scores
