@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from orchestrator.resolution.released_config import ReleasedConfig, read_config
 from orchestrator.sizing.released import MAX_CONFIG_BYTES, parse_config
 from workers.data.arrays import Prepared
-from workers.data.files import reading, require_fetched
+from workers.data.files import read_object, reading, require_fetched
 from workers.data.hub import MissingFileError, model_file
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import NotHereError, Request
+from workers.data.tokenizer import TrainedTokenizer
 from workers.data.tokens import (
     CONFIG_FILES,
     TOKENIZER_FILE,
-    TrainedTokenizer,
     load_tokenizer,
     special_token_in,
 )
@@ -24,7 +24,7 @@ from workers.spec.jobs import ReleasedWeights
 from workers.spec.model import ModelSpec
 from workers.spec.released_variants import weights_of
 
-CONFIG_FILE = "config.json"
+CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,21 @@ def _start_token(name: str, description: str, request: Request) -> int | None:
     return None
 
 
+def _generation_end_tokens(name: str, request: Request) -> tuple[list[int], tuple[str, ...]]:
+    """Return the end tokens of generation_config.json, which even `plan` fetches, and warnings."""
+    try:
+        path = model_file(name, GENERATION_FILE, replace(request, offline=False))
+    except MissingFileError:
+        return [], ()
+    except InputError:  # The model's other files may all be in the hub's cache.
+        return [], (f"its {GENERATION_FILE} cannot be fetched, so its end tokens are not used",)
+    ends = read_object(path).get("eos_token_id")
+    tokens = ends if isinstance(ends, list) else [ends]
+    if not all(isinstance(token, int | None) for token in tokens):
+        raise InputError(f"{path}: eos_token_id is {ends!r:.40}; give a token's number or a list")
+    return [token for token in tokens if token is not None], ()
+
+
 def _tokenizer(model: ReleasedModel, request: Request) -> tuple[ModelTokenizer, tuple[str, ...]]:
     try:
         path = model_file(model.name, TOKENIZER_FILE, request)
@@ -85,13 +100,16 @@ def _tokenizer(model: ReleasedModel, request: Request) -> tuple[ModelTokenizer, 
             "give the model its own tokenizer"
         )
     start = _start_token(model.name, plain.description, request)
+    ends, generation_notes = _generation_end_tokens(model.name, request)
+    further = tuple(sorted(set(ends) - {plain.separator, *stops}))
     return ModelTokenizer(
         description=plain.description,
         separator=plain.separator,
         start=plain.separator if start is None else start,
-        stops=tuple(token for token in stops if token != plain.separator),
+        stops=tuple(token for token in stops if token != plain.separator) + further,
+        generation_stops=further,
         special_tokens=True,
-    ), notes
+    ), notes + generation_notes
 
 
 def with_weights(model: ReleasedModel, request: Request) -> tuple[ReleasedModel, tuple[str, ...]]:

@@ -16,8 +16,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from workers.errors import InputError
 from workers.spec.base import digest
 
-FORMAT = 2  # Raise this when the same input would be prepared differently, to start a new cache.
+FORMAT = 3  # Raise this when the same input would be prepared differently, to start a new cache.
 MANIFEST = "manifest.json"
+SIZES = "sizes.json"  # the size of each other file of an entry, by which damage is noticed
 
 Arrays = Mapping[str, NDArray[Any]]
 Facts = dict[str, Any]
@@ -51,7 +52,13 @@ class Prepared(Arrays):
         return cache_root() / self.key
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        return _map(self.folder / name, self._layouts[name])
+        try:
+            return _map(self.folder / name, self._layouts[name])
+        except (FileNotFoundError, ValueError):
+            raise InputError(
+                f"{self.folder / name} was deleted or cut short while in use; run the command "
+                "again, which prepares it anew"
+            ) from None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._layouts)
@@ -119,7 +126,13 @@ def cached_training_fingerprint(fingerprint: str) -> str | None:
 
 
 def is_prepared(key: str) -> bool:
-    return (cache_root() / key).exists()
+    """Return whether the cache has the key's entry, with each of its files at its full size."""
+    folder = cache_root() / key
+    try:
+        sizes = json.loads((folder / SIZES).read_bytes())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
 
 
 @contextmanager
@@ -135,9 +148,13 @@ def publishing(key: str) -> Iterator[Path | None]:
         draft.mkdir()
         try:
             yield draft
+            if not (draft / SIZES).exists():  # A copy from another node keeps that node's record.
+                sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
+                (draft / SIZES).write_text(json.dumps(sizes), "utf-8")
             for path in draft.iterdir():
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
+            shutil.rmtree(cache_root() / key, ignore_errors=True)  # a damaged entry
             draft.rename(cache_root() / key)
         finally:
             shutil.rmtree(draft, ignore_errors=True)

@@ -15,12 +15,13 @@ from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import SPLITS, NotHereError, Request, Source
 from workers.data.splits import KEYS, held_out_bytes, leak_error, require_disjoint
 from workers.data.texts import Text, open_text, pieces
-from workers.data.tokens import KNOWN_VOCABS, Tokenizer, load_tokenizer, token_dtype
+from workers.data.tokenizer import Tokenizer, token_dtype
+from workers.data.tokens import KNOWN_VOCABS, load_tokenizer
 from workers.errors import InputError, located
 from workers.spec.base import digest
 from workers.spec.data import LanguageData
 from workers.spec.jobs import Holdout
-from workers.spec.settings import LanguageSettings
+from workers.spec.settings import LanguageSettings, TextTest
 
 BATCH_CHARACTERS = 2**20
 LOSSY = "its tokenizer loses detail of the text, so bits per byte is too low"
@@ -245,11 +246,19 @@ def _write_test(text: Text, name: str, tokenizer: ModelTokenizer, draft: Draft) 
     return {"fingerprint": digest(*draft.hashes("test", "start", "text_bytes")), "lossy": lossy}
 
 
-def scored_text_source(settings: LanguageSettings, request: Request) -> Source:
+def scored_text_source(
+    settings: LanguageSettings, request: Request, test: TextTest | None = None
+) -> Source:
     """Prepare `settings.test` alone, for the model whose tokenizer the request holds.
 
     The `corpus` is not prepared, but must not hold the same text.
     """
+    if test:
+        own = {
+            "field": test.field or settings.field,
+            "encoding": test.encoding or settings.encoding,
+        }
+        settings = settings.replace(test=test.test, long_contexts=None, **own)
     assert settings.test
     assert request.tokenizer
     with located("test"):

@@ -24,6 +24,7 @@ from workers.data import model_tokenizer
 from workers.data.arrays import Arrays, Draft, Facts, Prepared
 from workers.data.downstream_files import TaskFiles, task_files
 from workers.data.files import content_key
+from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import NotHereError, Request, Source
 from workers.errors import InputError, require_extra, suggest
 from workers.spec.base import digest
@@ -76,7 +77,7 @@ def build_requests(loaded: Loaded, limit: int | None) -> list[Any]:
     return [each for each in instances for _ in range(each.repeats)]
 
 
-def _fingerprint(loaded: Loaded, requests: list[Any], files: TaskFiles | None) -> str:
+def _questions_hash(loaded: Loaded, requests: list[Any], files: TaskFiles | None) -> str:
     questions = [(each.request_type, each.args, each.doc) for each in requests]
     scoring = {
         name: (task.VERSION, [task.dump_config().get(key) for key in SCORING_KEYS])
@@ -86,6 +87,27 @@ def _fingerprint(loaded: Loaded, requests: list[Any], files: TaskFiles | None) -
     code = content_key([file for file in files.code if file.suffix == ".py"]) if files else None
     text = json.dumps([questions, scoring, groups, code], default=_without_address, sort_keys=True)
     return digest(text)
+
+
+def _special_stops(generations: list[Any], tokenizer: ModelTokenizer) -> list[str]:
+    """Return the stop sequences that only a text with its special tokens spelled out can match."""
+    from lm_eval.models.utils import normalize_gen_kwargs
+
+    stops = {stop for each in generations for stop in normalize_gen_kwargs(each.args[1])["until"]}
+    special = tokenizer.special_texts()
+    return sorted(stop for stop in stops if stop and any(s in stop or stop in s for s in special))
+
+
+def _tokenizer_identity(requests: list[Any], tokenizer: ModelTokenizer) -> list[object]:
+    """Return the tokenizer as it enters the fingerprint.
+
+    The stops of generation_config.json and of special tokens count only where a task generates
+    text, so that other tasks keep their stored results.
+    """
+    if generations := [each for each in requests if each.request_type == "generate_until"]:
+        return [tokenizer, *_special_stops(generations, tokenizer)]
+    stops = tuple(stop for stop in tokenizer.stops if stop not in tokenizer.generation_stops)
+    return [tokenizer.replace(stops=stops)]
 
 
 def _without_address(value: object) -> object:
@@ -131,8 +153,10 @@ def _write(test: DownstreamTest, files: TaskFiles | None, request: Request, draf
     return {
         "task": {"name": test.lm_eval, "files": names, "shots": test.shots, "limit": test.limit},
         "splits": calls,
-        "requests": len(requests),
-        "questions": _fingerprint(loaded, requests, files),
+        "fingerprint": digest(
+            _questions_hash(loaded, requests, files),
+            *_tokenizer_identity(requests, request.tokenizer),
+        ),
     }
 
 
@@ -149,8 +173,7 @@ def downstream_source(test: DownstreamTest, request: Request) -> Source:
         )
     except NotHereError:
         return Source(DownstreamData(fingerprint=""), unknown="content")
-    fingerprint = digest(arrays.facts["questions"], request.tokenizer)
-    return Source(DownstreamData(fingerprint=fingerprint), arrays)
+    return Source(DownstreamData(fingerprint=arrays.facts["fingerprint"]), arrays)
 
 
 @contextmanager

@@ -3,11 +3,12 @@
 import codecs
 import glob
 import io
+import json
 import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from zipfile import ZipFile
 
 from fsspec.compression import compr as DECOMPRESSORS
@@ -210,3 +211,12 @@ def read_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
             raise InputError(f"{path}, line {number + 1}: over {MAX_LINE:,} characters; split it")
     if any(unfinished):
         yield number + 1, "".join(unfinished)
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file of settings."""
+    text = "".join(read_blocks(path, "utf-8"))
+    try:
+        return dict(json.loads(text).items())
+    except (ValueError, AttributeError) as error:
+        raise InputError(f"{path}: not a JSON object ({error}); fix it, or remove it") from None

@@ -4,12 +4,21 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 import fsspec
 import huggingface_hub as client
-from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub import constants
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionResolutionError,
+)
 
 from workers.data.files import content_key, find_files
 from workers.data.source import NotHereError, Request
@@ -32,8 +41,10 @@ def _hub_errors(name: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        reason = next(filter(None, str(error).splitlines()), "")
-        cause = f"{type(error).__name__}: {reason:.200}"
+        # Where a download has given up, the client says only that the file is not in its cache.
+        origin = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
+        reason = next(filter(None, str(origin or error).splitlines()), "")
+        cause = f"{type(origin or error).__name__}: {reason:.200}"
         fix = "check the name, the network and HF_TOKEN"
         if isinstance(error, GatedRepoError):
             cause, fix = "it is gated", "accept its terms on the hub and set HF_TOKEN"
@@ -44,30 +55,56 @@ def _hub_errors(name: str) -> Iterator[None]:
         ) from None
 
 
-def hub_file(name: str, filename: str, offline: bool = False) -> Path:
-    """Return a file of the hub's model `NAME` or `NAME@REVISION`, downloading it if needed."""
+@cache
+def _require_answer(repo: str, repo_type: str, revision: str | None) -> None:
+    """Fail at once if the hub is out of reach, where a download would retry for minutes."""
+    url = client.hf_hub_url(repo, "config.json", repo_type=repo_type, revision=revision)
+    try:
+        client.get_hf_file_metadata(url, timeout=ANSWER_SECONDS)
+    except RepositoryNotFoundError:
+        raise
+    except HfHubHTTPError:
+        pass  # The hub is there. The download waits out a rate limit, or reports the error.
+
+
+@cache  # Another program may move the revision in the hub's cache while this one fetches.
+def _cached_commit(repo: str, revision: str | None, cache_dir: str) -> str:
+    options: dict[str, Any] = {"cache_dir": cache_dir, "local_files_only": True}
+    return client.resolve_revision(repo, revision=revision, **options).resolved
+
+
+def _locate(name: str) -> tuple[str, str | None]:
+    """Return the repository of `NAME[@REVISION]`, and the commit of its files in the hub's cache.
+
+    The first download records that commit. Until then, this returns the revision as it is named.
+    """
     repo, _, revision = name.removeprefix(PREFIX).partition("@")
+    with suppress(RevisionResolutionError):
+        return repo, _cached_commit(repo, revision or None, constants.HF_HUB_CACHE)
+    return repo, revision or None
+
+
+def hub_file(name: str, filename: str, offline: bool = False) -> Path:
+    """Return a file of the hub's model `NAME[@REVISION]`. All its files come from one commit."""
     with _hub_errors(name):
-        cached = client.try_to_load_from_cache(repo, filename, revision=revision or None)
+        repo, revision = _locate(name)
+        cached = client.try_to_load_from_cache(repo, filename, revision=revision)
         if isinstance(cached, str):
             return Path(cached)
         if cached is None and not offline:  # The cache also remembers that a file is missing.
-            # A download retries for minutes where there is no network, so ask once beforehand.
-            url = client.hf_hub_url(repo, filename, revision=revision or None)
+            _require_answer(repo, "model", revision)
             with suppress(RemoteEntryNotFoundError):
-                client.get_hf_file_metadata(url, timeout=ANSWER_SECONDS)
-            with suppress(RemoteEntryNotFoundError):
-                return Path(client.hf_hub_download(repo, filename, revision=revision or None))
+                return Path(client.hf_hub_download(repo, filename, revision=revision))
     if cached is None and offline:
         raise NotHereError
     raise MissingFileError(f'the hub\'s "{name}" has no {filename}; name a model that does')
 
 
 def hub_listing(name: str) -> list[str]:
-    """Return the names of the files of the hub's model `NAME` or `NAME@REVISION`."""
-    repo, _, revision = name.removeprefix(PREFIX).partition("@")
+    """Return the names of the files of the hub's model `NAME[@REVISION]`."""
     with _hub_errors(name):
-        return client.list_repo_files(repo, revision=revision or None)
+        repo, revision = _locate(name)
+        return client.list_repo_files(repo, revision=revision)
 
 
 def model_file(name: str, filename: str, request: Request) -> Path:
@@ -105,7 +142,7 @@ class DataSet:
     def _builder(self, **options: Any) -> Any:
         datasets = require_extra("datasets", "hub")
         if not Path(self.name).is_dir():
-            client.HfApi().dataset_info(self.name, revision=self.revision, timeout=ANSWER_SECONDS)
+            _require_answer(self.name, "dataset", self.revision)
         return datasets.load_dataset_builder(
             self.name, self.subset, revision=self.revision, **options
         )

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from workers.data.arrays import Arrays
-from workers.data.tokens import ByteTokenizer, Tokenizer, TrainedTokenizer
+from workers.data.tokenizer import ByteTokenizer, Tokenizer, TrainedTokenizer
 from workers.errors import require_extra
 from workers.spec.base import Spec
 
@@ -22,11 +22,14 @@ class ModelTokenizer(Spec):
     """The token from which a text's first token is predicted."""
     stops: tuple[int, ...] = ()
     """The tokens that end a generated text, beside the separator."""
+    generation_stops: tuple[int, ...] = ()
+    """Those of `stops` that only the model's generation_config.json names."""
     special_tokens: bool = False
     """Whether a prompt gets the tokenizer's start token, and may spell out special tokens.
 
     A released model expects that. One that we trained has seen plain text only.
     """
+    _labels: ClassVar[tuple[str, ...]] = ("generation_stops",)
 
     @classmethod
     def of_trained(cls, tokenizer: Tokenizer, start: int) -> Self:
@@ -60,6 +63,18 @@ class ModelTokenizer(Spec):
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.plain.decode(tokens)
+
+    def spelled_out(self, tokens: Sequence[int]) -> str:
+        """Decode tokens with the special ones among them, which `decode` leaves out."""
+        if not self.description:
+            return self.decode(tokens)
+        return str(self._with_special_tokens.decode(tokens, skip_special_tokens=False))
+
+    def special_texts(self) -> list[str]:
+        """Return the texts of the special tokens that do not end a generation by themselves."""
+        added = self._with_special_tokens.get_added_tokens_decoder() if self.description else {}
+        ends = self.separator, *self.stops
+        return [each.content for token, each in added.items() if each.special and token not in ends]
 
     def __repr__(self) -> str:
         return f"ModelTokenizer(vocab={self.plain.vocab})"

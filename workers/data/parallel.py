@@ -14,7 +14,8 @@ from workers.data.source import SPLITS, NotHereError, Request, Source
 from workers.data.splits import KEYS, held_out_bytes, require_disjoint
 from workers.data.tables import TABLES, read_rows
 from workers.data.texts import DEFAULT_FIELD, documents
-from workers.data.tokens import KNOWN_VOCABS, Tokenizer, load_tokenizer, token_dtype, train_bpe
+from workers.data.tokenizer import Tokenizer, token_dtype
+from workers.data.tokens import KNOWN_VOCABS, load_tokenizer, train_bpe
 from workers.errors import InputError, located
 from workers.spec.base import digest
 from workers.spec.data import TranslationData

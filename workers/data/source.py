@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from workers.data.arrays import Draft, Facts, Prepared, is_prepared, prepare
 from workers.data.files import reading
+from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.paths import expand_home
 from workers.spec.data import TaskData, TestData
-
-if TYPE_CHECKING:
-    from workers.data.model_tokenizer import ModelTokenizer
 
 SPLITS = ("train", "validation", "test")
 
@@ -29,7 +27,7 @@ class Request:
     tokens: int | None = None
     """The suite's largest training budget in tokens, or None if a budget is in epochs."""
     announce: Callable[[str], None] = lambda _: None
-    tokenizer: "ModelTokenizer | None" = None
+    tokenizer: ModelTokenizer | None = None
     """The tokenizer of a model that exists already. It replaces the one that the task names."""
 
     def path(self, name: str) -> Path:

@@ -1,5 +1,6 @@
 """The data of each task, as a job sees it: by its content and settings, never its path."""
 
+import math
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field
@@ -10,6 +11,7 @@ from workers.spec.shape import Shape
 
 BYTES_VOCAB = 256
 DIGITS = 10
+FEW_SEQUENCES = 10**8
 Problem = Literal["reverse", "sort", "sub", "swap", "copy"]
 
 
@@ -27,6 +29,10 @@ class Data(Spec):
     def without_test(self) -> Self:
         """Return only what decides a trained model's weights."""
         return self
+
+    def corrections(self, context: int) -> list[str]:
+        """Name what changes the result at this context only, for the id of a job."""
+        return []
 
 
 class TextData(Data):
@@ -59,6 +65,8 @@ class SyntheticData(Data):
     problem: Problem
     length: int
     examples: int
+    partitioned: bool = False
+    """Whether each list belongs to one split, because free draws would put some in two."""
 
     def io_layers(self) -> IOLayers:
         return TokenIO()
@@ -73,6 +81,23 @@ class RecallData(Data):
     kind: Literal["recall"] = "recall"
     pairs: tuple[int, ...]
     symbols: int
+
+    def sequences(self, context: int) -> list[int]:
+        """Return the number of possible sequences, for each number of pairs."""
+        keys = self.symbols // 2
+        return [
+            math.perm(keys, pairs)
+            * (self.symbols - keys) ** pairs
+            * math.perm(max(0, context - 2 * pairs), pairs)
+            for pairs in self.pairs
+        ]
+
+    def is_partitioned(self, context: int) -> bool:
+        """Return whether each sequence belongs to one split, because free draws would repeat."""
+        return min(self.sequences(context)) < FEW_SEQUENCES
+
+    def corrections(self, context: int) -> list[str]:
+        return ["each sequence belongs to one split"] if self.is_partitioned(context) else []
 
     def fitted(self, shape: Shape) -> Shape:
         return shape.replace(vocab=max(shape.vocab, 1 + self.symbols))
