@@ -1,7 +1,8 @@
 """Record a release's fixtures: `python -m tests.released.record tests/released/format_NNNN`.
 
 Run it at the commit that is released. It writes a store, an export, a checkpoint, the weights that
-the checkpoint's job ends with, and the rows and public surface that later versions must keep.
+the checkpoint's job ends with, a tiny random model with the weights of its conversions, and the
+rows and public surface that later versions must keep.
 """
 
 import json
@@ -17,6 +18,7 @@ from unittest.mock import patch
 from fsspec.implementations.local import LocalFileSystem
 
 from tests.released.surface import VIEWS, describe_surface
+from tests.released_models import make_model
 from tests.suites import cli
 from tests.support import prose
 
@@ -40,7 +42,12 @@ def _run(suite, db, *flags):
 
 
 def _record_store(work, target):
-    db = work / "store.db"
+    db, sizes = work / "store.db", {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8}
+    make_model(work / "model", **sizes)
+    shutil.copytree(work / "model", target / "model")
+    _run(work / "shrinking.yaml", db, "--storage", work / "storage")
+    shutil.copytree(work / "storage", target / "storage")
+    _run(work / "search.yaml", db, "--storage", "none")
     _run(work / "suite.yaml", db, "--storage", "none", "--set", "seeds=0")  # an earlier plan
     _run(work / "suite.yaml", db, "--storage", "none")
     assert cli("export", target / "export.db.xz", "--db", db).status == 0
