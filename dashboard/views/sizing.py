@@ -21,12 +21,12 @@ from orchestrator.sizing import (
     Scenario,
     from_config,
     from_preset,
-    from_spec,
     other_variants,
     size_model,
     sizing_notes,
     variant_notes,
 )
+from orchestrator.sizing.architecture import from_released_spec
 from orchestrator.sizing.presets import from_scale
 from orchestrator.sizing.released import parse_config
 from orchestrator.store.catalog import PlannedSuite
@@ -70,7 +70,7 @@ def _from_visitor(selections: Selections) -> Architecture | None:
 def _released(gallery: Gallery, suite: PlannedSuite, scale: str) -> Architecture:
     """Describe a scale's released model from its stored spec, since no file may be read here."""
     for run in gallery.runs(suite, scale=scale, variant=RELEASED):
-        return from_spec(model_spec(gallery.reader, run), RELEASED)
+        return from_released_spec(model_spec(gallery.reader, run), RELEASED)
     raise InputError(
         f"no run of the variant {RELEASED} is stored here; give the model's config.json"
     )
@@ -157,5 +157,7 @@ def show(gallery: Gallery | None, selections: Selections) -> None:
         {"context": context, "dtype": dtype, "batch": batch.strip() or 1} | amounts
     )
     palette = gallery.palette if gallery else Palette()
-    others = [each for each in other_variants(model) if each.name != model.name]
+    others = [
+        each for each in other_variants(model, context=scenario.context) if each.name != model.name
+    ]
     _show_sizes(model.name if name == CONFIG else name, [model, *others], scenario, palette)

@@ -1,13 +1,14 @@
 """`Architecture` describes a model for sizing: the layout of its cache, and little else."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from orchestrator.sizing.layers import Layer
+from orchestrator.sizing.layers import SHARED_NOTE
 from workers.spec.cache import CacheLayout
+from workers.spec.layer_plan import LayerPlan, count_in_words
 from workers.spec.mixer import MixerSpec
 from workers.spec.model import ModelSpec
+from workers.spec.released_variants import own_layers
 
 _SIZES = "kv_heads", "share", "window", "latent", "top_k", "rank", "layers_back"
 
@@ -28,8 +29,6 @@ class Architecture:
     layout: CacheLayout
     pattern: str
     """The layers in words, such as "52×window 1024, 10×full"."""
-    borrowed: CacheLayout | None = None
-    """The slots that layers read from other layers, and do not store themselves."""
     stated_context: int | None = None
     """The context that the config or the scale states."""
     dimensions: Dimensions | None = None
@@ -38,12 +37,8 @@ class Architecture:
     """The spec, if this is one of our own models."""
     notes: tuple[str, ...] = ()
     """Which defaults were used, and where inference engines keep more than we count."""
-    layers: tuple[Layer, ...] = field(default=(), repr=False)
+    layers: tuple[LayerPlan, ...] = field(default=(), repr=False)
     """The layers of a released model."""
-
-
-def _in_words(labels: Iterable[str]) -> str:
-    return ", ".join(f"{count}×{label}" for label, count in Counter(labels).items())
 
 
 def _label(mixer: MixerSpec) -> str:
@@ -53,27 +48,44 @@ def _label(mixer: MixerSpec) -> str:
 
 def from_spec(spec: ModelSpec, name: str) -> Architecture:
     """Describe one of our own models."""
-    pattern = _in_words(map(_label, spec.mixers)) + (f" in {spec.cache}" if spec.cache else "")
+    pattern = count_in_words(map(_label, spec.mixers)) + (f" in {spec.cache}" if spec.cache else "")
     return Architecture(
         name, spec.cache_layout(), pattern, stated_context=spec.shape.context, spec=spec
     )
 
 
+def from_released_spec(spec: ModelSpec, name: str) -> Architecture:
+    """Describe a released model from the spec that a run has stored."""
+    shape = spec.shape
+    dimensions = Dimensions(shape.layers, shape.width, shape.heads, shape.head_dim)
+    return from_layers(name, own_layers(spec), None, dimensions)
+
+
+def _with_source(layers: Sequence[LayerPlan], number: int) -> LayerPlan:
+    """Point a layer that reuses a cache to the last layer before it that stores such a cache."""
+    layer = layers[number]
+    if not layer.borrowed or layer.layers_back:
+        return layer
+    source = max(n for n in range(number) if set(layer.borrowed) <= set(layers[n].slots))
+    back = number - source
+    return replace(layer, borrowed=tuple(e.replace(layers_back=back) for e in layer.borrowed))
+
+
 def from_layers(
     name: str,
-    layers: Sequence[Layer],
+    layers: Sequence[LayerPlan],
     stated_context: int | None,
     dimensions: Dimensions | None,
     notes: Sequence[str] = (),
 ) -> Architecture:
     """Describe a released model, or a variant of one."""
+    plans = tuple(_with_source(layers, number) for number in range(len(layers)))
     return Architecture(
         name=name,
-        layout=CacheLayout(layers=tuple(layer.slots for layer in layers)),
-        pattern=_in_words(layer.label for layer in layers),
-        borrowed=CacheLayout(layers=tuple(layer.borrowed for layer in layers)),
+        layout=CacheLayout(layers=tuple(each.slots + each.borrowed for each in plans)),
+        pattern=count_in_words(each.label for each in plans),
         stated_context=stated_context,
         dimensions=dimensions,
-        notes=tuple(notes),
-        layers=tuple(layers),
+        notes=(*notes, SHARED_NOTE) if any(each.borrowed for each in plans) else tuple(notes),
+        layers=plans,
     )

@@ -117,7 +117,7 @@ def size_model(model: Architecture, scenario: Scenario) -> Sizing:
     layout, context, batch = model.layout, scenario.context, scenario.batch
     element = CACHE_ELEMENT_BYTES[scenario.dtype]
     stored, state = layout.stored_bytes(context, element), layout.state_bytes(element)
-    read = sum(each.read_bytes(context, element) for each in (layout, model.borrowed) if each)
+    read = layout.read_bytes(context, element)
     sequences = longest = ceiling = fits = None
     if scenario.memory:
         room = max(0, scenario.memory - (scenario.weights or 0))

@@ -1,9 +1,7 @@
 """What each kind of layer caches, described with the same slots as our own mixers use."""
 
-from dataclasses import dataclass, replace
-from typing import Self
-
 from workers.spec.cache import Slot
+from workers.spec.layer_plan import LayerPlan
 
 WINDOW_NOTE = (
     "A window layer is counted with min(context, window) tokens. An engine that gives all layers "
@@ -25,54 +23,7 @@ SHARED_NOTE = (
 )
 
 
-@dataclass(frozen=True)
-class Layer:
-    """One layer of a released model."""
-
-    label: str
-    slots: tuple[Slot, ...] = ()
-    borrowed: tuple[Slot, ...] = ()
-    """Another layer's slots, which this one reads and does not store."""
-    head_dim: int | None = None
-    """The width of an attention head, if the layer has attention."""
-    notes: tuple[str, ...] = ()
-    rope_dim: int = 0
-    """How many columns of an MLA layer's slot hold the rotary key."""
-    heads: int | None = None
-    """The number of query heads, if it is not the model's usual one."""
-
-    @property
-    def token_slots(self) -> tuple[Slot, ...]:
-        """The slots that have a row for each token: keys and values or a latent, then an index."""
-        return tuple(slot for slot in self.slots if slot.growth != "fixed")
-
-    @property
-    def state_slots(self) -> tuple[Slot, ...]:
-        return tuple(slot for slot in self.slots if slot.growth == "fixed")
-
-    @property
-    def state_label(self) -> str:
-        """The kind of the layer's recurrent part, or "" if it has none."""
-        return self.label.rpartition("+")[2] if self.state_slots else ""
-
-    @property
-    def window(self) -> int | None:
-        return next((slot.limit for slot in self.token_slots), None)
-
-    def __add__(self, other: Self) -> Self:
-        """Return this attention layer with a second part, such as an indexer or a state."""
-        return replace(
-            self,
-            label=f"{self.label}+{other.label}",
-            slots=self.slots + other.slots,
-            notes=self.notes + other.notes,
-        )
-
-    def reused(self) -> "Layer":
-        """Return a layer that attends to this layer's cache."""
-        return Layer(f"shared {self.label}", (), self.slots, self.head_dim, (SHARED_NOTE,))
-
-
+Layer = LayerPlan
 NO_CACHE = Layer("feed-forward")
 
 

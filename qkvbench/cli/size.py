@@ -102,16 +102,20 @@ def size(
     )
     model = load_architecture(config)
     with located("--compare"):
-        others = other_variants(model) if compare else []
+        others = other_variants(model, context=scenario.context) if compare else []
     with located("--variant"):
         catalogue, entries = None, [*map(_variant, variant or ())]
     if plugin:
         from orchestrator.resolution.validation import load_catalogue
 
         catalogue = load_catalogue([expand_home(str(each)) for each in plugin])
-        entries = entries or [*catalogue.plugin_sources]
+        entries = entries or [*catalogue.plugins]
     with located("--variant"):
-        others += other_variants(model, entries, catalogue=catalogue) if entries else []
+        others += (
+            other_variants(model, entries, catalogue=catalogue, context=scenario.context)
+            if entries
+            else []
+        )
     records = [_record(each, _with_weights(each, scenario)) for each in (model, *others)]
     print_records(records, form)
     sys.stdout.flush()

@@ -6,13 +6,14 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from workers.errors import InputError, UnsuitedError
+from workers.errors import UnsuitedError
 from workers.spec.attention import AttentionSpec
 from workers.spec.base import Spec
 from workers.spec.cache import CacheLayout, FormatName, Slot
 from workers.spec.grouped_tied import GroupedTiedSpec
 from workers.spec.io_layers import IOLayers, TokenIO, TranslationIO
 from workers.spec.latent import LatentSpec, SparseSpec
+from workers.spec.layer_plan import CacheFormats, in_formats
 from workers.spec.mixer import MixerSpec
 from workers.spec.plugin import PluginSpec
 from workers.spec.recurrent import DeltaSpec, LightningSpec, LinearSpec, Mamba2Spec
@@ -32,7 +33,8 @@ BuiltinMixer = (
 CONVOLUTION_SLOT = "layer.convolution"
 
 
-def _for_task(mixer: MixerSpec, ends: IOLayers | None) -> MixerSpec:
+def for_task(mixer: MixerSpec, ends: IOLayers | None) -> MixerSpec:
+    """Return the mixer as a task with these input and output layers needs it, if it suits one."""
     is_pair = isinstance(ends, TranslationIO)
     if reason := mixer.unsuited(encoder=ends is not None) or (is_pair and mixer.unsuited(False)):
         raise UnsuitedError(reason)
@@ -49,17 +51,18 @@ class ModelSpec(Spec):
     pattern: tuple[Annotated[BuiltinMixer | PluginSpec, Field(discriminator="kind")], ...]
     ends: IOLayers | None = None
     """The input and output layers. Stored specs and job ids use this field's name."""
-    cache: FormatName | None = None
+    cache: FormatName | CacheFormats | None = None
     """The format of the cache. It applies to scoring and decoding, and never to training."""
 
     @classmethod
     def of(cls, shape: Shape, pattern: Sequence[MixerSpec], ends: IOLayers | None = None) -> Self:
-        """Make a model's spec, with the mixers' sizes filled in.
+        """Make a model's spec, with the mixers' sizes filled in."""
+        sized = [for_task(mixer, ends).sized(shape) for mixer in pattern]
+        return cls.of_layers(shape, list(islice(cycle(sized), shape.layers)), ends)
 
-        The pattern is cut to its shortest repeat, so that equal models have equal specs.
-        """
-        sized = [_for_task(mixer, ends).sized(shape) for mixer in pattern]
-        layers = list(islice(cycle(sized), shape.layers))
+    @classmethod
+    def of_layers(cls, shape: Shape, layers: list[MixerSpec], ends: IOLayers | None) -> Self:
+        """The layers are cut to their shortest repeat, so that equal models have equal specs."""
         period = next(n for n in range(1, shape.layers + 1) if layers[n:] == layers[:-n])
         return cls.model_validate({"shape": shape, "pattern": layers[:period], "ends": ends})
 
@@ -89,16 +92,7 @@ class ModelSpec(Spec):
             tuple(slot.replace(growth="source") for slot in mixer.slots(self.shape))
             for mixer in self.cross_mixers
         ]
-        return CacheLayout(layers=(*own, *cross)).packed(self.cache)
-
-    def with_cache(self, form: FormatName | None) -> Self:
-        if form and self.ends:
-            raise UnsuitedError("a cache format is defined for decoders only")
-        if form and not any(slot.can_be_packed for slot in self.cache_layout().slots):
-            raise InputError(
-                "cache: it keeps only a fixed state, with no rows to pack; drop this key"
-            )
-        return self.replace(cache=form)
+        return CacheLayout(layers=tuple(in_formats(each, self.cache) for each in (*own, *cross)))
 
     def _convolution_slots(self) -> list[Slot]:
         """Return the slot of the convolution's last inputs, if the shape has a convolution."""

@@ -1,26 +1,30 @@
 """Turns a variant as a user writes it, a name or a mapping, into a model's spec."""
 
 import inspect
-import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from itertools import cycle, groupby, islice
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import get_args
 
-from workers.errors import InputError, UnsuitedError, located, suggest
-from workers.spec.attention import AttentionSpec
+from pydantic import TypeAdapter, field_validator
+
+from workers.errors import InputError, located, suggest
+from workers.spec.applying import plan_new_layers, plan_released_layers
 from workers.spec.base import Size, Spec
 from workers.spec.cache import FormatName
+from workers.spec.design import RELEASED as RELEASED
+from workers.spec.design import Change, Design
 from workers.spec.io_layers import IOLayers
+from workers.spec.layer_plan import CacheFormats, count_in_words
 from workers.spec.mixer import MixerSpec
 from workers.spec.model import BuiltinMixer, ModelSpec
-from workers.spec.plugin import UNNAMED_FILE, PluginSpec, plugin_classes
-from workers.spec.released_variants import changed_model
-from workers.spec.shape import Shape
+from workers.spec.plugin import UNNAMED_FILE, Plugin
+from workers.spec.plugin_import import Modules
+from workers.spec.released_variants import own_layers, planned_model
+from workers.spec.shape import Depth, Shape
 
 Settings = dict[str, object]
-Layer = tuple[str, MixerSpec]  # with the name that the user knows it by
 
 KINDS: dict[str, type[MixerSpec]] = {
     kind: spec
@@ -52,20 +56,28 @@ PATTERNS = {
     "hybrid-lightning": ("lightning", 7, "mla"),
     "hybrid-mamba2": ("mamba2", 7, "gqa"),
 }
-RELEASED = "released"  # a released model as it is
 CAUSAL_NAMES = [*NAMED, "gqa", "gqa-2", "q-gqa-2", "gta-2", "cla-2", "swa", *KINDS, *PATTERNS]
 BUILTIN_NAMES = [*CAUSAL_NAMES, *ENCODER_NAMED]
 
 
 class _Ratio(Spec):
-    ratio: Size
+    ratio: Depth
 
 
 class WholeModel(Spec):
     """A variant's keys that concern all of its layers together."""
 
-    cache: FormatName | None = None
+    cache: FormatName | CacheFormats | None = None
     cla: Size | None = None
+
+    @field_validator("cache", mode="before")
+    @classmethod
+    def _read_formats(cls, value: object) -> object:
+        """Equal formats become their one name, so that equal models have equal specs."""
+        if not isinstance(value, Mapping):
+            return TypeAdapter(FormatName | None).validate_python(value)
+        formats = CacheFormats.model_validate(value)
+        return formats.keys if formats.keys == formats.values else formats
 
 
 @dataclass(frozen=True)
@@ -91,22 +103,13 @@ def is_builtin(name: str) -> bool:
     return name in BUILTIN_NAMES or bool(_grouped(name))
 
 
-def _is_reserved(name: str) -> bool:
-    """Plug-ins could have these names before the designs were built in, and so they still can."""
-    return is_builtin(name) and not re.fullmatch(r"low-rank|gta|(gta|cla)-\d+", name)
-
-
-def _named_settings(name: str, shape: Shape) -> Settings | None:
+def _named_settings(name: str) -> Settings:
+    """Return the settings that a built-in name stands for in every model."""
     if grouped := _grouped(name):
         family, count = grouped.groups()
         by_family: dict[str, Settings] = {"q-gqa": {"share": "kv"}, "gta": {"kind": "gta"}}
         return {} if family == "cla" else {"kv_heads": count, **by_family.get(family, {})}
-    if name == "gqa":  # four query heads to a group, or fewer if that would leave only one group
-        group = next((n for n in (4, 2) if shape.heads % n == 0 and shape.heads > n), 1)
-        return {"kv_heads": shape.heads // group}
-    if name == "swa":
-        return {"window": max(1, shape.context // 4)}
-    return {"kind": name} if name in KINDS else (NAMED | ENCODER_NAMED).get(name)
+    return {"kind": name} if name in KINDS else (NAMED | ENCODER_NAMED).get(name, {})
 
 
 def _split(entry: object) -> tuple[str | None, Settings]:
@@ -132,154 +135,118 @@ def variant_name(entry: object) -> str:
 class Catalogue:
     """The built-in variants and those of a suite's plug-ins."""
 
-    plugin_sources: dict[str, str] = field(default_factory=dict)
-    """The source that defines each plug-in kind."""
-    _files: dict[str, str] = field(default_factory=dict)
+    plugins: dict[str, Plugin] = field(default_factory=dict)
+    """The plug-in that defines each kind."""
 
-    def add_plugin(self, source: str, file: str = UNNAMED_FILE) -> None:
-        for kind, spec in plugin_classes(source, file).items():
-            if _is_reserved(kind) or self.plugin_sources.get(kind, source) != source:
+    def add_plugin(self, source: str, file: str = UNNAMED_FILE, modules: Modules = ()) -> None:
+        plugin = Plugin(source, file, modules)
+        for kind, spec in plugin.classes().items():
+            if is_builtin(kind) or kind == RELEASED or self.plugins.get(kind, plugin) != plugin:
                 raise InputError(f'the name "{kind}" is taken; give the plug-in another `kind`')
+            if taken := sorted(spec.model_fields.keys() & WholeModel.model_fields):
+                raise InputError(f"every variant has the key `{taken[0]}`; rename that field")
             if inspect.isabstract(spec):
                 missing = ", ".join(sorted(spec.__abstractmethods__))
                 raise InputError(f"{spec.__name__} must also define {missing}")
-            self.plugin_sources[kind], self._files[kind] = source, file
+            self.plugins[kind] = plugin
 
     def resolve(self, entry: object, shape: Shape, ends: IOLayers | None = None) -> Variant:
-        with located(name := variant_name(entry)):
-            layers, cache = self._design(name, _split(entry)[1], shape)
-            if RELEASED not in self.plugin_sources and RELEASED in dict(layers):
-                raise UnsuitedError("the scale names no released `model`")
-            model = ModelSpec.of(shape, [mixer for _, mixer in layers], ends).with_cache(cache)
-        return Variant(name, model, _in_words([label for label, _ in layers], shape.layers, cache))
+        """Return a model to train from scratch."""
+        design = self.design(entry)
+        with located(design.name):
+            layers = plan_new_layers(design, shape, ends)
+        model = ModelSpec.of_layers(shape, [e.conversion for e in layers if e.conversion], ends)
+        return _variant(design, model, _in_words([each.label for each in layers]))
 
     def resolve_released(self, entry: object, released: ModelSpec) -> Variant:
         """Return a released model with only those changes that the variant names."""
+        design = self.design(entry)
+        with located(design.name):
+            layers = plan_released_layers(design, released.shape, own_layers(released))
+            model = planned_model(released, layers)
+        return _variant(design, model, count_in_words(each.label for each in layers))
+
+    def design(self, entry: object) -> Design:
+        """Read a variant as it is written in a suite."""
         with located(name := variant_name(entry)):
-            layers, cache = self._design(name, _split(entry)[1], released.shape)
-            if layers[1:] and layers[-1][0] == "mha" and "layers" not in _split(entry)[1]:
-                layers[-1] = RELEASED, layers[-1][1]  # `local-global` names windows, and not heads
-            model = changed_model(released, layers).with_cache(cache)
-        return Variant(
-            name, model, _in_words([label for label, _ in layers], len(model.mixers), cache)
-        )
-
-    def whole_model_keys(self, name: str, settings: Settings) -> WholeModel:
-        """Pop the keys that are no layer's own. A plug-in keeps its own fields of those names."""
-        kind = canonical_name(str(settings.get("kind", name))).lower()
-        source = self.plugin_sources.get(kind)
-        own = plugin_classes(source, self._files[kind])[kind].model_fields if source else ()
-        keys = {
-            key: settings.pop(key)
-            for key in WholeModel.model_fields
-            if key in settings and key not in own
-        }
-        if keys and not (settings or self._knows(name) or name.lower() == RELEASED):
-            settings["kind"] = "attention"  # the name is only a label
-        if kind.startswith("cla-") and _grouped(kind) and not source:
-            keys.setdefault("cla", kind.removeprefix("cla-"))
-        return WholeModel.parse(keys)
-
-    def _design(
-        self, name: str, settings: Settings, shape: Shape
-    ) -> tuple[list[Layer], FormatName | None]:
-        whole = self.whole_model_keys(name, settings)
-        layers = self._layers(name, settings, shape)
-        return _with_shared_caches(layers, whole.cla, shape.layers), whole.cache
+            settings = _split(entry)[1]
+            keys = {key: settings.pop(key) for key in WholeModel.model_fields if key in settings}
+            if "layers" in settings:
+                design = Design(name, self._written_pattern(settings))
+            elif (kind := self._kind(name, settings, bool(keys))) in PATTERNS:
+                design = Design(name, *self._preset_pattern(kind, settings))
+            else:
+                if kind.startswith("cla-") and _grouped(kind):
+                    keys.setdefault("cla", kind.removeprefix("cla-"))
+                    kind = "attention"
+                design = Design(name, (self._change(kind, settings),))
+            whole = WholeModel.parse(keys)
+        return replace(design, cla=whole.cla or 1, cache=whole.cache)
 
     def _knows(self, name: str) -> bool:
-        return is_builtin(name) or name.lower() in self.plugin_sources
+        return is_builtin(name) or name.lower() in (RELEASED, *self.plugins)
 
-    def _kind(self, name: str | None, settings: Settings) -> str:
+    def _kind(self, name: str | None, settings: Settings, has_keys: bool = False) -> str:
         """Pop `kind` from the settings. It defaults to a known name, or else to attention."""
-        implied = name if name and (self._knows(name) or not settings) else "attention"
-        kind = str(settings.pop("kind", implied))
-        if not self._knows(kind) and kind.lower() != RELEASED:
-            choices = [*BUILTIN_NAMES, RELEASED, *self.plugin_sources]
+        is_label = not name or (not self._knows(name) and (settings or has_keys))
+        kind = str(settings.pop("kind", "attention" if is_label else name))
+        if not self._knows(kind):
+            choices = [*BUILTIN_NAMES, RELEASED, *self.plugins]
             raise InputError(f'unknown variant "{kind}"; {suggest(kind, choices)}')
         return canonical_name(kind).lower()
 
-    def _layers(self, name: str, settings: Settings, shape: Shape) -> list[Layer]:
-        if "layers" in settings:
-            return self._written_pattern(settings, shape)
-        kind = self._kind(name, settings)
-        if kind in PATTERNS:
-            return self._preset_pattern(kind, settings, shape)
-        return [(kind, self._mixer(kind, settings, shape))]
-
-    def _written_pattern(self, settings: Settings, shape: Shape) -> list[Layer]:
+    def _written_pattern(self, settings: Settings) -> tuple[Change, ...]:
         entries = settings.pop("layers")
         if settings:
             raise InputError(f"{next(iter(settings))}: beside `layers`, set this on each layer")
         if not isinstance(entries, list) or not entries:
             raise InputError("layers: write a list of mixers, such as [kda, kda, kda, mla]")
-        _require_depth(len(entries), shape)
-        layers = []
+        pattern = []
         for index, entry in enumerate(entries):
-            with located(f"layers[{index}]"):
+            with located(place := f"layers[{index}]"):
                 name, own = _split(entry)
                 kind = self._kind(name, own)
-                if kind in PATTERNS or (
-                    kind.startswith("cla-") and kind not in self.plugin_sources
-                ):
+                if kind in PATTERNS or (kind.startswith("cla-") and _grouped(kind)):
                     raise InputError(f"{kind} is a pattern itself; list its layers instead")
-                layers.append((name or kind, self._mixer(kind, own, shape)))
-        return layers
+                pattern.append(replace(self._change(kind, own), label=name or kind, place=place))
+        return tuple(pattern)
 
-    def _preset_pattern(self, kind: str, settings: Settings, shape: Shape) -> list[Layer]:
-        """Expand a hybrid. Its settings go to the cheap layers.
+    def _preset_pattern(self, kind: str, settings: Settings) -> tuple[tuple[Change, ...], bool]:
+        """Expand a hybrid, and say whether its ratio is open. Its settings go to the cheap layers.
 
         In `local-global`, every setting but the window and its sinks goes to the global layer too.
         """
-        cheap, ratio, full = PATTERNS[kind]
-        if "ratio" in settings:
-            ratio = _Ratio.parse({"ratio": settings.pop("ratio")}).ratio
-        else:
-            ratio = max(1, min(ratio, shape.layers - 1))
-        _require_depth(ratio + 1, shape)
-        shared = {**settings, "window": None, "sinks": None} if kind == "local-global" else {}
-        first = (cheap, self._mixer(cheap, settings, shape))
-        return [*[first] * ratio, (full, self._mixer(full, shared, shape))]
+        (cheap, ratio, full), is_open = PATTERNS[kind], "ratio" not in settings
+        ratio = _Ratio.parse({"ratio": settings.pop("ratio", ratio)}).ratio
+        last = self._change(full, {})
+        if kind == "local-global":  # it names windows, and not the number of heads
+            shared = {**settings, "window": None, "sinks": None}
+            last = replace(self._change("attention", shared), label=full)
+        return (*[self._change(cheap, settings)] * ratio, last), is_open
 
-    def _mixer(self, kind: str, settings: Settings, shape: Shape) -> MixerSpec:
-        if source := self.plugin_sources.get(kind):
-            file = self._files[kind]
-            return PluginSpec.wrap(plugin_classes(source, file)[kind].parse(settings), source, file)
-        merged = {"kind": "attention", **(_named_settings(kind, shape) or {}), **settings}
+    def _change(self, kind: str, settings: Settings) -> Change:
+        if plugin := self.plugins.get(kind):
+            return Change(kind, kind, plugin.classes()[kind], settings, plugin)
+        merged = {"kind": "attention", **_named_settings(kind), **settings}
         spec = KINDS[str(merged["kind"])]
         for key in settings:
             owners = [other for other, cls in KINDS.items() if key in cls.model_fields]
             if owners and key not in spec.model_fields:
                 raise InputError(f"{key}: {_why_not(key, kind)}; it applies to {', '.join(owners)}")
-        return spec.parse(merged)
+        return Change(kind, kind, spec, merged)
 
 
-def _with_shared_caches(layers: list[Layer], run: int | None, depth: int) -> list[Layer]:
-    """Let each run of layers use the keys and values of its first (cross-layer attention)."""
-    if not run or run == 1:
-        return layers
-    if run > depth:
-        raise InputError(f"cla: {run} layers cannot share a cache in a model of {depth}; lower it")
-    if other := next(
-        (name for name, mixer in layers if not isinstance(mixer, AttentionSpec)), None
-    ):
-        raise InputError(f"cla: only softmax attention shares keys and values, and {other} is none")
-    shared = []
-    for layer in range(math.lcm(run, len(layers))):
-        label, first = layers[(layer - layer % run) % len(layers)]
-        label = "attention" if label.startswith("cla-") else label
-        shared.append(
-            ("shared", first.replace(layers_back=layer % run)) if layer % run else (label, first)
-        )
-    return shared[:depth]
+def _variant(design: Design, model: ModelSpec, layers: str) -> Variant:
+    pattern = f"{layers} in {design.cache}" if design.cache else layers
+    return Variant(design.name, model.replace(cache=design.cache), pattern)
 
 
-def _in_words(labels: list[str], depth: int, cache: FormatName | None) -> str:
-    if depth % len(labels):  # the last repeat is cut short, so show every layer
-        labels = list(islice(cycle(labels), depth))
-    runs = [(len(list(run)), label) for label, run in groupby(labels)]
-    words = ", ".join(f"{n}×{label}" if n > 1 else label for n, label in runs)
-    return f"{words} in {cache}" if cache else words
+def _in_words(labels: list[str]) -> str:
+    """Name the layers of the pattern, or every layer if its last repeat is cut short."""
+    depth = len(labels)
+    period = next(n for n in range(1, depth + 1) if labels[:n] * (depth // n) == labels)
+    runs = [(len(list(run)), label) for label, run in groupby(labels[:period])]
+    return ", ".join(f"{n}×{label}" if n > 1 else label for n, label in runs)
 
 
 def _why_not(key: str, kind: str) -> str:
@@ -289,11 +256,3 @@ def _why_not(key: str, kind: str) -> str:
     if key in ("window", "sinks") and not latent:
         return f"{kind} keeps a fixed state, with no tokens for a window to drop"
     return f"{kind} has no such part"
-
-
-def _require_depth(pattern_length: int, shape: Shape) -> None:
-    if pattern_length > shape.layers:
-        raise InputError(
-            f"the pattern has {pattern_length} layers, but the scale only {shape.layers}; "
-            "shorten the pattern or deepen the scale"
-        )

@@ -17,6 +17,7 @@ LLAMA = {"model_type": "llama", "num_key_value_heads": 8}  # 32 layers, with 32 
 LLAMA_70B = LLAMA | {"num_attention_heads": 64, "hidden_size": 8192}
 MISTRAL = {"model_type": "mistral"}  # The same as LLAMA, with a window of 4096
 GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 12, "sliding_window": 1024}  # 4 × 256
+GPT_OSS = {"model_type": "gpt_oss", "num_hidden_layers": 24}  # 8 × 64; every other window is 128
 DEEPSEEK = {"model_type": "deepseek_v3"}  # 61 layers, with a latent of 512 + 64
 SPARSE = {"model_type": "deepseek_v32"}
 QWEN = {"model_type": "qwen3_next"}  # 12 of 48 layers have attention, with 2 KV heads of 256
@@ -44,11 +45,26 @@ def sized(config, variant=None):
         (LLAMA, "mla", 32 * (1024 + 64) * CONTEXT),
         (MISTRAL, "mqa", 32 * 2 * 128 * 4096),
         (MISTRAL, "mla", 32 * (1024 + 64) * 4096),
-        (MISTRAL, {"name": "x", "window": None}, 32 * 2 * 8 * 128 * CONTEXT),
+        (MISTRAL, {"name": "x", "window": None}, 32 * 2 * 8 * 128 * 4096),
+        (MISTRAL, {"name": "x", "window": 8192}, 32 * 2 * 8 * 128 * 4096),
+        (MISTRAL, "gta-2", 32 * (2 * 128 + 64) * 4096),
+        (MISTRAL, {"name": "local-global", "window": 64}, 2 * 8 * 128 * (24 * 64 + 8 * 4096)),
+        (GEMMA, {"name": "x", "window": 2048}, 2 * 4 * 256 * (10 * 1024 + 2 * 2048)),
+        (GEMMA, "cla-2", 2 * 4 * 256 * (5 * 1024 + CONTEXT)),
+        (GPT_OSS, "cla-2", 385.5 * 2**20 / 2),
+        (GPT_OSS, "cla-3", 2 * 8 * 64 * 4 * (128 + CONTEXT)),
+        (LLAMA, {"name": "local-global", "cla": 2}, 2 * 8 * 128 * (12 * 4096 + 4 * CONTEXT)),
+        (DEEPSEEK, {"name": "low-rank", "rank": 256}, 61 * 256 * CONTEXT),
+        (SPARSE, {"name": "low-rank", "rank": 256}, 61 * (256 + 128) * CONTEXT),
+        (MIMO, "low-rank", 4 * (192 + 128) // 2 * CONTEXT),
         (GEMMA, "q-k=v", 4 * 256 * (10 * 1024 + 2 * CONTEXT)),
         (GEMMA, "swa", 12 * 2 * 4 * 256 * 1024),
         (GEMMA, {"name": "local-global", "window": 64}, 2 * 4 * 256 * (10 * 64 + 2 * CONTEXT)),
-        (GEMMA, {"name": "local-global", "ratio": 1}, 2 * 4 * 256 * 6 * (1024 + CONTEXT)),
+        (
+            GEMMA,
+            {"name": "local-global", "ratio": 1, "window": 8},
+            2048 * (48 + 4096 + 2 * CONTEXT),
+        ),
         (DEEPSEEK, {"name": "mla", "latent": 256}, 61 * (256 + 64) * CONTEXT),
         (DEEPSEEK, "swa", 61 * 576 * 4096),
         (DEEPSEEK, "mqa", 61 * 2 * 128 * CONTEXT),
@@ -69,7 +85,8 @@ def test_a_variant_keeps_the_sizes_that_it_does_not_name(config, variant, number
         (LLAMA_70B, ["gqa", "gated"]),
         (MISTRAL, ["swa"]),
         (GEMMA, ["local-global"]),
-        (DEEPSEEK, ["mla", "q-k=v"]),
+        (DEEPSEEK, ["mla", "q-k=v", "low-rank"]),
+        ({"model_type": "falcon"}, ["gqa"]),
         (SPARSE, ["dsa"]),
         ({"model_type": "glm_moe_dsa", "index_topk_freq": 4}, ["dsa"]),
         ({"model_type": "mistral_large4_text"}, ["dsa"]),
@@ -103,6 +120,42 @@ def test_a_recurrent_variant_takes_its_other_sizes_from_the_model_s_own_layers()
 def test_layers_that_share_a_cache_still_share_it():
     gemma = {"model_type": "gemma3n_text", "num_kv_shared_layers": 15}
     assert sized(gemma, "mqa") == sized(gemma | {"num_key_value_heads": 1})
+
+
+def test_a_layer_that_reuses_a_cache_follows_it_when_cla_shares_it_further():
+    gemma = {
+        "model_type": "gemma3n_text",
+        "num_kv_shared_layers": 15,
+    }  # 16 window and 4 full layers
+    own, shared = sized(gemma), sized(gemma, "cla-2")
+    assert (2 * shared.cache_bytes, shared.cache_read_bytes) == (
+        own.cache_bytes,
+        own.cache_read_bytes,
+    )
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    "mistral gemma2 gemma3n_text gemma4_text gpt_oss deepseek_v32 mimo_v2_flash falcon".split(),
+)
+def test_no_variant_lets_a_layer_see_further_and_sharing_keeps_what_each_layer_sees(model_type):
+    def reach(model):
+        return [(each.token_slots + each.borrowed)[0].rows(CONTEXT) for each in model.layers]
+
+    model = from_config({"model_type": model_type})
+    names = "gqa mqa q-k=v swa local-global low-rank gta mla dsa".split()
+    wider = {"name": "x", "window": 9000, "sinks": 4}, {"name": "local-global", "ratio": 1}
+    for each in other_variants(model, [*names, *wider]):
+        assert all(a <= b for a, b in zip(reach(each), reach(model), strict=True)), each.name
+    for each in other_variants(model, ["cla-2", "cla-3"]):
+        assert reach(each) == reach(model)
+    for each in other_variants(model, ["q-k=v", "swa", "low-rank", "cla-2", "local-global"]):
+        assert each.layout.stored_bytes(CONTEXT) <= model.layout.stored_bytes(CONTEXT)
+
+
+def test_a_rank_above_the_width_of_the_model_s_latent_is_refused():
+    with pytest.raises(InputError, match="only 576 numbers"):
+        sized(DEEPSEEK, {"name": "low-rank", "rank": 577})
 
 
 def test_layers_with_their_own_number_of_query_heads_keep_it():

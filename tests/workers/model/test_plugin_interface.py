@@ -108,12 +108,19 @@ def test_reading_a_slot_that_no_layer_stores_is_refused():
         list(resolve({"kind": "own", "back": 1}).cache_layout().borrowings())
 
 
-def test_a_plug_in_keeps_a_name_or_a_setting_that_is_now_built_in():
-    source = SOURCE.replace('"own"', '"low-rank"').replace(
-        "    back: int", "    cache: int = 0\n    back: int"
-    )
-    model = resolve({"kind": "low-rank", "cache": 7}, source)
-    assert (model.cache, json.loads(model.pattern[0].settings)["cache"]) == (None, 7)
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        *(
+            ('"own"', f'"{name}"', "is taken")
+            for name in ("low-rank", "gta-2", "cla-3", "released")
+        ),
+        ("    back: int", "    cache: int = 0\n    back: int", "has the key `cache`"),
+    ],
+)
+def test_a_plug_in_cannot_take_a_name_or_a_setting_that_is_built_in(old, new, words):
+    with pytest.raises(InputError, match=words):
+        Catalogue().add_plugin(SOURCE.replace(old, new))
 
 
 def test_size_counts_plug_ins_and_every_new_design_for_a_released_model(tmp_path):

@@ -2,8 +2,10 @@ import pytest
 
 from tests.support import model_spec, shape, train_job
 from workers.errors import InputError
+from workers.spec.attention import AttentionSpec
 from workers.spec.base import digest
 from workers.spec.jobs import TrainJob
+from workers.spec.model import ModelSpec
 from workers.spec.variants import CAUSAL_NAMES, Catalogue
 
 
@@ -16,6 +18,7 @@ from workers.spec.variants import CAUSAL_NAMES, Catalogue
         ("K=V", "q≠k=v"),
         ("q-gqa-2", {"kind": "attention", "kv_heads": 2, "share": "kv"}),
         ("swa", {"window": 20}),
+        ({"cache": "int8"}, {"cache": {"keys": "INT8", "values": "int8"}}),
         ("mla", {"layers": ["mla", {"kind": "mla", "latent": 8, "rope_dim": 8}]}),
         ("hybrid-kda", {"layers": ["kda", {"kind": "mla", "gate": "true"}]}),
     ],
@@ -66,6 +69,45 @@ def test_a_preset_shortens_its_ratio_to_end_on_a_full_layer(variant, layers, pat
     assert Catalogue().resolve(variant, shape(layers=layers)).pattern == pattern
 
 
+def test_only_layers_of_one_kind_share_a_cache():
+    model = model_spec({"kind": "local-global", "ratio": 1, "cla": 2}, layers=4)
+    found = [(mixer.window, mixer.layers_back) for mixer in model.mixers]
+    assert found == [(20, None), (None, None), (20, 2), (None, 2)]
+
+
+def test_keys_and_values_have_formats_of_their_own():
+    both = model_spec({"cache": {"keys": "int8", "values": "int4"}}).cache_layout()
+    keys = model_spec({"cache": {"keys": "int8"}}).cache_layout()
+    assert both.bytes_per_token() == 2 * 4 * ((16 + 2) + (8 + 4))
+    assert keys.bytes_per_token() == 2 * 4 * ((16 + 2) + 2 * 16)
+
+
+def released(variant, *mixers):
+    model = ModelSpec.of(shape(heads=9, layers=4), mixers)
+    entry = {"name": "x", **variant} if isinstance(variant, dict) else variant
+    return Catalogue().resolve_released(entry, model).model.mixers
+
+
+def test_gqa_keeps_the_key_heads_of_a_released_model_that_is_grouped():
+    assert {mixer.kv_heads for mixer in released("gqa", AttentionSpec(kv_heads=3))} == {3}
+
+
+@pytest.mark.parametrize(
+    ("variant", "kept"),
+    [
+        ({"window": 4}, [(4, None), (4, None)]),
+        ({"window": 30, "sinks": 2}, [(8, None), (30, 2)]),
+        ({"window": None}, [(8, None), (None, None)]),
+        ("swa", [(8, None), (8, None)]),
+        ("local-global", [(8, None), (None, None)]),
+    ],
+    ids=str,
+)
+def test_a_released_model_s_window_is_never_widened(variant, kept):
+    mixers = released(variant, AttentionSpec(window=8), AttentionSpec())
+    assert [(mixer.window, mixer.sinks) for mixer in mixers] == 2 * kept
+
+
 def test_a_window_stops_growing_and_a_state_never_starts():
     layout = model_spec({"layers": ["swa", "mqa", "kda"]}, layers=3).cache_layout()
     state = 4 * 4 * 16 * 16 + 2 * 3 * 192
@@ -93,6 +135,11 @@ def test_a_window_stops_growing_and_a_state_never_starts():
         ({"layers": ["kda", "hybrid-kda"]}, r"layers\[1\]: hybrid-kda is a pattern itself"),
         ({"layers": ["kda", "mla"], "gate": True}, "set this on each layer"),
         ({"kind": "local-global", "ratio": 3}, "the pattern has 4 layers"),
+        ({"kind": "local-global", "cla": 2}, "with 1 of one kind"),
+        ({"cache": {"key": "int8"}}, 'cache.key: unknown key; did you mean "keys"'),
+        ({"cache": {"keys": "int3"}}, "cache.keys: .*int3"),
+        ({"cache": "int3"}, "cache: .*int3"),
+        ({"kind": "mla", "cache": {"keys": "int8"}}, "no values apart from its keys"),
     ],
     ids=str,
 )
