@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from workers.conversion.calibration import calibrate, layer_statistics
-from workers.conversion.methods import converted_weights
+from workers.conversion.layer import Layer
+from workers.conversion.registry import CONVERSIONS
 from workers.data.arrays import Arrays
 from workers.mixers.attention import Attention
 from workers.model.decoder import Decoder
@@ -28,9 +29,10 @@ def convert(
     ):
         assert isinstance(mixer, Attention)
         assert isinstance(target, AttentionSpec)
-        own = converted_weights(
-            mixer, layer_statistics(calibration, layer), target, released.spec.shape
-        )
+        converted = Layer.of(mixer, layer_statistics(calibration, layer))
+        for each in CONVERSIONS:
+            converted = each.convert(converted, target)
+        own = converted.weights(mixer)
         weights |= {f"blocks.{layer}.mixer.{name}": each for name, each in own.items()}
         yield Progress(0.0)
     return weights

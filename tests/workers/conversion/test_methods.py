@@ -5,8 +5,11 @@ import pytest
 import torch
 
 from tests.released_models import VOCAB, make_model
+from tests.support import cached_logits
 from tests.workers.released.test_loading import opened, ours
+from workers.conversion.calibration import Statistics, layer_statistics
 from workers.conversion.model import convert, with_mixers
+from workers.conversion.registry import CONVERSIONS
 from workers.spec.data import LanguageData
 from workers.spec.jobs import ConvertedWeights
 from workers.spec.variants import Catalogue
@@ -93,6 +96,59 @@ def test_a_conversion_is_closer_than_averaging(folders, family, kind):
                 rest = [each.unflatten(0, (-1, own.head_dim)).mean(0) for each in rest]
             joined.copy_(torch.cat((query, *rest)))
     assert found < 0.9 * divergence(model(TOKENS), expected).mean()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("conversion", CONVERSIONS, ids=lambda each: each.keys[0])
+def test_each_conversion_shrinks_the_cache_and_gains_from_its_calibration(
+    folders, family, conversion, monkeypatch
+):
+    released, model = ours(folders / family), converted(folders / family, conversion.example)
+    assert model.new_cache(1, 50).measured_bytes() < released.new_cache(1, 50).measured_bytes()
+    expected = released(TOKENS)
+    torch.testing.assert_close(
+        cached_logits(model, TOKENS, plain=True), model(TOKENS), atol=2e-3, rtol=0
+    )
+
+    def at_random(calibration, layer):
+        size = len(layer_statistics(calibration, layer).mean)
+        a, b = torch.randn(2, size, size, dtype=torch.float64)
+        return Statistics(torch.zeros(size, dtype=torch.float64), a @ a.T, b @ b.T)
+
+    monkeypatch.setattr("workers.conversion.model.layer_statistics", at_random)
+    blind = converted(folders / family, conversion.example)
+    calibrated, uncalibrated = (divergence(e(TOKENS), expected).mean() for e in (model, blind))
+    assert calibrated < uncalibrated
+
+
+def keys_and_values(mixer):
+    """Return the rows of the projection that give z."""
+    return mixer.project.weight[mixer.project.parts["query"] :]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2"])
+def test_low_rank_finds_a_planted_rank_exactly_and_loses_below_it(folders, family):
+    released = ours(folders / family)
+    for rows in map(keys_and_values, released.mixers):
+        rows.copy_(torch.randn(len(rows), 12) @ torch.randn(12, rows.shape[1]) / 20)
+    exact, short = (
+        divergence(
+            converted(folders / family, {"rank": rank}, released, "planted")(TOKENS),
+            released(TOKENS),
+        ).mean()
+        for rank in (12, 11)
+    )
+    assert exact < 1e-5 < 1e-3 < short
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2"])
+def test_low_rank_is_closer_than_the_truncated_svd_of_the_weights(folders, family):
+    expected, truncated = ours(folders / family)(TOKENS), ours(folders / family)
+    for rows in map(keys_and_values, truncated.mixers):
+        u, s, v = torch.linalg.svd(rows, full_matrices=False)
+        rows.copy_(u[:, :24] * s[:24] @ v[:24])
+    found = divergence(converted(folders / family, {"rank": 24})(TOKENS), expected).mean()
+    assert found < 0.9 * divergence(truncated(TOKENS), expected).mean()
 
 
 def test_recovery_takes_small_steps_where_a_matrix_s_products_cancel():
