@@ -21,6 +21,7 @@ from orchestrator.store.reader import DecodeResult, Reader, Run, ServingResult
 from orchestrator.units import BYTE_UNITS, COUNT_UNITS, METRIC_PREFIXES, Units, read_amount
 from workers.errors import InputError
 from workers.spec.cache import CacheLayout
+from workers.spec.layer_plan import in_formats
 
 
 class Cost(StrEnum):
@@ -113,7 +114,7 @@ def _measured_twins(
         if twin.cache_format == dtype
         for run in runs
         if not run.cache_format and run.weights_id == twin.weights_id
-        if layouts[run.run_id].packed(twin.cache_format) == layouts[twin.run_id]
+        if in_formats(layouts[run.run_id].slots, dtype) == tuple(layouts[twin.run_id].slots)
     }
 
 

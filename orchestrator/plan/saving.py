@@ -85,7 +85,7 @@ def cost_columns(model: ModelSpec, context: int) -> Row:
     layout = model.cache_layout()
     return {
         "context": context,
-        "cache_format": model.cache,
+        "cache_format": str(model.cache) if model.cache else None,
         "vocab": model.shape.vocab,
         "parameters": costs(model).parameters,
         "macs": costs(model.reshaped(context=context)).forward_macs,

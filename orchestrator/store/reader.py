@@ -17,7 +17,6 @@ from orchestrator.store.tables import (
     timed_cells,
 )
 from orchestrator.suite.settings import SeedSearch, split_task_label
-from workers.spec.cache import FormatName
 from workers.spec.data import RecallData
 from workers.spec.events import Score, Status
 from workers.spec.shape import Shape
@@ -98,7 +97,7 @@ class Run:
     model: str | None
     train_context: int | None
     weights_id: str | None
-    cache_format: FormatName | None
+    cache_format: str | None
     kl: float | None
     top_agreement: float | None
     scored_tokens: int | None

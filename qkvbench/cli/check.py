@@ -31,7 +31,7 @@ def _named(wanted: str, plugins: list[Path]) -> tuple["Catalogue", list["Variant
     shape = Scale.parse(SCALE).shape(BYTES_VOCAB)
     if wanted.endswith(".py"):
         catalogue = load_catalogue([expand_home(wanted)])
-        return catalogue, [catalogue.resolve(kind, shape) for kind in catalogue.plugin_sources]
+        return catalogue, [catalogue.resolve(kind, shape) for kind in catalogue.plugins]
     catalogue, entry = (
         load_catalogue([expand_home(str(each)) for each in plugins]),
         parse_yaml(wanted),
@@ -72,8 +72,8 @@ def _from_suite(wanted: str, path: Path) -> list["Variant"]:
 
 def _patterns_with(kind: str, catalogue: "Catalogue", shape: "Shape") -> list["Variant"]:
     """Return `kind` after and before each other kind of its file, and then all of them in order."""
-    source = catalogue.plugin_sources.get(kind)
-    kinds = [each for each, own in catalogue.plugin_sources.items() if own == source]
+    source = catalogue.plugins.get(kind)
+    kinds = [each for each, own in catalogue.plugins.items() if own == source]
     pairs = [pair for k in kinds if k != kind for pair in ([k, kind], [kind, k])]
     patterns = [*pairs, kinds] if 2 < len(kinds) <= shape.layers else pairs
     return [catalogue.resolve({"name": ", ".join(p), "layers": p}, shape) for p in patterns]

@@ -17,6 +17,7 @@ from workers.model.encoders import SetEncoder, TokenEncoder, VisionTransformer
 from workers.spec.base import digest
 from workers.spec.cache import FormatName
 from workers.spec.jobs import TrainJob
+from workers.spec.layer_plan import CacheFormats
 from workers.spec.model import ModelSpec
 from workers.spec.recipe import RecipeName, width_factor
 from workers.spec.shape import Shape
@@ -136,7 +137,7 @@ def initial_model(
 
 
 def job_model(
-    job: TrainJob, positions: int | None = None, cache: FormatName | None = None
+    job: TrainJob, positions: int | None = None, cache: FormatName | CacheFormats | None = None
 ) -> Stack:
     """Build the model that a job starts from. A fixed table gets `positions` rows."""
     recipe = job.recipe

@@ -126,7 +126,7 @@ def test_a_layer_that_reuses_a_cache_follows_it_when_cla_shares_it_further():
     gemma = {
         "model_type": "gemma3n_text",
         "num_kv_shared_layers": 15,
-    }  # 16 window and 4 full layers
+    }
     own, shared = sized(gemma), sized(gemma, "cla-2")
     assert (2 * shared.cache_bytes, shared.cache_read_bytes) == (
         own.cache_bytes,
