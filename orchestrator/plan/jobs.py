@@ -12,10 +12,9 @@ from orchestrator.plan.search import Result, VariantSearch, add_seeds
 from orchestrator.plan.timings import PlannedTiming, plan_timings
 from orchestrator.resolution.entries import Entry, Resolution
 from orchestrator.suite.settings import SeedSearch, Suite
+from workers.errors import located
 from workers.spec.events import FAILURES, RESULTS, Status
-from workers.spec.jobs import (
-    RunJob,
-)
+from workers.spec.jobs import RunJob
 
 
 @dataclass(frozen=True)
@@ -50,17 +49,38 @@ class Plan:
         return searches
 
     @cached_property
-    def runs(self) -> list[PlannedRun]:
+    def expected_runs(self) -> list[PlannedRun]:
+        """The runs, with those whose data an offline plan does not know yet."""
         runs = [
             run
             for training, search in self.searches.items()
-            if training.hardware
             for lr, seed in search.trials
             for run in training.runs(lr, seed)
         ]
         order = {id(entry): place for place, entry in enumerate(self.entries)}
-        runs = sorted([*runs, *self.scorings], key=lambda run: order[id(run.entry)])
-        return only_repeated(runs, self.suite.repeats)
+        return sorted([*runs, *self.scorings], key=lambda run: order[id(run.entry)])
+
+    @cached_property
+    def runs(self) -> list[PlannedRun]:
+        known = [run for run in self.expected_runs if run.is_known]
+        return only_repeated(known, self.suite.repeats)
+
+    @cached_property
+    def distinct_trainings(self) -> list[tuple[Training, int, int]]:
+        """Each training with its least and its most jobs, once for variants that share weights."""
+        same: dict[object, list[Training]] = {}
+        for each in sorted(self.trainings, key=lambda each: bool(each.entry.model.cache)):
+            source = each.entry.setting.source
+            unknown_data = source and source.unknown and each.entry.setting.task
+            same.setdefault((each.comparison, each.job().weights_id, unknown_data), []).append(each)
+        return [
+            (
+                group[0],
+                max(self.searches[each].least_jobs for each in group),
+                max(self.searches[each].most_jobs for each in group),
+            )
+            for group in same.values()
+        ]
 
     @property
     def entries(self) -> list[Entry]:
@@ -91,23 +111,17 @@ class Plan:
 
 def make_plan(suite: Suite, resolution: Resolution, probe_hardware: HardwareProbe) -> Plan:
     """Return a suite's plan before any result is known. `Plan.given` takes a search further."""
-    probe_hardware = cache(probe_hardware)
-    trained = (entry for entry in resolution.entries if entry.is_trained)
-    trainings = [plan_training(entry, suite, probe_hardware) for entry in trained]
-    decoders: dict[tuple[str, int], dict[str, Entry]] = {}
+    trainings, scorings, probe_hardware = [], [], cache(probe_hardware)
     for entry in resolution.entries:
-        setting = entry.setting
-        if entry.model.ends is None and not (setting.source and setting.source.unknown == "sizes"):
-            decoders.setdefault((setting.scale, setting.shape.vocab), {})[entry.variant] = entry
-    timings = [
-        timing
-        for (scale, _), same in decoders.items()
-        if (decode := suite.decode_settings(scale))
-        for timing in plan_timings(list(same.values()), decode, suite, probe_hardware)
-    ]
-    scorings = [
-        run for entry in resolution.entries for run in plan_released_runs(entry, probe_hardware)
-    ]
+        if entry.setting.task is None:
+            continue
+        with located(f"{entry.setting.place}: resources"):
+            hardware = probe_hardware(entry.setting.resources)
+        if entry.is_trained:
+            trainings.append(plan_training(entry, suite, hardware))
+        else:
+            scorings += plan_released_runs(entry, hardware)
+    timings = list(plan_timings(resolution.entries, suite, probe_hardware))
     plan = Plan(suite, resolution, trainings, scorings, timings)
     _ = plan.runs  # a suite that no longer `repeats` its run is refused here
     return plan

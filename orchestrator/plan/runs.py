@@ -1,16 +1,16 @@
 """The runs of one entry: the jobs that train, convert and score its model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import cast
 
 from orchestrator.analysis.metrics import Metric, metrics_of
-from orchestrator.plan.hardware import HardwareProbe, choose_dtype
+from orchestrator.plan.hardware import choose_dtype
 from orchestrator.plan.search import Result, VariantSearch
 from orchestrator.resolution.entries import Entry, TestSet
+from orchestrator.resolution.released_model import ReleasedModel
 from orchestrator.suite.settings import Suite
 from workers.data.inputs import Inputs
-from workers.errors import located
 from workers.spec.base import Dtype, digest
 from workers.spec.data import LanguageData, TaskData, TestData
 from workers.spec.jobs import (
@@ -51,34 +51,32 @@ class PlannedRun:
         )
 
     @property
+    def is_known(self) -> bool:
+        """Whether its data has been read. Until then, its job has placeholders and no real id."""
+        own = self.entry.setting.source if self.job.training or self.job.conversion else None
+        return not any(each.unknown for each in (own, self.test and self.test.source) if each)
+
+    @property
     def label(self) -> str:
         setting, training = self.entry.setting, self.job.training
         label = f"{self.entry.variant}, {self.task}, {setting.scale}"
         if training is None:
             return label
         several = setting.train.searches_lr or setting.train.learning_rates(setting.shape.width)[1:]
-        return f"{label}, seed {training.seed}{f', lr {training.lr:g}' * bool(several)}"
+        return f"{label}, seed {training.seed}" + (f", lr {training.lr:g}" if several else "")
 
 
-def _in_its_format(job: TrainJob, entry: Entry) -> RunJob:
-    """Return the run of a trained variant. A cache format only scores the same weights again."""
-    if entry.model.cache is None:
-        return job
-    return ScoreJob(
-        model=entry.model,
-        weights=job,
-        data=cast(TestData, job.data),
-        context=job.context,
-        dtype=job.dtype,
-    )
+def _released_weights(released: ReleasedModel) -> ReleasedWeights:
+    unfetched = ReleasedWeights(model=released.config.model, fingerprint="", location="", files="")
+    return released.weights or unfetched
 
 
 def _conversion(entry: Entry, dtype: Dtype) -> ConvertedWeights | None:
     released, source = entry.setting.released, entry.setting.source
-    if not (entry.is_converted and released and released.weights and source):
+    if not (entry.is_converted and released and source):
         return None
     return ConvertedWeights(
-        released=released.weights,
+        released=_released_weights(released),
         model=weights_of(entry.model, released.config.model),
         corpus=cast(LanguageData, source.data).without_test(),
         calibration_tokens=entry.setting.calibration_tokens,
@@ -86,36 +84,18 @@ def _conversion(entry: Entry, dtype: Dtype) -> ConvertedWeights | None:
     )
 
 
-def _released_comparison(entry: Entry, dtype: Dtype) -> str:
-    """All variants of a released model are compared, whether they are recovered or not."""
-    return digest(entry.setting.released and entry.setting.released.weights, dtype)
-
-
-def _scoring(
+def _tested(
     entry: Entry,
     weights: TrainJob | ReleasedWeights | ConvertedWeights,
     dtype: Dtype,
-    comparison: object,
+    comparison: str,
     hardware: Hardware,
-) -> list[PlannedRun]:
-    """Return a run for each of the setting's test sets that is known."""
-    return [
-        PlannedRun(
-            entry,
-            ScoreJob(
-                model=entry.model,
-                weights=weights,
-                data=cast(TestData, test.source.data),
-                context=test.context,
-                dtype=dtype,
-            ),
-            digest(comparison, test.source.data, test.context),
-            hardware,
-            test,
-        )
-        for test in entry.setting.tests
-        if not test.source.unknown
-    ]
+) -> Iterator[PlannedRun]:
+    """Yield a run for each of the setting's test sets."""
+    for test in entry.setting.tests:
+        data, context = cast(TestData, test.source.data), test.context
+        job = ScoreJob(model=entry.model, weights=weights, data=data, context=context, dtype=dtype)
+        yield PlannedRun(entry, job, digest(comparison, data, context), hardware, test)
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,13 +103,29 @@ class Training:
     """All that an entry's runs have in common. They differ in learning rate and seed."""
 
     entry: Entry
-    metric: Metric
-    """The task's headline metric."""
+    data: TaskData
     recipe: Recipe
     comparison: str
-    hardware: Hardware | None
-    """None while the task's data is unknown. Its jobs have no ids until then."""
+    hardware: Hardware
     _runs: dict[tuple[float, int], list[PlannedRun]] = field(default_factory=dict)
+
+    @property
+    def metric(self) -> Metric:
+        """The task's headline metric."""
+        return metrics_of(self.data.kind)[0]
+
+    def job(self, lr: float = 1, seed: int = 0) -> TrainJob:
+        """Return the job that trains the weights. Its cost depends on neither argument."""
+        model, ffn = self.entry.model, self.entry.setting.shape.ffn
+        return TrainJob(
+            model=model.replace(cache=None),
+            data=self.data,
+            recipe=self.recipe,
+            lr=lr,
+            seed=seed,
+            paired_ffn=None if model.shape.ffn == ffn else ffn,
+            start=_conversion(self.entry, self.recipe.dtype),
+        )
 
     def run(self, lr: float, seed: int) -> PlannedRun:
         return self.runs(lr, seed)[0]
@@ -140,61 +136,46 @@ class Training:
         They are kept, since a search asks for them in every round.
         """
         if (lr, seed) not in self._runs:
-            entry, setting = self.entry, self.entry.setting
-            assert setting.source
-            assert self.hardware
-            job = TrainJob(
-                model=entry.model.replace(cache=None),
-                data=cast(TaskData, setting.source.data),
-                recipe=self.recipe,
-                lr=lr,
-                seed=seed,
-                paired_ffn=None
-                if entry.model.shape.ffn == setting.shape.ffn
-                else setting.shape.ffn,
-                start=_conversion(entry, self.recipe.dtype),
-            )
-            shared = self.comparison, self.hardware
-            main = (
-                [] if setting.released else [PlannedRun(entry, _in_its_format(job, entry), *shared)]
-            )
-            self._runs[lr, seed] = [*main, *_scoring(entry, job, job.dtype, *shared)]
+            entry, job, shared = self.entry, self.job(lr, seed), (self.comparison, self.hardware)
+            runs = [*_tested(entry, job, job.dtype, *shared)]
+            if not entry.setting.released:
+                runs.insert(0, PlannedRun(entry, self._in_its_format(job), *shared))
+            self._runs[lr, seed] = runs
         return self._runs[lr, seed]
+
+    def _in_its_format(self, job: TrainJob) -> RunJob:
+        """Return the variant's own run. A cache format only scores the same weights again."""
+        model, data = self.entry.model, cast(TestData, job.data)
+        if model.cache is None:
+            return job
+        return ScoreJob(model=model, weights=job, data=data, context=job.context, dtype=job.dtype)
 
     def search(self, suite: Suite, results: Mapping[str, Result]) -> VariantSearch:
         def result_of(lr: float, seed: int) -> Result | None:
-            return results.get(self.run(lr, seed).job.id) if self.hardware else None
+            return results.get(self.run(lr, seed).job.id)
 
-        if self.entry.setting.released:  # its intervals are over windows, so one seed is enough
+        setting = self.entry.setting
+        if setting.released:  # its intervals are over windows, so one seed is enough
             suite = suite.replace(seeds=(min(suite.first_seeds),))
-        return VariantSearch(
-            suite, self.entry.setting.train, self.entry.setting.shape.width, result_of
-        )
+        return VariantSearch(suite, setting.train, setting.shape.width, result_of)
 
 
-def plan_training(entry: Entry, suite: Suite, probe_hardware: HardwareProbe) -> Training:
-    setting = entry.setting
+def plan_training(entry: Entry, suite: Suite, hardware: Hardware) -> Training:
+    setting, train = entry.setting, entry.setting.train
     assert setting.source
-    with located(f"{setting.place}: resources"):
-        unknown = setting.source.unknown or (setting.released and setting.tests[0].source.unknown)
-        hardware = None if unknown else probe_hardware(setting.resources)
-    train, data = setting.train, setting.source.data
-    recipe = train.job_recipe(choose_dtype(train.precision, hardware.device if hardware else None))
+    data = cast(TaskData, setting.source.data)
+    recipe = train.job_recipe(choose_dtype(train.precision, hardware.device))
     sweep = "auto" if train.searches_lr else sorted(train.learning_rates(setting.shape.width))
     comparison = digest(setting.shape, suite.match, data, recipe, sweep, TRAIN_NUMERICS)
-    if setting.released:
-        comparison = _released_comparison(entry, recipe.dtype)
-    return Training(entry, metrics_of(data.kind)[0], recipe, comparison, hardware)
+    if setting.released:  # all of its variants are compared, whether they are recovered or not
+        comparison = digest(setting.released.weights, recipe.dtype)
+    return Training(entry, data, recipe, comparison, hardware)
 
 
-def plan_released_runs(entry: Entry, probe_hardware: HardwareProbe) -> list[PlannedRun]:
-    setting = entry.setting
-    if entry.is_trained or not (setting.released and setting.released.weights):
-        return []
-    if entry.is_converted and (not setting.source or setting.source.unknown):
-        return []
-    with located(f"{setting.place}: resources"):
-        hardware = probe_hardware(setting.resources)
-    dtype = choose_dtype(setting.train.precision, hardware.device)
-    weights = _conversion(entry, dtype) or setting.released.weights
-    return _scoring(entry, weights, dtype, _released_comparison(entry, dtype), hardware)
+def plan_released_runs(entry: Entry, hardware: Hardware) -> Iterator[PlannedRun]:
+    """Yield the runs of a released model's variant that is not trained."""
+    released = entry.setting.released
+    assert released
+    dtype = choose_dtype(entry.setting.train.precision, hardware.device)
+    weights = _conversion(entry, dtype) or _released_weights(released)
+    return _tested(entry, weights, dtype, digest(released.weights, dtype), hardware)

@@ -1,5 +1,6 @@
-"""The timing jobs of the entries that are timed together."""
+"""The timing jobs of a suite."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from orchestrator.plan.hardware import HardwareProbe, choose_dtype
@@ -7,9 +8,7 @@ from orchestrator.resolution.entries import Entry
 from orchestrator.suite.settings import DecodeSettings, Suite
 from workers.errors import located
 from workers.spec.base import digest
-from workers.spec.jobs import (
-    TimingJob,
-)
+from workers.spec.jobs import TimingJob
 from workers.spec.resources import Resources
 
 
@@ -23,6 +22,20 @@ class PlannedTiming:
 
 
 def plan_timings(
+    entries: list[Entry], suite: Suite, probe_hardware: HardwareProbe
+) -> Iterator[PlannedTiming]:
+    """Yield the timings of the decoders. Those of one scale and one vocabulary take turns."""
+    decoders: dict[tuple[str, int], dict[str, Entry]] = {}
+    for entry in entries:
+        setting = entry.setting
+        if entry.model.ends is None and not (setting.source and setting.source.unknown == "sizes"):
+            decoders.setdefault((setting.scale, setting.shape.vocab), {})[entry.variant] = entry
+    for (scale, _), same in decoders.items():
+        if decode := suite.decode_settings(scale):
+            yield from _rounds(list(same.values()), decode, suite, probe_hardware)
+
+
+def _rounds(
     entries: list[Entry], decode: DecodeSettings, suite: Suite, probe_hardware: HardwareProbe
 ) -> list[PlannedTiming]:
     """Return the round at the suite's batch sizes, and one for each amount of memory."""

@@ -9,6 +9,7 @@ from itertools import product
 from typing import Self
 
 from orchestrator.pricing.devices import Speed
+from orchestrator.pricing.memory import logits_of_example
 from workers.model.activations import activations
 from workers.model.costs import costs, timed_batch
 from workers.spec.base import ELEMENT_BYTES
@@ -58,14 +59,14 @@ class StepWork:
         passes = math.ceil(examples / placement.micro_batch_of(job))
         filled = examples * job.data.example_tokens(shape.context) / shape.context
         blocks = activations(job.model, job.dtype, bool(job.recipe.dropout))
-        logits = shape.context * shape.vocab * 4 * (job.data.kind in ("language", "translation"))
+        logits = 4 * logits_of_example(job)
         # A recovery also runs the released model, and saves as much on its frozen weights.
         repeats = 4 / 3 if placement.recompute else 1
         hidden = max(0, counted.matrix_entries - shape.vocab * shape.width)
         return cls(
             matrix=6 * repeats * filled * counted.matrix_macs,
             mixing=6 * repeats * filled * (counted.forward_macs - counted.matrix_macs),
-            muon=25.0 * shape.width * hidden * (job.recipe.name == "modern"),
+            muon=25.0 * shape.width * hidden if job.recipe.name == "modern" else 0,
             kept=filled * (repeats * sum(each.saved_bytes for each in blocks) + logits),
             operation=repeats * passes * sum(BLOCK_OPERATIONS + each.operations for each in blocks),
             weight=counted.parameters,
@@ -110,9 +111,8 @@ def timing_seconds(job: TimingJob, speed: Speed) -> float:
     for model, context, asked in product(job.models, job.contexts, job.batches):
         batch = timed_batch(job, model, context, asked)
         element, counted = ELEMENT_BYTES[job.dtype], costs(model)
-        held = element * counted.parameters + batch * model.cache_layout().stored_bytes(
-            context, element
-        )
+        cache = batch * model.cache_layout().stored_bytes(context, element)
+        held = element * counted.parameters + cache
         seconds += (turns + 1) * (0.12 + 30 * held / speed.bytes_per_second)
         if job.prefill:
             prefill = 2 * batch * context * counted.decode_macs(max(1, context // 2))

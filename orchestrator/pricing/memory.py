@@ -4,18 +4,21 @@ import math
 from collections.abc import Iterator
 from itertools import product
 
+from orchestrator.resolution.scored_data import longest_context
+from workers.backends.logits import block_tokens
 from workers.model.activations import activations
 from workers.model.costs import costs
 from workers.spec.base import ELEMENT_BYTES, DeviceKind, Dtype
 from workers.spec.jobs import Placement, RunJob, TrainJob
 from workers.spec.model import ModelSpec
 from workers.spec.resources import Resources
-from workers.tasks.language import MAX_LOGITS
+from workers.spec.shape import Shape
 
 USABLE = 0.9  # of a device's memory; the rest is for the allocator's waste and the estimate's error
 # Python with torch and the kernels, or CUDA's context with its libraries.
 PROCESS_BYTES = {"cpu": 520e6, "cuda": 1e9}
 HEAP_WASTE = {"cpu": 1.3, "cuda": 1.0}  # what the system's allocator holds for each byte in use
+BYTES_A_LOGIT = {"scored": 12, "compared": 24, "differentiated": 32}  # with all of its copies
 EFFICIENT_TOKENS = {"cpu": 1024, "cuda": 8192}  # a smaller pass leaves the device partly idle
 
 
@@ -24,9 +27,8 @@ def _trained_parameters(job: TrainJob) -> int:
     shape, parameters = job.model.shape, costs(job.model).parameters
     if not job.start:
         return parameters
-    return costs(job.model).matrix_entries - shape.width * (
-        shape.vocab + shape.layers * shape.ffn * (3 if shape.style == "llama" else 2)
-    )
+    ffn = shape.layers * shape.ffn * (3 if shape.style == "llama" else 2)
+    return costs(job.model).matrix_entries - shape.width * (shape.vocab + ffn)
 
 
 def _state_bytes(job: TrainJob, placement: Placement) -> tuple[float, float]:
@@ -46,9 +48,25 @@ def _state_bytes(job: TrainJob, placement: Placement) -> tuple[float, float]:
     return state / placement.ranks + 8 * gathered, gradients / placement.ranks
 
 
+def logits_of_example(job: TrainJob) -> int:
+    shape = job.model.shape
+    return shape.vocab * (shape.context if job.data.kind in ("language", "translation") else 1)
+
+
+def _block_bytes(shape: Shape, placement: Placement, tokens: int, use: str) -> int:
+    """Return the memory of the logits that are held at once, except in training from scratch."""
+    held = min(tokens, block_tokens(shape.vocab, placement.device))
+    return BYTES_A_LOGIT[use] * held * shape.vocab
+
+
+def _frozen_head_bytes(job: RunJob, placement: Placement) -> int:
+    """Return what calibration and recovery need for their loss, which is in float32."""
+    shape = job.model.shape
+    widened = 0 if job.dtype == "float32" else 4 * shape.vocab * shape.width
+    return widened + _block_bytes(shape, placement, shape.context, "differentiated")
+
+
 def _bytes_a_logit(job: TrainJob, placement: Placement) -> int:
-    if job.start:
-        return 24  # two models' logits, their logarithms, and the gradients
     fused_on_cpu = (placement.device, job.dtype, job.data.kind) == ("cpu", "float32", "language")
     return 4 if fused_on_cpu or placement.compiles(job, costs(job.model).forward_macs) else 12
 
@@ -60,12 +78,13 @@ def _pass_bytes(job: TrainJob, placement: Placement) -> float:
     kept = sum(blocks)
     if placement.recompute:
         kept = len(blocks) * shape.context * shape.width * 4 + max(blocks)
-    logits = shape.vocab * (shape.context if job.data.kind in ("language", "translation") else 1)
-    # The gradients inside one block come once those of the logits are gone.
-    passing = max(max(blocks) / 2, logits * _bytes_a_logit(job, placement))
     examples = min(placement.micro_batch_of(job), math.ceil(job.recipe.batch / placement.ranks))
-    halved = 2 * _trained_parameters(job) * (job.dtype == "bfloat16") * (not placement.recompute)
-    return halved + examples * (kept + passing)
+    logits = examples * logits_of_example(job) * _bytes_a_logit(job, placement)
+    loss = _frozen_head_bytes(job, placement) if job.start else logits
+    # The gradients inside one block come once those of the logits are gone.
+    passing = max(examples * max(blocks) / 2, loss)
+    keeps_halves = job.dtype == "bfloat16" and not placement.recompute
+    return examples * kept + passing + (2 * _trained_parameters(job) if keeps_halves else 0)
 
 
 def training_bytes(job: TrainJob, placement: Placement) -> int:
@@ -75,11 +94,27 @@ def training_bytes(job: TrainJob, placement: Placement) -> int:
     in_pass = _pass_bytes(job, placement)
     if micro_batch * placement.ranks < job.recipe.batch:  # the gradients of earlier passes stay
         in_pass += gradients
-    scoring = 8 * min(MAX_LOGITS, micro_batch * shape.context * shape.vocab)
+    scoring = _block_bytes(shape, placement, micro_batch * shape.context, "scored")
     peak = state + HEAP_WASTE[placement.device] * max(in_pass, gradients + scoring)
     if placement.shard:  # rank 0 scores the whole model
         peak = max(peak, 4 * costs(job.model).parameters + scoring)
     return round(PROCESS_BYTES[placement.device] + peak)
+
+
+def scoring_bytes(job: RunJob, placement: Placement) -> int:
+    """Return the peak memory of a run apart from its training: converting and scoring a model."""
+    shape, element = job.model.shape, ELEMENT_BYTES[job.dtype]
+    weights = (element if job.released else 4) * costs(job.model).parameters
+    longest = longest_context(job.data, job.context)
+    tokens = max(longest, placement.micro_batch_of(job) * shape.context)
+    # With no gradients, a pass holds one block's activations, and the features of the last.
+    passing: float = tokens * (element * (8 * shape.width + 3 * shape.ffn) + 12 * shape.width)
+    passing += _block_bytes(shape, placement, tokens, "compared" if job.released else "scored")
+    if job.conversion:  # calibration takes one window forward and back
+        blocks = activations(job.conversion.released.model, job.dtype, False)
+        kept = sum(each.saved_bytes for each in blocks)
+        passing = max(passing, kept + _frozen_head_bytes(job, placement))
+    return round(PROCESS_BYTES[placement.device] + weights + HEAP_WASTE[placement.device] * passing)
 
 
 def decoding_bytes(
@@ -91,13 +126,14 @@ def decoding_bytes(
     return round(PROCESS_BYTES[device] + max(4 * weights, element * weights + cache))
 
 
-def _is_far_below(job: TrainJob, placement: Placement, memory: float) -> bool:
-    """Return whether any mixer would fit, which saves the second that tracing one takes."""
+def training_fits(job: TrainJob, placement: Placement, memory: float) -> bool:
+    """Return whether a rank fits. Where any mixer would, this spares the second of tracing one."""
     shape = job.model.shape
     a_token = shape.layers * (1000 * shape.width + 16 * (shape.ffn + shape.heads * shape.context))
     tokens = placement.micro_batch_of(job) * shape.context
     most = 32 * costs(job.model).parameters + tokens * (a_token + 32 * shape.vocab)
-    return PROCESS_BYTES[placement.device] + most < memory
+    is_far_below = PROCESS_BYTES[placement.device] + most < memory
+    return is_far_below or training_bytes(job, placement) <= memory
 
 
 def _choices(job: TrainJob, asked: Placement, resources: Resources) -> Iterator[Placement]:
@@ -123,10 +159,8 @@ def _choices(job: TrainJob, asked: Placement, resources: Resources) -> Iterator[
 
 def fitted(job: TrainJob, asked: Placement, resources: Resources, memory: float) -> Placement:
     """Return the fastest placement that fits a rank's memory, or else the smallest."""
-    choices, usable = list(_choices(job, asked, resources)), USABLE * memory
-    if not memory or _is_far_below(job, choices[0], usable):
-        return choices[0]
-    return next((each for each in choices if training_bytes(job, each) <= usable), choices[-1])
+    choices, usable = list(_choices(job, asked, resources)), USABLE * memory or math.inf
+    return next((each for each in choices if training_fits(job, each, usable)), choices[-1])
 
 
 def after_out_of_memory(

@@ -1,9 +1,11 @@
 """Decides the threads, the micro-batch and the other placement of a plan's runs."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from orchestrator.executors import Capacity
 from orchestrator.executors.nodes import Demand
+from orchestrator.plan.jobs import Plan
 from orchestrator.pricing.memory import fitted
 from orchestrator.resolution.entries import Setting
 from workers.spec.jobs import Hardware, Placement, TrainJob
@@ -18,16 +20,21 @@ class Placer:
     """The number of models that the plan trains from scratch."""
     is_search: bool
 
+    @classmethod
+    def of(cls, plan: Plan, capacity: Capacity) -> Self:
+        trained = {run.job.weights_id for run in plan.expected_runs if not run.job.released}
+        return cls(capacity, len(trained), plan.is_search)
+
     def _demand(self, setting: Setting, hardware: Hardware) -> Demand:
         # Threads change a result's last bits, and those can change what a search runs next. So a
         # search takes one. Other suites go by their whole plan, which is the same when they resume.
         # A released model takes all of a node's cores, so that only one copy is in its memory.
         resources, device = setting.resources, hardware.device
         jobs = 1 if setting.released else max(1, self.trainings)
-        divided = self.capacity.threads(Demand.of(resources, device, 1), jobs)
-        return Demand.of(
-            resources, device, 1 if self.is_search and not setting.released else divided
-        )
+        demand = Demand.of(resources, device, 1)
+        if self.is_search and not setting.released:
+            return demand
+        return Demand.of(resources, device, self.capacity.threads(demand, jobs))
 
     def at_once(self, setting: Setting, hardware: Hardware) -> int:
         """Return how many of the setting's jobs run side by side."""

@@ -33,23 +33,25 @@ class Setting:
     source: Source | None
     """The data that its models are trained or calibrated on, if they are."""
     train: TrainSettings
-    """The training settings, with the budget converted to steps."""
+    """The training settings, with the budget converted to steps unless the data is unknown."""
     resources: Resources
     tests: tuple[TestSet, ...] = ()
     released: ReleasedModel | None = None
     calibration_tokens: int = 0
 
     @property
-    def recovers(self) -> bool:
-        return str(self.train.recipe) == "recovery"
+    def has_known_size(self) -> bool:
+        """Whether an offline plan can tell how large its jobs are. A text's vocabulary may grow."""
+        if not (self.source and self.source.unknown):
+            return True
+        has_shape = self.source.unknown == "content" or self.source.data.kind == "language"
+        return has_shape and not (self.train.tokens or self.train.epochs)
 
     def task_label(self, test: TestSet | None) -> str | None:
         """Return the task under which the results on a test set appear."""
-        return (
-            named_test_label(self.task, test.name)
-            if self.task and test and test.name
-            else self.task
-        )
+        if self.task and test and test.name:
+            return named_test_label(self.task, test.name)
+        return self.task
 
     @property
     def place(self) -> str:
@@ -76,10 +78,9 @@ class Entry:
 
     @property
     def is_trained(self) -> bool:
-        setting = self.setting
-        return bool(setting.source) and (
-            not setting.released or (self.is_converted and setting.recovers)
-        )
+        if self.setting.released:
+            return self.is_converted and str(self.setting.train.recipe) == "recovery"
+        return bool(self.setting.source)
 
     @property
     def costs(self) -> Costs:

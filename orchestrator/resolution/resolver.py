@@ -1,10 +1,13 @@
-"""Resolves a suite's variants, scales and tasks to models and data, and refuses bad input."""
+"""Resolves a suite's variants, scales and tasks to models and data, and refuses bad input.
+
+The cheap steps come first: the variants' checks, the released models' configs, and then the data
+and the weights. So a mistake is named before anything large is fetched.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from itertools import product
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from orchestrator.resolution.entries import (
@@ -19,6 +22,7 @@ from orchestrator.resolution.released_model import ReleasedModel, open_config, w
 from orchestrator.resolution.scored_data import (
     UNKNOWN_TEXT,
     Warn,
+    longest_context,
     named_tests,
     released_test_source,
     require_positions,
@@ -31,7 +35,7 @@ from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import Request, Source
 from workers.errors import InputError, UnsuitedError, located
 from workers.model.costs import costs, match_parameters
-from workers.spec.data import BYTES_VOCAB, Data, LanguageData, TaskData
+from workers.spec.data import BYTES_VOCAB, LanguageData, TaskData
 from workers.spec.io_layers import TranslationIO
 from workers.spec.model import ModelSpec
 from workers.spec.resources import Resources
@@ -55,9 +59,7 @@ def resolve_entries(
         catalogue, baseline = check_variants(file)
         request = Request(file.path.parent, offline, announce=announce)
         resolver = _Resolver(file.suite, catalogue, request, require_fit, Resolution(baseline))
-        for setting in resolver.settings():
-            _add_variants(file.suite, catalogue, setting, resolver.resolution)
-        return resolver.resolution
+        return resolver.resolve()
 
 
 @dataclass
@@ -67,30 +69,28 @@ class _Resolver:
     request: Request
     require_fit: RequireFit | None
     resolution: Resolution
-    _sources: dict[str, Source] = field(default_factory=dict)
 
-    def settings(self) -> Iterator[Setting]:
-        """Yield each scale's settings. Every config is checked before anything large is fetched."""
-        suite, scales = self.suite, self.suite.scales.items()
-        configs = {
-            name: self._config(name, s) for name, s in scales if isinstance(s, ReleasedScale)
+    def resolve(self) -> Resolution:
+        suite = self.suite
+        released = {
+            name: self._open_released(name, scale)
+            for name, scale in suite.scales.items()
+            if isinstance(scale, ReleasedScale)
         }
-        for task in suite.tasks or ():
-            if any(map(suite.trains_at, suite.scales_of(task))):
-                self._sources[task] = self._training_source(task)
-        for name, scale in scales:
-            tasks: Sequence[str | None] = suite.tasks_of(name)
-            released = configs.get(name)
-            if released and tasks:
-                released = self._fetched(name, released)
-            for task_name in tasks or [None]:
-                with located(place_in_words(name, task_name)):
-                    if isinstance(scale, Scale):
-                        setting = self._trained_setting(name, scale, task_name)
-                    else:
-                        assert released
-                        setting = self._released_setting(name, released, task_name)
-                yield setting
+        sources = {
+            task: self._training_source(task)
+            for task in suite.tasks or ()
+            if any(map(suite.trains_at, suite.scales_of(task)))
+        }
+        for name, scale in suite.scales.items():
+            if isinstance(scale, ReleasedScale):
+                self._add_released_scale(name, *released[name])
+                continue
+            for task in suite.tasks_of(name) or [None]:
+                with located(place_in_words(name, task)):
+                    setting = self._trained_setting(name, scale, task, sources)
+                self._add_entries(setting, list(self._trained_variants(setting)))
+        return self.resolution
 
     def _request(self, subject: str, **changes: Any) -> Request:
         announce = self.request.announce
@@ -99,147 +99,193 @@ class _Resolver:
         )
 
     def _warner(self, subject: str) -> Warn:
-        return lambda text: self.resolution.warnings.append(f"{subject}: {text}")
+        return lambda *texts: self.resolution.warnings.extend(f"{subject}: {t}" for t in texts)
 
     def _training_source(self, task: str) -> Source:
-        suite = self.suite
-        assert suite.tasks
+        suite, subject = self.suite, f'task "{task}"'
         contexts = (suite.scales[name].context or 2**24 for name in suite.scales_of(task))
         limits = {"shortest_context": min(contexts), "tokens": suite.largest_budget(task)}
         with located(f"tasks.{task}"):
-            source = open_source(suite.tasks[task], self._request(f'task "{task}"', **limits))
-        self.resolution.warnings += [f'task "{task}": {note}' for note in source.notes]
+            source = open_source(suite.task(task), self._request(subject, **limits))
+        self._warner(subject)(*source.notes)
         return source
 
-    def _trained_setting(self, name: str, scale: Scale, task: str | None) -> Setting:
-        suite = self.suite
-        train, resources = suite.train_settings(name, task), suite.resources_of(name, task)
-        if task is None or suite.tasks is None:
+    def _trained_setting(
+        self, name: str, scale: Scale, task: str | None, sources: dict[str, Source]
+    ) -> Setting:
+        train = self.suite.train_settings(name, task)
+        resources = self.suite.resources_of(name, task)
+        if task is None:
             return Setting(name, task, scale.shape(BYTES_VOCAB), None, train, resources)
         if resources.world > train.batch:
             raise InputError(
                 f"resources: {resources.world} ranks cannot share a batch of {train.batch}; "
                 "ask for fewer, or raise train.batch"
             )
-        source, warn = self._sources[task], self._warner(f'task "{task}" at scale "{name}"')
-        shape = _shape_for(scale, source.data)
+        source, warn = sources[task], self._warner(f'task "{task}" at scale "{name}"')
+        sets_context = not isinstance(source.data.io_layers(), TranslationIO | None)
+        shape = source.data.fitted(scale.shape(1, PLACEHOLDER_CONTEXT if sets_context else None))
         source = _with_usable_contexts(source, shape, warn)
         train = _in_steps(train, source, shape, warn)
         tests: tuple[TestSet, ...] = ()
-        if isinstance(settings := suite.tasks[task], LanguageSettings) and settings.tests:
+        if isinstance(settings := self.suite.task(task), LanguageSettings) and settings.tests:
             tokenizer = ModelTokenizer.of_arrays(source.arrays) if source.arrays else None
-            tests = named_tests(
-                settings, source, shape, self._request(f'task "{task}"', tokenizer=tokenizer), warn
-            )
+            budget = self.suite.largest_budget(task)
+            request = self._request(f'task "{task}"', tokenizer=tokenizer, tokens=budget)
+            tests = named_tests(settings, source, shape, request, warn)
         return Setting(name, task, shape, source, train, resources, tests)
 
-    def _config(self, name: str, scale: ReleasedScale) -> ReleasedModel:
-        suite = self.suite
+    def _trained_variants(self, setting: Setting) -> Iterator[Variant]:
+        """Yield the variants that suit the setting's task, and record the others as skipped."""
+        ends = setting.source.data.io_layers() if setting.source else None
+        for index, entry in variants_at(self.suite, setting.scale):
+            try:
+                with located(f'variants[{index}] at scale "{setting.scale}"'):
+                    variant = self.catalogue.resolve(entry, setting.shape, ends)
+            except UnsuitedError as error:
+                self.resolution.skipped.append(Skipped(variant_name(entry), setting, error.reason))
+            else:
+                yield variant
+
+    def _open_released(
+        self, name: str, scale: ReleasedScale
+    ) -> tuple[ReleasedModel, list[Variant]]:
+        """Read a released model's config, and apply the scale's variants to it."""
+        suite, variants = self.suite, []
         with located(f"scales.{name}.model: {scale.model}"):
             released = open_config(scale.model, scale.context, self.request)
+        self._warner(f'scale "{name}"')(*released.config.notes)
         model = released.config.model
+        for index, entry in variants_at(suite, name):
+            with located(f'variants[{index}] at scale "{name}"'):
+                variants.append(self.catalogue.resolve_released(entry, model))
+        converted = [each.name for each in variants if released.needs_conversion(each.model)]
         with located(f"scales.{name}"):
             require_positions(model.shape, scale.context)
-            for task in suite.tasks_of(name):
-                if (kind := (suite.tasks or {})[task].kind) != "language":
-                    raise InputError(
-                        f'a released model cannot be scored on "{task}", which is a {kind} task; '
-                        "list only language tasks in the scale's `tasks`"
-                    )
-                if self.require_fit:
-                    self.require_fit(
-                        model, suite.train_settings(name, task), suite.resources_of(name, task)
-                    )
-        for variant, task in product(self._converted(name, released)[:1], suite.tasks_of(name)):
-            if not getattr((suite.tasks or {})[task], "corpus", None):
+        for task in suite.tasks_of(name):
+            if not isinstance(settings := suite.task(task), LanguageSettings):
                 raise InputError(
-                    f"tasks.{task}: corpus: converting the model to {variant} needs text to "
+                    f'scales.{name}: a released model cannot be scored on "{task}", which is a '
+                    f"{settings.kind} task; list only language tasks in the scale's `tasks`"
+                )
+            if converted and not settings.corpus:
+                raise InputError(
+                    f"tasks.{task}: corpus: converting the model to {converted[0]} needs text to "
                     "calibrate on; add it"
                 )
-        self.resolution.warnings += [f'scale "{name}": {note}' for note in released.config.notes]
-        return released
+            if self.require_fit:
+                with located(f"scales.{name}"):
+                    train = suite.train_settings(name, task)
+                    self.require_fit(model, train, suite.resources_of(name, task))
+        return released, variants
 
-    def _fetched(self, name: str, released: ReleasedModel) -> ReleasedModel:
-        with located(f"scales.{name}.model: {released.name}"):
-            released, notes = with_weights(released, self._request(f'scale "{name}"'))
-        self.resolution.warnings += [f'scale "{name}": {note}' for note in notes]
-        return released
-
-    def _released_setting(self, name: str, released: ReleasedModel, task: str | None) -> Setting:
+    def _add_released_scale(
+        self, name: str, released: ReleasedModel, variants: list[Variant]
+    ) -> None:
         suite, shape = self.suite, released.config.model.shape
-        train, resources = suite.train_settings(name, task), suite.resources_of(name, task)
-        resources = resources.on_one_device()
-        if task is None or suite.tasks is None:
-            return Setting(name, task, shape, None, train, resources, released=released)
-        settings, warn = suite.tasks[task], self._warner(f'task "{task}" at scale "{name}"')
-        assert isinstance(settings, LanguageSettings)
-        request = self._request(f'task "{task}"', tokenizer=released.tokenizer)
-        text = released_test_source(settings, request)
-        tests: tuple[TestSet, ...] = ()
-        if text:
-            for note in text.notes:
-                warn(note)
-            text = _with_usable_contexts(text, shape, warn)
-            tests = (TestSet(None, text, shape.context),)
-        tests += named_tests(settings, text, shape, request, warn)
-        longest = max(
-            *(each.context for each in tests), *getattr(text and text.data, "long_contexts", ()), 1
-        )
-        if longest > (own := released.config.own_context):
-            warn(f"context {longest:,} is beyond the model's own {own:,}; it may do badly")
-        setting = Setting(name, task, shape, None, train, resources, tests, released)
-        return self._with_corpus(setting, settings, request, warn)
+        if suite.tasks_of(name):
+            with located(f"scales.{name}.model: {released.name}"):
+                released, notes = with_weights(released, self._request(f'scale "{name}"'))
+            self._warner(f'scale "{name}"')(*notes)
+        converts = any(released.needs_conversion(each.model) for each in variants)
+        for task in suite.tasks_of(name) or [None]:
+            with located(place_in_words(name, task)):
+                train, resources = suite.train_settings(name, task), suite.resources_of(name, task)
+                resources = resources.on_one_device()
+                setting = Setting(name, task, shape, None, train, resources, released=released)
+                if task:
+                    setting = self._with_texts(setting, task, released, converts)
+            self._add_entries(setting, variants)
 
-    def _converted(self, name: str, released: ReleasedModel) -> list[str]:
-        """Return the names of the scale's variants that need other weights."""
-        variants = []
-        for index, entry in variants_at(self.suite, name):
-            with located(f'variants[{index}] at scale "{name}"'):
-                variants.append(self.catalogue.resolve_released(entry, released.config.model))
-        return [each.name for each in variants if released.needs_conversion(each.model)]
-
-    def _with_corpus(
-        self, setting: Setting, task: LanguageSettings, request: Request, warn: Warn
+    def _with_texts(
+        self, setting: Setting, task: str, released: ReleasedModel, converts: bool
     ) -> Setting:
-        """Add the data that calibrates the conversions, and the budget that recovers them."""
-        scale, shape = self.suite.scales[setting.scale], setting.shape
-        assert isinstance(scale, ReleasedScale)
-        assert setting.released
-        recovery = self.suite.recovery_settings(setting.scale, setting.task)
-        if not self._converted(setting.scale, setting.released):
-            if recovery and not any(map(self.suite.trains_at, self.suite.scales)):
+        """Add a released model's test sets, and the corpus that calibrates and recovers it."""
+        suite, name, shape = self.suite, setting.scale, setting.shape
+        settings = cast(LanguageSettings, suite.task(task))
+        warn = self._warner(f'task "{task}" at scale "{name}"')
+        request = self._request(f'task "{task}"', tokenizer=released.tokenizer)
+        if text := released_test_source(settings, request):
+            warn(*text.notes)
+            text = _with_usable_contexts(text, shape, warn)
+        own = (TestSet(None, text, shape.context),) if text else ()
+        setting = replace(setting, tests=own + named_tests(settings, text, shape, request, warn))
+        longest = max(longest_context(each.source.data, each.context) for each in setting.tests)
+        if longest > (most := released.config.own_context):
+            warn(f"context {longest:,} is beyond the model's own {most:,}; it may do badly")
+
+        recovery = suite.recovery_settings(name, task)
+        if not converts:
+            if recovery and not any(map(suite.trains_at, suite.scales)):
                 warn("no variant is converted, so the budget of `train` is not used")
             return setting
-        if request.tokenizer is None:
-            return replace(setting, source=UNKNOWN_TEXT, train=recovery or setting.train)
+        calibration = cast(ReleasedScale, suite.scales[name]).calibration_tokens
         budget = recovery and (recovery.tokens or recovery.steps * recovery.batch * shape.context)
-        request = replace(
-            request, tokens=max(budget or 0, scale.calibration_tokens) + shape.context
-        )
-        source = language_source(task.replace(long_contexts=None), request)
-        train = _in_steps(
-            recovery or setting.train, source, shape, warn if recovery else lambda _: None
-        )
-        return replace(
-            setting, source=source, train=train, calibration_tokens=scale.calibration_tokens
-        )
+        request = replace(request, tokens=max(budget or 0, calibration) + shape.context)
+        source = UNKNOWN_TEXT
+        if request.tokenizer:
+            source = language_source(settings.replace(long_contexts=None), request)
+        train = _in_steps(recovery or setting.train, source, shape, warn if recovery else None)
+        return replace(setting, source=source, train=train, calibration_tokens=calibration)
+
+    def _add_entries(self, setting: Setting, variants: list[Variant]) -> None:
+        suite, resolution = self.suite, self.resolution
+        baseline = next((each for each in variants if each.name == resolution.baseline), None)
+        matches = suite.match and not setting.released
+        if variants and not baseline:
+            task = f' on task "{setting.task}"' if setting.task else ""
+            problem = f'{resolution.baseline} is skipped{task} at scale "{setting.scale}"'
+            if matches:
+                raise InputError(f"match: {problem}; choose another baseline")
+            if setting.task:
+                resolution.warnings.append(
+                    f"the baseline {problem}, so nothing there is paired with it"
+                )
+        adds_seeds = isinstance(suite.seeds, SeedSearch) and suite.trains_at(setting.scale)
+        if adds_seeds and variants and not (baseline and len(variants) > 1):
+            resolution.warnings.append(
+                f"{setting.place} has no interval against the baseline to narrow, "
+                f"so it runs {len(suite.first_seeds)} seeds"
+            )
+        for variant in variants:
+            with located(f'{variant.name} at scale "{setting.scale}"'):
+                model = variant.model
+                if matches and baseline:
+                    model = match_parameters(model, costs(baseline.model).parameters)
+                _validate(model)
+            resolution.entries.append(Entry(variant.name, setting, variant.pattern, model))
 
 
-def _in_steps(train: TrainSettings, source: Source, shape: Shape, warn: Warn) -> TrainSettings:
-    """Convert the budget to steps, and refuse data that is too short for the context."""
-    if source.unknown:
+def _validate(model: ModelSpec) -> None:
+    """Build a model and lay out its cache, so that a plug-in's mistakes show before any job."""
+    costs(model)
+    list(model.cache_layout().borrowings())
+
+
+def _in_steps(
+    train: TrainSettings, source: Source, shape: Shape, warn: Warn | None
+) -> TrainSettings:
+    """Convert the budget to steps, and refuse data that is too short for the context.
+
+    Tokens are rounded up, and epochs down. A budget that depends on unknown data is left as it is.
+    """
+    data, steps, examples = cast(TaskData, source.data), train.steps, None
+    if not source.unknown:
+        with located(source.origin) if source.origin else nullcontext():
+            examples = make_task(data, source.arrays, shape.context, 0).examples
+    elif train.epochs or not isinstance(data, LanguageData):
         return train
-    with located(source.origin) if source.origin else nullcontext():
-        examples = make_task(cast(TaskData, source.data), source.arrays, shape.context, 0).examples
-    steps = budget_in_steps(train, source.data.example_tokens(shape.context), examples)
-    if examples and not train.epochs and steps * train.batch > examples:
+    if train.tokens:
+        steps = math.ceil(train.tokens / (train.batch * data.example_tokens(shape.context)))
+    if train.epochs:
+        if examples is None:
+            raise InputError(
+                "train.epochs: this task never runs out of examples; give steps or tokens"
+            )
+        steps = max(1, int(train.epochs * examples / train.batch))
+    elif warn and examples and steps * train.batch > examples:
         warn(f"the budget repeats the data: {steps * train.batch / examples:.3g} epochs")
     return train.replace(steps=steps, tokens=None, epochs=None)
-
-
-def _shape_for(scale: Scale, data: Data) -> Shape:
-    sets_context = not isinstance(data.io_layers(), TranslationIO | None)
-    return data.fitted(scale.shape(1, PLACEHOLDER_CONTEXT if sets_context else None))
 
 
 def _with_usable_contexts(source: Source, shape: Shape, warn: Warn) -> Source:
@@ -251,67 +297,3 @@ def _with_usable_contexts(source: Source, shape: Shape, warn: Warn) -> Source:
         warn("learned positions do not reach past the trained context, so long_contexts is ignored")
         usable = ()
     return replace(source, data=data.replace(long_contexts=usable))
-
-
-def budget_in_steps(train: TrainSettings, example_tokens: float, examples: int | None) -> int:
-    """Return the budget in steps. Tokens are rounded up, and epochs are rounded down."""
-    if train.tokens:
-        return math.ceil(train.tokens / (train.batch * example_tokens))
-    if train.epochs and examples is None:
-        raise InputError("train.epochs: this task never runs out of examples; give steps or tokens")
-    return (
-        max(1, int(train.epochs * examples / train.batch))
-        if train.epochs and examples
-        else train.steps
-    )
-
-
-def _add_variants(
-    suite: Suite, catalogue: Catalogue, setting: Setting, resolution: Resolution
-) -> None:
-    ends = setting.source.data.io_layers() if setting.source else None
-    variants: dict[str, Variant] = {}
-    matches = suite.match and not setting.released
-    for index, entry in variants_at(suite, setting.scale):
-        with located(f'variants[{index}] at scale "{setting.scale}"'):
-            try:
-                variants[variant_name(entry)] = (
-                    catalogue.resolve_released(entry, setting.released.config.model)
-                    if setting.released
-                    else catalogue.resolve(entry, setting.shape, ends)
-                )
-            except UnsuitedError as error:
-                resolution.skipped.append(Skipped(variant_name(entry), setting, error.reason))
-    if variants and resolution.baseline not in variants:
-        task = f' on task "{setting.task}"' if setting.task else ""
-        problem = f'{resolution.baseline} is skipped{task} at scale "{setting.scale}"'
-        if matches:
-            raise InputError(f"match: {problem}; choose another baseline")
-        if setting.task:
-            resolution.warnings.append(
-                f"the baseline {problem}, so nothing there is paired with it"
-            )
-    paired = resolution.baseline in variants and len(variants) > 1
-    if (
-        isinstance(suite.seeds, SeedSearch)
-        and setting.source
-        and not setting.released
-        and variants
-        and not paired
-    ):
-        resolution.warnings.append(
-            f"{setting.place} has no interval against the baseline to narrow, "
-            f"so it runs {suite.seeds.first_round} seeds"
-        )
-    for name, variant in variants.items():
-        with located(f'{name} at scale "{setting.scale}"'):
-            model = variant.model
-            if matches:
-                model = match_parameters(
-                    model, costs(variants[resolution.baseline].model).parameters
-                )
-            (
-                costs(model),
-                list(model.cache_layout().borrowings()),
-            )  # so that a plug-in's errors are raised here
-        resolution.entries.append(Entry(name, setting, variant.pattern, model))

@@ -13,8 +13,14 @@ from workers.spec.data import DownstreamData, LanguageData
 from workers.spec.settings import AnyTest, DownstreamTest, LanguageSettings, PassKeyTest
 from workers.spec.shape import Shape
 
-Warn = Callable[[str], None]
+Warn = Callable[..., None]
+"""Takes any number of warnings."""
 UNKNOWN_TEXT = Source(LanguageData(tokenizer="", vocab=1, fingerprint=""), unknown="content")
+
+
+def longest_context(data: object, context: int) -> int:
+    """Return the longest context at which the data is scored."""
+    return max((context, *data.long_contexts)) if isinstance(data, LanguageData) else context
 
 
 def require_positions(shape: Shape, context: int) -> None:
@@ -35,9 +41,7 @@ def _named_source(
     if isinstance(test, DownstreamTest):
         unknown = Source(DownstreamData(fingerprint=""), unknown="content")
         return downstream_source(test, request) if request.tokenizer else unknown
-    own = {"field": test.field or task.field, "encoding": test.encoding or task.encoding}
-    settings = task.replace(test=test.test, long_contexts=None, **own)
-    return scored_text_source(settings, request) if request.tokenizer else UNKNOWN_TEXT
+    return scored_text_source(task, request, test) if request.tokenizer else UNKNOWN_TEXT
 
 
 def named_tests(
@@ -49,8 +53,7 @@ def named_tests(
         with located(f"tests.{name}"):
             require_positions(shape, context := test.context or shape.context)
             source = _named_source(task, test, text, request)
-        for note in source.notes:
-            warn(f"tests.{name}: {note}")
+        warn(*(f"tests.{name}: {note}" for note in source.notes))
         found.append(TestSet(name, source, context))
     return tuple(found)
 

@@ -232,6 +232,9 @@ class Suite(Spec):
         """The listed seeds, or those of a search's first round."""
         return range(self.seeds.first_round) if isinstance(self.seeds, SeedSearch) else self.seeds
 
+    def task(self, name: str) -> TaskSettings:
+        return (self.tasks or {})[name]
+
     def tasks_of(self, scale: str) -> list[str]:
         own = self.scales[scale]
         limited = "tasks" in own.model_fields_set
@@ -245,12 +248,12 @@ class Suite(Spec):
         return own.decode if "decode" in own.model_fields_set else self.decode
 
     def train_settings(self, scale: str, task: str | None) -> TrainSettings:
-        of_task = self.tasks[task].train if self.tasks and task else None
+        of_task = self.task(task).train if task else None
         return TrainSettings().overridden(self.train, self.scales[scale].train, of_task)
 
     def recovery_settings(self, scale: str, task: str | None) -> TrainSettings | None:
         """Return how a released model's conversions are trained, or None if there is no budget."""
-        own, of_task = self.scales[scale], self.tasks[task].train if self.tasks and task else None
+        own, of_task = self.scales[scale], self.task(task).train if task else None
         refuses = "train" in own.model_fields_set and own.train is None
         given = [each for each in (None if refuses else self.train, own.train, of_task) if each]
         if not any(each.budgets for each in given):
@@ -273,6 +276,6 @@ class Suite(Spec):
         return max(budgets, default=1) if all(budgets) else None
 
     def resources_of(self, scale: str, task: str | None = None) -> Resources:
-        of_task = self.tasks[task].resources if self.tasks and task else None
+        of_task = self.task(task).resources if task else None
         with located("resources"):
             return self.resources.overridden(self.scales[scale].resources, of_task)

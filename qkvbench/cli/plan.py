@@ -34,7 +34,7 @@ def plan(
 
     probe = planning_probe(device)
     planned = make_plan(file.suite, resolve_entries(file, offline=True), probe)
-    records, remarks = plan_records(planned, probe, db)
+    records, remarks = plan_records(planned, db)
     print_records(records, form)
     for remark in remarks:
         say(remark)

@@ -1,21 +1,22 @@
 """The rows and the remarks that `plan` prints."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
-from orchestrator.plan.hardware import HardwareProbe
 from orchestrator.plan.jobs import Plan, jobs_left
-from orchestrator.plan.runs import Training
+from orchestrator.plan.runs import PlannedRun
 from orchestrator.plan.saving import cost_columns, read_results
-from orchestrator.plan.search import VariantSearch
 from orchestrator.plan.search_report import search_report
 from orchestrator.plan.stored_trainings import is_reusable, stored_trainings
-from orchestrator.pricing.measured_speeds import MeasuredSpeed, measured_speeds
-from orchestrator.pricing.prices import Pricer
-from orchestrator.resolution.entries import Entry, Setting, TestSet
+from orchestrator.pricing.fit import memory_warnings
+from orchestrator.pricing.measured_speeds import measured_speeds
+from orchestrator.pricing.prices import Pricer, ThisMachine
+from orchestrator.resolution.entries import Entry
 from orchestrator.store.connection import EmptyStoreError, open_for_reading
 from orchestrator.store.reader import Reader
-from qkvbench.output.prices import PRICE_COLUMNS, UNKNOWN, price_columns, price_remarks
+from qkvbench.output.prices import PRICE_COLUMNS, UNKNOWN, Prices, price_columns, price_remarks
 
+Record = dict[str, object]
 COSTS = (
     "parameters",
     "macs",
@@ -24,43 +25,76 @@ COSTS = (
     "cache_read_bytes",
     "state_bytes",
     "source_cache_bytes",
-    "ffn",
 )
+BLANK: Record = {
+    **dict.fromkeys(("variant", "scale", "task", *COSTS, "ffn", "steps")),
+    **{"jobs": 0, "jobs_left": 0, "layers": None, "skipped": None, "jobs_least": 0, "jobs_most": 0},
+    **dict.fromkeys(PRICE_COLUMNS),
+}
 
 
-def _record(
-    variant: str, setting: Setting, test: TestSet | None = None, **values: object
-) -> dict[str, object]:
-    labels = {"variant": variant, "scale": setting.scale, "task": setting.task_label(test)}
-    rest: tuple[str, ...] = (
-        *COSTS,
-        "steps",
-        "jobs",
-        "jobs_left",
-        "layers",
-        "skipped",
-        "jobs_least",
-        "jobs_most",
+def _model_record(entry: Entry, task: str | None, context: int) -> Record:
+    setting, costs = entry.setting, cost_columns(entry.model, context)
+    if setting.source and setting.source.unknown == "sizes":
+        costs |= {"parameters": UNKNOWN, "macs": UNKNOWN}
+    labels = {"variant": entry.variant, "scale": setting.scale, "task": task}
+    design = {"ffn": entry.model.shape.ffn, "layers": entry.pattern}
+    return BLANK | labels | design | {column: costs[column] for column in COSTS}
+
+
+def _records(plan: Plan, prices: Prices, left: set[str]) -> Iterator[Record]:
+    """Yield a row for each entry and test set, and then for each variant that is skipped."""
+    by_task = defaultdict[int, dict[str | None, list[PlannedRun]]](dict)
+    for run in plan.expected_runs:
+        by_task[id(run.entry)].setdefault(run.task, []).append(run)
+    trainings = {id(each.entry): each for each in plan.trainings}
+    for entry in plan.entries:
+        if id(entry) not in by_task:
+            yield _model_record(entry, None, entry.model.shape.context)
+        for task, runs in by_task[id(entry)].items():
+            record = _model_record(entry, task, runs[0].job.context)
+            to_run = sum(run.job.id in left for run in runs) if runs[0].is_known else UNKNOWN
+            record.update(steps=0, jobs=len(runs), jobs_left=to_run, jobs_least=1, jobs_most=1)
+            if training := trainings.get(id(entry)):
+                search, train = plan.searches[training], entry.setting.train
+                record.update(jobs_least=search.least_jobs, jobs_most=search.most_jobs)
+                if task == entry.setting.task:  # a named test only scores the same weights
+                    record["steps"] = UNKNOWN if train.tokens or train.epochs else train.steps
+                    record |= price_columns(prices[training], len(runs))
+            yield record
+    for each in plan.resolution.skipped:
+        labels = {"variant": each.variant, "scale": each.setting.scale, "task": each.setting.task}
+        yield BLANK | labels | {"skipped": each.reason}
+
+
+def _summary(plan: Plan, left: set[str], stored: set[str]) -> str:
+    """`stored` has the ids of the weights that the jobs which are left will find trained."""
+    first: dict[str, str] = {}  # of the runs that need the same weights, one trains them
+    for job in sorted(plan.jobs.values(), key=lambda job: (job.id in left, job.kind != "train")):
+        if job.training and not (job.id in left and job.weights_id in stored):
+            first.setdefault(job.weights_id, job.id)
+    trainings = set(first.values())
+    kinds = {"training": trainings, "scoring": plan.run_ids - trainings, "timing": plan.timing_ids}
+    counts = ", ".join(
+        f"{len(ids & left)} of {len(ids)} {kind} jobs"
+        for kind, ids in kinds.items()
+        if ids or kind != "scoring"
     )
-    rest += PRICE_COLUMNS
-    return labels | {column: 0 if column.startswith("jobs") else None for column in rest} | values
+    devices = {run.hardware.name for run in plan.runs} | {r.job.hardware.name for r in plan.timings}
+    where = f" on {' and '.join(sorted(devices))}" if devices else ""
+    summary = f"Left to run{where}: {counts}."
+    if unknown := sum(not run.is_known for run in plan.expected_runs):
+        summary += (
+            f" Another {unknown} may be left; that is known once `run` has prepared the data."
+        )
+    if any(search.is_open for search in plan.searches.values()):
+        _, least, most = zip(*plan.distinct_trainings, strict=True)
+        summary += f" The search will end with {sum(least)} to {sum(most)} training jobs in all."
+    return summary
 
 
-def _costs(entry: Entry, test: TestSet | None) -> dict[str, object]:
-    shape, source = entry.model.shape, entry.setting.source
-    figures = cost_columns(entry.model, test.context if test else shape.context) | {
-        "ffn": shape.ffn
-    }
-    if source and source.unknown == "sizes":
-        figures |= {"parameters": UNKNOWN, "macs": UNKNOWN}
-    return {column: figures[column] for column in COSTS}
-
-
-def _with_stored_results(plan: Plan, db: str) -> tuple[Plan, set[str], set[str]]:
-    """Return the plan as far as the store's results take it, and its jobs that are left.
-
-    The third value is the ids of the weights that those jobs will find stored.
-    """
+def plan_records(plan: Plan, db: str) -> tuple[list[Record], list[str]]:
+    """Return the rows of the plan as far as the store's results take it, and the remarks."""
     try:
         with open_for_reading(db).connect() as connection:
             plan = plan.given(read_results(connection, plan))
@@ -70,103 +104,17 @@ def _with_stored_results(plan: Plan, db: str) -> tuple[Plan, set[str], set[str]]
                 for run in plan.runs
                 if run.job.training and run.job.id in left
             }
-            stored = stored_trainings(connection, wanted)
-        return plan, left, {key[0] for key, each in stored.items() if is_reusable(each)}
+            trained = stored_trainings(connection, wanted)
+            speeds = [*measured_speeds(connection, "cpu"), *measured_speeds(connection, "cuda")]
     except EmptyStoreError:
-        return plan, plan.job_ids, set()
-
-
-def _stored_speeds(db: str) -> list[MeasuredSpeed]:
-    try:
-        with open_for_reading(db).connect() as connection:
-            return [*measured_speeds(connection, "cpu"), *measured_speeds(connection, "cuda")]
-    except EmptyStoreError:
-        return []
-
-
-def _work(training: Training, search: VariantSearch, left: set[str]) -> dict[str, object]:
-    train, trials = training.entry.setting.train, search.trials
-    work: dict[str, object] = {"steps": train.steps, "jobs": len(trials)}
-    work |= {"jobs_least": search.least_jobs, "jobs_most": search.most_jobs}
-    if training.hardware:
-        return work | {"jobs_left": sum(training.run(*each).job.id in left for each in trials)}
-    return (
-        work | {"jobs_left": UNKNOWN} | ({"steps": UNKNOWN} if train.tokens or train.epochs else {})
-    )
-
-
-def _scorings_left(plan: Plan, entry: Entry, test: TestSet, left: set[str]) -> object:
-    ids = [run.job.id for run in plan.runs if run.entry is entry and run.test is test]
-    return len(left.intersection(ids)) if ids else UNKNOWN
-
-
-def _summary(plan: Plan, left: set[str], stored: set[str]) -> str:
-    timings = plan.timing_ids
-    first: dict[str, str] = {}  # of the runs that need the same weights, one trains them
-    for job in sorted(plan.jobs.values(), key=lambda job: (job.id in left, job.kind != "train")):
-        if job.training and not (job.id in left and job.weights_id in stored):
-            first.setdefault(job.weights_id, job.id)
-    runs = set(first.values())
-    scorings = plan.run_ids - runs
-    devices = {run.hardware.name for run in plan.runs} | {r.job.hardware.name for r in plan.timings}
-    where = f" on {' and '.join(sorted(devices))}" if devices else ""
-    scoring = f"{len(scorings & left)} of {len(scorings)} scoring jobs, " * bool(scorings)
-    summary = (
-        f"Left to run{where}: {len(runs & left)} of {len(runs)} training jobs, {scoring}"
-        f"{len(timings & left)} of {len(timings)} timing jobs."
-    )
-    if any(
-        e.setting.released and any(t.source.unknown for t in e.setting.tests) for e in plan.entries
-    ):
-        summary += " More may be left; that is known once `run` has fetched the model and its data."
-    if unknown := sum(len(s.trials) for each, s in plan.searches.items() if not each.hardware):
-        summary += (
-            f" Another {unknown} may be left; that is known once `run` has prepared the data."
-        )
-    if any(search.is_open for search in plan.searches.values()):
-        least, most = _bounds(plan)
-        summary += f" The search will end with {least} to {most} training jobs in all."
-    return summary
-
-
-def _bounds(plan: Plan) -> tuple[int, int]:
-    """Return the least and the most training jobs. Two names for one model share their jobs."""
-    same_jobs = defaultdict(list)
-    for training, search in plan.searches.items():
-        unknown_data = None if training.hardware else training.entry.setting.task
-        same_jobs[training.comparison, unknown_data, training.entry.model].append(search)
-    least = sum(max(search.least_jobs for search in each) for each in same_jobs.values())
-    return least, sum(max(search.most_jobs for search in each) for each in same_jobs.values())
-
-
-def plan_records(
-    plan: Plan, probe: HardwareProbe, db: str
-) -> tuple[list[dict[str, object]], list[str]]:
-    """Return a row for each variant, scale and task, and the remarks that follow the rows."""
-    plan, left, stored = _with_stored_results(plan, db)
-    searches = {id(each.entry): (each, search) for each, search in plan.searches.items()}
-    pricer, records = Pricer(plan, probe, _stored_speeds(db)), []
+        left, trained, speeds = plan.job_ids, {}, []
+    stored = {weights_id for (weights_id, _), each in trained.items() if is_reusable(each)}
+    pricer = Pricer(plan, speeds)
     prices = {training: pricer.price(training) for training in plan.trainings}
-    for entry in plan.entries:
-        setting, trained = entry.setting, searches.get(id(entry))
-        for test in (*[None] * (not (setting.released and setting.tests)), *setting.tests):
-            work = (
-                _work(*trained, left)
-                if trained
-                else dict.fromkeys(("jobs", "jobs_least", "jobs_most"), int(bool(test)))
-            )
-            if test:
-                work = {**work, "jobs_left": _scorings_left(plan, entry, test, left)}
-                work |= {"steps": 0} if test.name or not trained else {}
-            if trained and not (test and test.name):
-                work |= price_columns(prices[trained[0]], len(trained[1].trials))
-            costs = _costs(entry, test)
-            records.append(
-                _record(entry.variant, setting, test, **costs, layers=entry.pattern) | work
-            )
-    records += [
-        _record(each.variant, each.setting, skipped=each.reason) for each in plan.resolution.skipped
+    warnings = [*plan.resolution.warnings, *memory_warnings(plan, left, ThisMachine())]
+    return list(_records(plan, prices, left)), [
+        *(f"warning: {text}" for text in warnings),
+        *search_report(plan),
+        *price_remarks(plan, pricer, prices, left),
+        _summary(plan, left, stored),
     ]
-    warnings = (f"warning: {text}" for text in plan.resolution.warnings)
-    priced = price_remarks(plan, pricer, prices, left)
-    return records, [*warnings, *search_report(plan), *priced, _summary(plan, left, stored)]
