@@ -13,7 +13,7 @@ from orchestrator.driver.options import Options
 from orchestrator.store.connection import open_for_reading
 from orchestrator.store.query import run_query
 from orchestrator.store.reader import Reader
-from orchestrator.suite.loading import load_suite
+from orchestrator.suite.loading import SuiteFile, load_suite
 from qkvbench.defaults import DEFAULT_SHRINK_SUITE, DEFAULT_STORE, DEFAULT_SUITE
 from qkvbench.output.cleanup import file_records, open_cleaner
 from qkvbench.output.formats import say
@@ -27,13 +27,8 @@ if TYPE_CHECKING:
     from workers.model.language_model import LanguageModel
 
 Location = str | os.PathLike[str]
-FLAGS = (
-    "selected",
-    "device_shared",
-    "noisy",
-    "provisional",
-    "higher_is_better",
-)  # SQLite stores them as numbers
+# SQLite stores these as numbers.
+FLAGS = ("selected", "device_shared", "noisy", "provisional", "higher_is_better")
 
 
 def _db(db: Location | None) -> str:
@@ -42,6 +37,16 @@ def _db(db: Location | None) -> str:
 
 def _storage(storage: Location | None) -> str | None:
     return os.fspath(storage) if storage else os.environ.get("QKVBENCH_STORAGE") or None
+
+
+def _run(file: SuiteFile, options: Options) -> Reader:
+    """Run a suite, and return a reader of the plan that ran."""
+    from qkvbench.subprocess import run_here, run_in_subprocess
+
+    outcome = (run_here if options.in_process else run_in_subprocess)(file, options)
+    if outcome.halted:
+        raise RuntimeError(f"stopped early: {outcome.halted}")
+    return Reader(options.db, outcome.plan_id)
 
 
 def run(
@@ -57,16 +62,11 @@ def run(
     wait_for_nodes: bool = False,
 ) -> pd.DataFrame:
     """Run the suite's missing jobs and return its `results`, whose `status` shows any failure."""
-    from qkvbench.subprocess import run_here, run_in_subprocess
-
     file = load_suite(Path(suite), overrides)
     options = Options(
         _db(db), _storage(storage), address, in_process, retry_failed, retime, wait_for_nodes
     )
-    outcome = (run_here if in_process else run_in_subprocess)(file, options)
-    if outcome.halted:
-        raise RuntimeError(f"stopped early: {outcome.halted}")
-    return results(file.suite.name, db=db)
+    return _view("results_history", None, _run(file, options))
 
 
 def shrink(
@@ -86,8 +86,8 @@ def shrink(
     from orchestrator.shrink.suite_file import write_shrink_suite
 
     file = write_shrink_suite(os.fspath(model), os.fspath(text), budget, context, Path(output), say)
-    run(file.path, db=db, storage=storage, address=address, in_process=in_process)
-    return " ".join(shrinking_answer(Reader(_db(db)), file.suite.name, budget))
+    reader = _run(file, Options(_db(db), _storage(storage), address, in_process))
+    return " ".join(shrinking_answer(reader, file.suite.name, budget))
 
 
 def submit(
@@ -111,24 +111,27 @@ def submit(
     return submit_suite(load_suite(Path(suite), overrides), options, python, say)
 
 
-def _require_suite(suite: str, db: str) -> None:
-    if suite not in (suites := Reader(db).suites()):
+def _suites(reader: Reader, suite: str | None) -> list[str]:
+    suites = reader.suites()
+    if suite is not None and suite not in suites:
         raise InputError(f'the store has no suite "{suite}"; {suggest(suite, suites)}')
+    return suites if suite is None else [suite]
 
 
-def _view(name: str, suite: str | None, db: str) -> pd.DataFrame:
+def _view(name: str, suite: str | None, reader: Reader) -> pd.DataFrame:
     rows: Select[Any] = select(literal_column("*")).select_from(table(name))
     if suite is not None:
-        _require_suite(suite, db)
-        rows = rows.where(column("suite") == suite)
-    with open_for_reading(db).connect() as connection:
+        rows = rows.where(column("suite").in_(_suites(reader, suite)))
+    if reader.plan_id is not None:
+        rows = rows.where(column("plan_id") == reader.plan_id)
+    with open_for_reading(reader.db).connect() as connection:
         frame = pd.read_sql(rows, connection)
     return frame.astype({flag: "boolean" for flag in FLAGS if flag in frame})
 
 
 def results(suite: str | None = None, *, db: Location | None = None) -> pd.DataFrame:
     """Return the view `results`, which has a row for each run."""
-    return _view("results", suite, _db(db))
+    return _view("results", suite, Reader(_db(db)))
 
 
 def compare(
@@ -139,9 +142,7 @@ def compare(
     Changes are paired against `baseline`, or against the suite's own baseline if that is None.
     """
     reader = Reader(_db(db))
-    if suite is not None:
-        _require_suite(suite, reader.db)
-    comparisons = read_comparisons(reader, [suite] if suite else reader.suites(), baseline)
+    comparisons = read_comparisons(reader, _suites(reader, suite), baseline)
     if not (records := result_records(comparisons)):
         raise InputError("there are no training runs to compare; `decode_results` has the timings")
     return pd.DataFrame(records)
@@ -156,25 +157,23 @@ def trend(
 ) -> pd.DataFrame:
     """Return each variant's estimated gap to the baseline at a size, such as "1.2B" or 1.2e9."""
     reader = Reader(_db(db))
-    if suite is not None:
-        _require_suite(suite, reader.db)
-    scalings = read_scalings(reader, [suite] if suite else reader.suites(), baseline)
+    scalings = read_scalings(reader, _suites(reader, suite), baseline)
     return pd.DataFrame(trend_records(scalings, read_size(str(at))))
 
 
 def decode_results(suite: str | None = None, *, db: Location | None = None) -> pd.DataFrame:
     """Return the view `decode_results`, which has a row for each timed cell."""
-    return _view("decode_results", suite, _db(db))
+    return _view("decode_results", suite, Reader(_db(db)))
 
 
 def serving_results(suite: str | None = None, *, db: Location | None = None) -> pd.DataFrame:
     """Return the view `serving_results`, which has a row for each cell at equal memory."""
-    return _view("serving_results", suite, _db(db))
+    return _view("serving_results", suite, Reader(_db(db)))
 
 
 def downstream_results(suite: str | None = None, *, db: Location | None = None) -> pd.DataFrame:
     """Return the view `downstream_results`, which has a row for each metric of an lm-eval task."""
-    return _view("downstream_results", suite, _db(db))
+    return _view("downstream_results", suite, Reader(_db(db)))
 
 
 def query(sql: str, *, db: Location | None = None) -> pd.DataFrame:
@@ -190,11 +189,17 @@ def load(
     storage: Location | None = None,
     device: str = "auto",
     tokenizer: str | None = None,
+    trust_code: bool = False,
 ) -> "LanguageModel":
-    """Return a run's model with its tokenizer. Its `generate(text)` continues a text."""
+    """Return a run's model with its tokenizer. Its `generate(text)` continues a text.
+
+    A plug-in that is not the user's own is run only with `trust_code`.
+    """
     from orchestrator.models.loading import StoredModel
 
-    return StoredModel.find(run_id, _db(db)).load(_storage(storage), device, tokenizer)
+    return StoredModel.find(run_id, _db(db), say).load(
+        _storage(storage), device, tokenizer, trust_code
+    )
 
 
 def save(
@@ -208,7 +213,7 @@ def save(
     """Write a run's model as a folder that `transformers` loads."""
     from orchestrator.models.loading import StoredModel
 
-    model = StoredModel.find(run_id, _db(db))
+    model = StoredModel.find(run_id, _db(db), say)
     if warning := model.save(expand_home(os.fspath(folder)), _storage(storage), tokenizer):
         say(f"warning: {warning}")
 

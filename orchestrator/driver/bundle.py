@@ -4,8 +4,9 @@ import glob
 import json
 import os
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -13,21 +14,25 @@ from typing import Any
 from orchestrator.driver.options import Options
 from orchestrator.executors import NOT_SENT, PACKAGES
 from orchestrator.executors.ray.internals import MAX_UPLOAD_BYTES
-from orchestrator.resolution.released_model import CONFIG_FILE
+from orchestrator.resolution.plugins import own_modules
 from orchestrator.suite.loading import SuiteFile
 from orchestrator.suite.settings import Suite
 from workers.data.downstream_files import task_files
 from workers.data.files import find_files
+from workers.data.image_files import choose_files, linked_files
 from workers.data.paths import expand_home
 from workers.data.source import Request
 from workers.data.tokens import CONFIG_FILES, TOKENIZER_FILE
 from workers.errors import InputError, located
-from workers.released.files import INDEX_FILE, weight_files
-from workers.spec.settings import DownstreamTest
+from workers.released.files import weight_files
+from workers.spec.settings import DownstreamTest, ImageSourceSettings
 
 REQUEST = "submission.json"
 PATHS = ("corpus", "validation", "test")
 PATHS_OR_NAMES = ("tokenizer", "dataset", "features", "model")
+
+Folder = tuple[Path, dict[Path, Path]]
+"""A folder of the bundle: the path or pattern in it that the suite names, and its files by name."""
 
 
 def _zipped_bytes(files: dict[str, Path]) -> int:
@@ -41,93 +46,123 @@ def _zipped_bytes(files: dict[str, Path]) -> int:
     )
 
 
+def _together(named: Path, files: Sequence[Path]) -> Folder:
+    """Keep the files in their places relative to each other, since one may name another."""
+    named, *places = (Path(os.path.normpath(each.absolute())) for each in (named, *files))
+    root = os.path.commonpath(
+        [named if named.is_dir() else named.parent, *(p.parent for p in places)]
+    )
+    names = [place.relative_to(root) for place in places]
+    return named.relative_to(root), dict(zip(names, files, strict=True))
+
+
 @dataclass
 class _Packer:
     """Collects the files that a suite names, and gives them names within the bundle."""
 
-    folder: Path
+    request: Request
     files: dict[str, Path]
     """The files to send, by their names in the bundle."""
     size: int
     notes: list[str] = field(default_factory=list)
-    _renamed: dict[str, str] = field(default_factory=dict)
+    _folders: list[Folder] = field(default_factory=list)
 
-    def rename(self, key: str, value: Any) -> Any:
+    def rename(self, key: str, value: Any, task: object = None) -> Any:
+        """Add the files that a key's value needs, and return the value for the head."""
         if isinstance(value, list):
             return [self.rename(key, each) for each in value]
         if value is None or value.startswith(("hf:", "builtin:")):
             return value
-        path = self.folder / expand_home(value)
+        if key in PATHS_OR_NAMES and not self.request.path(value).exists():
+            return value
         if key == "tokenizer" and value in ("bytes", "bpe"):
             return value
-        if key == "tokenizer" and path.is_dir():  # a model's folder also holds its weights
-            value = str(Path(value, TOKENIZER_FILE))
-        if value not in self._renamed:
-            is_name = key in PATHS_OR_NAMES and not path.exists()
-            place = self._place_model if key == "model" else self._place
-            self._renamed[value] = value if is_name else self._pack(value, place)
-        return self._renamed[value]
+        finders: dict[str, Callable[[str], Folder]] = {
+            "plugins": self._plugin,
+            "tokenizer": self._tokenizer,
+            "model": self._model,
+            "dataset": partial(self._images, task),
+        }
+        return self._pack(value, finders.get(key, self._matches))
 
-    def named_test(self, test: object) -> object:
+    def named_test(self, test: dict[str, Any]) -> dict[str, Any]:
         """Add the files of one of a task's `tests`, and return its keys for the head."""
-        assert isinstance(test, dict)
         if "test" in test:
             return test | {"test": self.rename("test", test["test"])}
         if "lm_eval" not in test or not (settings := DownstreamTest.parse(test)).is_file:
             return test
-        # The files keep their places relative to each other, since they name one another.
-        request, home = Request(self.folder.absolute()), Path("files", str(len(self._renamed)))
-        found, base = task_files(settings, request), request.path(settings.folder)
-        paths = [Path(os.path.normpath(each)) for each in (base, *found.code, *found.data)]
-        names = [home / path.relative_to(os.path.commonpath(paths)) for path in paths]
-        files = {name.as_posix(): path for name, path in zip(names[1:], paths[1:], strict=True)}
-        renamed = self._pack(settings.lm_eval, lambda _: (names[1].as_posix(), files))
-        self._renamed[str(home)] = renamed
-        return (
-            test
-            if renamed == settings.lm_eval
-            else test | {"lm_eval": renamed, "folder": names[0].as_posix()}
-        )
+        found, base = task_files(settings, self.request), self.request.path(settings.folder)
+        folder = _together(found.code[0], [base, *found.code, *found.data])
+        if (renamed := self._pack(settings.lm_eval, lambda _: folder)) == settings.lm_eval:
+            return test
+        way = Path(renamed).parent / os.path.relpath(base, found.code[0].parent)
+        return test | {"lm_eval": renamed, "folder": os.path.normpath(way)}
 
-    def _place_model(self, name: str) -> tuple[str, dict[str, Path]]:
-        """Return a model's folder as it reads within the bundle, and the files that we need."""
-        folder, home = self.folder / expand_home(name), Path("files", str(len(self._renamed)))
-        small = (folder / each for each in (CONFIG_FILE, INDEX_FILE, TOKENIZER_FILE, *CONFIG_FILES))
-        files = [*filter(Path.is_file, small), *weight_files(name, Request(self.folder))]
-        return home.as_posix(), {(home / file.name).as_posix(): file for file in files}
-
-    def _pack(self, name: str, place: Callable[[str], tuple[str, dict[str, Path]]]) -> str:
-        """Add the files of this path or pattern, and return the name that the head should use."""
+    def _pack(self, name: str, find: Callable[[str], Folder]) -> str:
         try:
-            renamed, files = place(name)
-            if (size := self.size + _zipped_bytes(files)) > MAX_UPLOAD_BYTES:
-                raise InputError(
-                    f"{name} brings the submission to {size:,} bytes, but Ray accepts only "
-                    f"{MAX_UPLOAD_BYTES:,} ({MAX_UPLOAD_BYTES / 2**20:g} MiB); copy it to the "
-                    "head, and give its absolute path there"
-                )
+            named, found = folder = find(name)
+            if folder not in self._folders:
+                self._add(name, found)
+                self._folders.append(folder)
         except InputError:
             if not expand_home(name).is_absolute():
                 raise
             self.notes.append(f"{name} is not sent; the head must have it")
             return name
-        self.files, self.size = self.files | files, size
-        return renamed
+        return f"files/{self._folders.index(folder)}/{named.as_posix()}"
 
-    def _place(self, name: str) -> tuple[str, dict[str, Path]]:
-        """Return the path or pattern as it reads within the bundle, and the files it matches."""
-        pattern, found = expand_home(name), find_files(name, self.folder)
-        literal = (self.folder / pattern).exists()
+    def _add(self, name: str, found: dict[Path, Path]) -> None:
+        files = {f"files/{len(self._folders)}/{key.as_posix()}": found[key] for key in found}
+        if (size := self.size + _zipped_bytes(files)) > MAX_UPLOAD_BYTES:
+            raise InputError(
+                f"{name} brings the submission to {size:,} bytes, but Ray accepts only "
+                f"{MAX_UPLOAD_BYTES:,} ({MAX_UPLOAD_BYTES / 2**20:g} MiB); copy it to the "
+                "head, and give its absolute path there"
+            )
+        self.files, self.size = self.files | files, size
+
+    def _plugin(self, name: str) -> Folder:
+        path = self.request.path(name)
+        files = own_modules(path) | {path.name: path}
+        return Path(path.name), {Path(key): file for key, file in files.items()}
+
+    def _tokenizer(self, name: str) -> Folder:
+        """A tokenizer.json goes with the files that name its end token, and with no weights."""
+        path = self.request.path(name)
+        path = path / TOKENIZER_FILE if path.is_dir() else path
+        beside = map(path.with_name, CONFIG_FILES if path.name == TOKENIZER_FILE else ())
+        return _together(path, [path, *filter(Path.is_file, beside)])
+
+    def _model(self, name: str) -> Folder:
+        """A model goes with all its settings, and with its weights in one format only."""
+        folder = self.request.path(name)
+        return _together(
+            folder, [*sorted(folder.glob("*.json")), *weight_files(name, self.request)]
+        )
+
+    def _images(self, task: object, name: str) -> Folder:
+        """A table goes with the images that it lists, wherever they lie."""
+        assert isinstance(task, ImageSourceSettings)
+        given = self.request.path(name)
+        # From a relative path, only the links that a table gives in full come out absolute.
+        path = Path(os.path.relpath(given.parent.resolve()), given.name)
+        found = find_files(f"./{path}", Path())
+        linked = linked_files(choose_files(found, task), task)
+        if fixed := [file for file in linked if file.is_absolute()]:
+            self.notes.append(
+                f"{name} lists images by absolute paths, such as {fixed[0]}, which are not sent; "
+                "the head must have them"
+            )
+        return _together(path, [*found, *(file for file in linked if not file.is_absolute())])
+
+    def _matches(self, name: str) -> Folder:
+        pattern, found = expand_home(name), find_files(name, self.request.folder)
+        literal = self.request.path(name).exists()
         fixed = list(takewhile(lambda part: literal or not glob.has_magic(part), pattern.parts))
-        anchor, rest = self.folder.joinpath(*fixed), pattern.parts[len(fixed) :]
-        if ".." in rest:
+        if ".." in (rest := pattern.parts[len(fixed) :]):
             raise InputError(f"{name}: write it without .. after a wildcard")
-        home = Path("files", str(len(self._renamed)), anchor.name if anchor.is_file() else "")
-        files = {home / file.relative_to(anchor): file for file in found}
-        if anchor.name == TOKENIZER_FILE:  # the files beside it name its end token
-            beside = (anchor.with_name(each) for each in CONFIG_FILES)
-            files |= {home.with_name(file.name): file for file in beside if file.is_file()}
-        return home.joinpath(*rest).as_posix(), {key.as_posix(): files[key] for key in files}
+        named, files = _together(self.request.folder.joinpath(*fixed), found)
+        return named.joinpath(*rest), files
 
 
 def write_bundle(file: SuiteFile, options: Options, target: Path) -> list[str]:
@@ -143,18 +178,18 @@ def write_bundle(file: SuiteFile, options: Options, target: Path) -> list[str]:
         for source in package.rglob("*")
         if source.is_file() and not any(map(source.match, NOT_SENT))
     }
-    packer = _Packer(file.path.parent, code, _zipped_bytes(code) + len(json.dumps(request)))
+    packer = _Packer(
+        Request(file.path.parent), code, _zipped_bytes(code) + len(json.dumps(request))
+    )
     with located(file.path):
         with located("plugins"):
             suite["plugins"] = packer.rename("plugins", suite.get("plugins"))
-        for name, task in (suite.get("tasks") or {}).items():
-            for key in (*PATHS, *PATHS_OR_NAMES):
-                if key in task and file.suite.scales_of(name):
-                    with located(f"tasks.{name}: {key}"):
-                        task[key] = packer.rename(key, task[key])
-            for key, test in (
-                (task.get("tests") or {}).items() if file.suite.scales_of(name) else ()
-            ):
+        for name, settings in (file.suite.tasks or {}).items():
+            task = suite["tasks"][name] if file.suite.scales_of(name) else {}
+            for key in [key for key in (*PATHS, *PATHS_OR_NAMES) if key in task]:
+                with located(f"tasks.{name}: {key}"):
+                    task[key] = packer.rename(key, task[key], settings)
+            for key, test in (task.get("tests") or {}).items():
                 with located(f"tasks.{name}: tests.{key}"):
                     task["tests"][key] = packer.named_test(test)
         for name, scale in suite["scales"].items():
@@ -171,7 +206,7 @@ def write_bundle(file: SuiteFile, options: Options, target: Path) -> list[str]:
             except OSError as error:
                 raise InputError(f"{source}: {error.strerror}; make it readable") from None
         zip.writestr(REQUEST, json.dumps(request))
-    return packer.notes
+    return list(dict.fromkeys(packer.notes))
 
 
 def open_bundle(folder: Path) -> tuple[SuiteFile, Options]:

@@ -1,5 +1,8 @@
 """Loads the model of a stored run, with its tokenizer."""
 
+import json
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,13 +11,13 @@ from pydantic import TypeAdapter
 from sqlalchemy import select
 
 from orchestrator.driver.storage_location import choose_storage
+from orchestrator.resolution.plugins import is_users_own
 from orchestrator.resolution.released_model import open_config, with_weights
 from orchestrator.store.connection import locate
 from orchestrator.store.reader import Reader
 from orchestrator.store.tables import jobs, planned_runs, plans, runs
 from orchestrator.suite.settings import split_task_label
-from workers.conversion.model import with_mixers
-from workers.data.arrays import Prepared, is_prepared
+from workers.data.arrays import MANIFEST, Prepared, cache_root, is_prepared
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import Request
 from workers.data.tokens import load_tokenizer
@@ -22,12 +25,13 @@ from workers.devices.hardware import local_hardware
 from workers.errors import InputError, located
 from workers.model.decoder import Decoder
 from workers.model.language_model import LanguageModel
-from workers.model.weights import job_model, restore_trained
-from workers.released.loading import load_released
 from workers.released.saving import expressed, require_new_folder, save_model
 from workers.spec.data import LanguageData
 from workers.spec.jobs import ReleasedWeights, RunJob, TrainJob
+from workers.spec.plugin import PluginSpec
 from workers.storage import SavedWeights, StorageError, find_weights
+from workers.tasks.base import Watched
+from workers.weights.building import ModelBuilder
 
 SHORTEST_ID = 6
 _JOB: TypeAdapter[RunJob] = TypeAdapter(RunJob)
@@ -40,27 +44,29 @@ class StoredModel:
     reader: Reader
     job: RunJob
     row: Any
-    """Its id and status, the location of its weights, and its labels in the latest plan."""
+    """Its id, status and device, the location of its weights, and its labels in the latest plan."""
+    announce: Callable[[str], None]
 
     @classmethod
-    def find(cls, run_id: str, db: str) -> "StoredModel":
+    def find(
+        cls, run_id: str, db: str, announce: Callable[[str], None] = lambda _: None
+    ) -> "StoredModel":
         """Look a run up by its id, or by the start of its id."""
         reader, wanted = Reader(db), run_id.strip().lower()
         way_out = "the column run_id of the view `results` and the Runs page have the ids"
-        matching = select(runs.c.id).where(runs.c.id.startswith(wanted, autoescape=True))
-        ids = (
-            reader.rows(matching.limit(2))
-            if wanted.isalnum() and len(wanted) >= SHORTEST_ID
-            else []
+        matching = (
+            select(planned_runs.c.run_id).where(planned_runs.c.run_id.startswith(wanted)).distinct()
         )
+        is_id = wanted.isalnum() and len(wanted) >= SHORTEST_ID
+        ids = reader.rows(matching.limit(2)) if is_id else []
         if len(ids) != 1:
             problem = "several runs whose id starts with" if ids else "no run"
             raise InputError(f"the store has {problem} {run_id!r:.40}; {way_out}")
         labels = planned_runs.c.variant, planned_runs.c.task, plans.c.settings
         (row,) = reader.rows(
-            select(runs.c.id, runs.c.weights, jobs.c.status, jobs.c.spec, *labels)
+            select(runs.c.id, runs.c.weights, jobs.c.status, jobs.c.device, jobs.c.spec, *labels)
             .select_from(runs.join(jobs).join(planned_runs).join(plans))
-            .where(runs.c.id == ids[0].id)
+            .where(runs.c.id == ids[0].run_id)
             .order_by(plans.c.id.desc())
             .limit(1)
         )
@@ -71,52 +77,76 @@ class StoredModel:
             )
         if (job.training or job.conversion) and row.status != "done":
             raise InputError(f"run {row.id} has no final weights, since its status is {row.status}")
-        return cls(reader, job, row)
+        return cls(reader, job, row, announce)
 
     def load(
-        self, storage: str | None = None, device: str = "auto", tokenizer: str | None = None
+        self,
+        storage: str | None = None,
+        device: str = "auto",
+        tokenizer: str | None = None,
+        trust_code: bool = False,
     ) -> LanguageModel:
         if device not in ("auto", "cpu", "cuda"):
             raise InputError(f"device: found {device!r:.40}; choose from auto, cpu and cuda")
-        job, kind = self.job, local_hardware(device).device
+        job, saved = self.job, None
         with located(f"run {self.row.id}"):
-            if job.released:
-                files = _released_files(job.released)
-                spec = job.released.model if job.conversion else job.model
-                module = load_released(spec, files, kind, job.dtype)
-                if job.conversion:
-                    module = with_mixers(module, job.model, self._saved_weights(storage).tensors)
+            self._allow_plugins(trust_code)
+            files = _released_files(job.released) if job.released else None
+            builder = ModelBuilder(job, local_hardware(device).device, files)
+            if job.training or job.conversion:
+                saved = self._saved_weights(storage) or self._converted_again(builder)
+            module = (
+                builder.with_weights(saved.tensors) if saved else builder.as_released(job.model)
+            )
+            assert isinstance(module, Decoder)
+            if files:
                 return LanguageModel(module, ModelTokenizer.of_arrays(files))
             assert job.training
-            saved, model = (
-                self._saved_weights(storage),
-                job_model(job.training, cache=job.model.cache),
-            )
-            trained = restore_trained(model, job.training, saved.tensors)
-            assert isinstance(trained, Decoder)
-            return LanguageModel(trained.to(kind), self._tokenizer(job.training, saved, tokenizer))
+            assert saved
+            return LanguageModel(module, self._tokenizer(job.training, saved, tokenizer))
 
-    def _saved_weights(self, storage: str | None) -> SavedWeights:
+    def _allow_plugins(self, trust_code: bool) -> None:
+        for mixer in self.job.model.pattern:
+            if not isinstance(mixer, PluginSpec):
+                continue
+            if not (trust_code or is_users_own(mixer.code)):
+                raise InputError(
+                    f"loading it would run the plug-in {mixer.file!r:.60} from the store, with "
+                    "your rights, and you have not used that code on this machine; read it in the "
+                    "job's spec on the Runs page, and if you trust it pass --trust-code "
+                    "(trust_code=True in Python)"
+                )
+            mixer.code.allow()
+
+    def _saved_weights(self, storage: str | None) -> SavedWeights | None:
         """Return the run's weights, or the same weights as another run has trained them again."""
         same = select(runs.c.weights).where(runs.c.weights_id == self.job.weights_id)
-        locations = dict.fromkeys(
-            [self.row.weights, *(row.weights for row in self.reader.rows(same))]
-        )
+        locations = dict.fromkeys([self.row.weights, *(x.weights for x in self.reader.rows(same))])
         try:
             chosen = choose_storage(storage, locate(self.reader.db))
-            for location in filter(None, locations):
-                if saved := find_weights(location, chosen):
-                    return saved
+            found = (find_weights(location, chosen) for location in locations if location)
+            return next(filter(None, found), None)
         except StorageError as error:
             raise InputError(f"--storage {error}") from None
+
+    def _converted_again(self, builder: ModelBuilder) -> SavedWeights:
+        """Make missing weights in memory, if a conversion gives the very ones that were scored."""
+        job = self.job
+        # The id changes with the method of conversion.
+        is_exact = job.id == self.row.id and builder.device == self.row.device
+        corpus = job.conversion and not job.training and is_exact and _cached(job.conversion.corpus)
+        if corpus:
+            self.announce("Its weights are missing, so the model is converted again.")
+            return SavedWeights(Watched(builder.convert(corpus)).finish(), None)
+        command = "run its suite with --rebuild-weights"
         if not self.row.weights:
             raise InputError(
-                "its weights were not kept, or have been pruned; the Runs page has the command "
-                "that makes them again"
+                f"its weights were not kept, or have been pruned; {command} to make them again"
             )
         raise InputError(
-            f"its weights are missing or damaged at {self.row.weights}; if they have moved, "
-            "name their new place with --storage"
+            f"its weights are missing or damaged at {self.row.weights}; if they have moved, name "
+            "their new place with --storage, and otherwise delete what is left of the file and "
+            f"{command}"
         )
 
     def _tokenizer(self, job: TrainJob, saved: SavedWeights, name: str | None) -> ModelTokenizer:
@@ -165,3 +195,13 @@ def _released_files(weights: ReleasedWeights) -> Prepared:
         if not (found.files and found.weights and found.weights.fingerprint == weights.fingerprint):
             raise InputError("its weights are no longer those that were scored")
     return found.files
+
+
+def _cached(corpus: LanguageData) -> Prepared | None:
+    """Return the prepared corpus with this training split, if the data cache still has it."""
+    for path in cache_root().glob(f"*/{MANIFEST}"):
+        with suppress(OSError, ValueError):  # another process may be writing or removing it
+            facts = json.loads(path.read_bytes())["facts"]
+            if corpus.fingerprint in (facts.get("fingerprint"), facts.get("training_fingerprint")):
+                return Prepared(path.parent.name)
+    return None

@@ -1,21 +1,49 @@
 """Export and import. An export is itself a SQLite store, compressed if its name ends in .xz."""
 
 import lzma
+import secrets
 import shutil
 import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock
 from sqlalchemy import Connection
 
 from orchestrator.store.connection import Store, UnusableStoreError, locate
 from orchestrator.store.merging import Added, Selection, merge
+from orchestrator.store.redaction import redact
 from orchestrator.store.schema import exclusive_transaction, migrate
 from workers.errors import InputError
 
 PACKED = ".xz"
+SCRATCH = ".qkvbench-copy-"
+
+
+@contextmanager
+def _held(folder: Path) -> Iterator[None]:
+    """Lock a scratch folder, and delete it afterwards. Raise `OSError` if it is in use."""
+    lock = folder.with_suffix(".lock")
+    with FileLock(lock, timeout=0):
+        try:
+            yield
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            lock.unlink(missing_ok=True)
+
+
+@contextmanager
+def _scratch(parent: Path | None = None) -> Iterator[Path]:
+    """Yield a new temporary folder, and first clear those that killed commands left beside it."""
+    parent = parent or Path(tempfile.gettempdir())
+    for left in parent.glob(f"{SCRATCH}*"):
+        with suppress(OSError), _held(left.with_suffix("")):
+            pass
+    with _held(folder := parent / f"{SCRATCH}{secrets.token_hex(8)}"):
+        folder.mkdir(mode=0o700)
+        yield folder
 
 
 @contextmanager
@@ -51,15 +79,20 @@ def export_store(db: str, file: Path, selection: Selection, force: bool = False)
     try:
         _require_replaceable(file, source, force)
         source.require_readable().require_intact()
-        with tempfile.TemporaryDirectory(prefix=".export", dir=file.parent) as scratch:
-            made = Path(scratch, "export.db")
-            added = _add(source, Store(made), selection)
-            with closing(sqlite3.connect(made)) as connection:  # so that it is a single file
+        file.parent.stat()  # taking a lock would make a mistyped folder
+        # Only the finished file goes beside its target, which may be a folder that is published.
+        with _scratch() as scratch, _scratch(file.parent) as beside:
+            made = Store(scratch / "export.db")
+            added = _add(source, made, selection)
+            if selection.slim:
+                with _snapshot(source) as theirs, exclusive_transaction(made) as ours:
+                    redact(ours, theirs)
+            with closing(sqlite3.connect(made.url)) as connection:  # one file, with no free pages
                 connection.executescript("PRAGMA journal_mode = DELETE; VACUUM")
-            if file.suffix.lower() == PACKED:
-                with made.open("rb") as plain, lzma.open(made := Path(scratch, "xz"), "wb") as out:
-                    shutil.copyfileobj(plain, out)
-            made.replace(file)
+            create = lzma.open if file.suffix.lower() == PACKED else open
+            with Path(made.url).open("rb") as plain, create(beside / "export", "wb") as out:
+                shutil.copyfileobj(plain, out)
+            (beside / "export").replace(file)
     except OSError as error:
         raise InputError(f"{file}: {error.strerror}; name another file") from None
     return added
@@ -79,8 +112,8 @@ def import_store(file: Path, db: str) -> Added:
     way_out = "name a file that `qkvbench export` wrote"
     if not file.is_file():
         raise InputError(f"{file}: no such file; {way_out}")
-    with tempfile.TemporaryDirectory() as scratch:
-        copy = Store(path := Path(scratch, "import.db"))
+    with _scratch() as scratch:
+        copy = Store(path := scratch / "import.db")
         try:
             _copy_export(file, path)
             if migrate(copy) is None:

@@ -23,7 +23,7 @@ SCALE = {"layers": 8, "width": 64, "heads": 8, "head_dim": 16, "context": 64}
 
 def _named(wanted: str, plugins: list[Path]) -> tuple["Catalogue", list["Variant"]]:
     """`wanted` is a name, a YAML mapping, or a plug-in's file for all the kinds that it defines."""
-    from orchestrator.resolution.validation import load_catalogue
+    from orchestrator.resolution.plugins import load_catalogue
     from orchestrator.suite.settings import Scale
     from orchestrator.suite.yaml_parser import parse_yaml
     from workers.spec.data import BYTES_VOCAB

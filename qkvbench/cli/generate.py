@@ -7,7 +7,7 @@ import typer
 
 from qkvbench.cli.options import Db, RunId, Storage, Tokenizer
 from qkvbench.defaults import DEFAULT_STORE
-from qkvbench.output.formats import printable
+from qkvbench.output.formats import printable, say
 
 
 def generate(
@@ -23,11 +23,14 @@ def generate(
     db: Db = DEFAULT_STORE,
     storage: Storage = None,
     tokenizer: Tokenizer = None,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Run a stored plug-in that is not your own.")
+    ] = False,
 ) -> None:
     """Continue a text with a run's model, and print the continuation."""
     from orchestrator.models.loading import StoredModel
 
-    model = StoredModel.find(run_id, db).load(storage, tokenizer=tokenizer)
+    model = StoredModel.find(run_id, db, say).load(storage, "auto", tokenizer, trust_code)
     written = model.generate(
         text, max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
     )

@@ -21,6 +21,6 @@ def save(
     """Write a run's model as a folder that transformers loads."""
     from orchestrator.models.loading import StoredModel
 
-    if warning := StoredModel.find(run_id, db).save(expand_home(folder), storage, tokenizer):
+    if warning := StoredModel.find(run_id, db, say).save(expand_home(folder), storage, tokenizer):
         say(f"warning: {warning}")
     say(f"Wrote {folder}, for AutoModelForCausalLM and AutoTokenizer of transformers.")

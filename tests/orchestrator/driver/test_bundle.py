@@ -6,6 +6,7 @@ import sys
 import zipfile
 
 import pytest
+from PIL import Image
 
 from orchestrator.driver import bundle
 from orchestrator.driver.launch import local_plan
@@ -13,6 +14,7 @@ from orchestrator.driver.options import Options
 from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.suite.loading import load_suite
 from tests.gate import EXAMPLE
+from tests.released_models import make_model, released_keys
 from tests.suites import DECODE, cli, rows_of, write_suite
 from tests.support import prose
 from workers.errors import InputError
@@ -45,12 +47,50 @@ def test_the_cluster_plans_the_same_jobs_from_the_bundle_alone(tmp_path, corpus)
         decode=DECODE,
     )
     expected = job_ids(load_suite(suite))
-    assert pack(suite, tmp_path) == []
-    home.rename(tmp_path / "gone")
-    with zipfile.ZipFile(tmp_path / "bundle.zip") as packed:
-        packed.extractall(there)
-    file, options = bundle.open_bundle(there)
-    assert (job_ids(file), options) == (expected, OPTIONS)
+    assert job_ids(unpacked(suite, tmp_path)) == expected
+    assert bundle.open_bundle(there)[1] == OPTIONS
+
+
+def unpacked(suite, folder):
+    """Return the suite as the head sees it, once the user's own folder is out of reach."""
+    assert pack(suite, folder) == []
+    (folder / "home").rename(folder / "gone")
+    with zipfile.ZipFile(folder / "bundle.zip") as packed:
+        packed.extractall(folder / "there")
+    return bundle.open_bundle(folder / "there")[0]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "images"),
+    [("set/all.csv", "."), ("set/all.csv", "../pictures"), ("set", "../pictures"), ("set", ".raw")],
+)
+def test_the_images_that_a_table_lists_travel_with_it(tmp_path, dataset, images):
+    (folder := tmp_path / "home" / "set").mkdir(parents=True)
+    (folder / images).mkdir(exist_ok=True)
+    for number in range(12):
+        Image.new("L", (4, 4), number).save(folder / images / f"{number}.png")
+    rows = "".join(f"{images}/{number}.png,{number % 2}\n" for number in range(12))
+    (folder / "all.csv").write_text(f"image,label\n{rows}")
+    tasks = f"{{look: {{kind: images, dataset: {dataset}}}}}"
+    suite = write_suite(folder.parent, tasks=tasks, scales="{s: {layers: 1, width: 32, heads: 4}}")
+    expected = job_ids(load_suite(suite))
+    assert job_ids(unpacked(suite, tmp_path)) == expected
+
+
+def test_images_that_a_table_lists_by_absolute_paths_are_left_to_the_head(tmp_path):
+    (tmp_path / "all.csv").write_text("image,label\n/data/a.png,cat\n")
+    (note,) = pack(write_suite(tmp_path, tasks="{a: {kind: images, dataset: all.csv}}"), tmp_path)
+    assert "/data/a.png, which are not sent" in note
+
+
+def test_a_model_travels_with_all_its_settings(tmp_path):
+    make_model(model := tmp_path / "home" / "model", shard="20KB")
+    (model / "generation_config.json").write_text('{"eos_token_id": [0, 5]}')
+    (model / "pytorch_model.bin").write_text("the same weights")
+    expected = {file.name for file in model.iterdir()} - {"pytorch_model.bin"}
+    file = unpacked(write_suite(model.parent, **released_keys(model.parent)), tmp_path)
+    sent = file.path.parent / file.suite.scales["small"].model
+    assert {each.name for each in sent.iterdir()} == expected
 
 
 def test_a_bundle_has_the_data_files_that_the_code_reads(tmp_path):

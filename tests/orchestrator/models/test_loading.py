@@ -203,3 +203,24 @@ def test_bad_requests_are_refused(folder, arguments, words):
     run_id = arguments[0] or run_of(folder, "gpt2", "mha")[0]
     done = cli("generate", run_id, *arguments[1:], "--db", folder / "r.db")
     assert (done.status, words in done.err) == (2, True), done.err
+
+
+def test_a_conversion_whose_weights_are_lost_is_made_again_exactly(tmp_path, monkeypatch):
+    monkeypatch.setenv("QKVBENCH_DATA", str(data := tmp_path / "data"))
+    make_model(tmp_path / "model")
+    keys = released_keys(
+        tmp_path,
+        variants="[mqa]",
+        scales="{small: {model: model, context: 32, calibration_tokens: 64}}",
+        tasks="{text: {corpus: corpus.txt, test: test.txt}}",
+    )
+    assert run_here(tmp_path, **keys).status == 0
+    ((run_id, location),) = select(tmp_path, "SELECT run_id, weights FROM results")
+    db, stored = tmp_path / "r.db", load_file(location)
+    shutil.rmtree(tmp_path / "r.db.storage")
+    rebuilt = qkvbench.load(run_id, db=db, device="cpu").module.state_dict()
+    assert stored
+    assert all(torch.equal(rebuilt[name], tensor) for name, tensor in stored.items())
+    shutil.rmtree(data)
+    with pytest.raises(qkvbench.InputError, match="run its suite with --rebuild-weights"):
+        qkvbench.load(run_id, db=db)

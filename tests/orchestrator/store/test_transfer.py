@@ -1,13 +1,21 @@
 import lzma
+import platform
 import sqlite3
+import subprocess
+import sys
+import tempfile
 from contextlib import closing
+from subprocess import PIPE
 
 import pytest
 from sqlalchemy import select
 
 from orchestrator.store.connection import locate, open_for_reading
-from orchestrator.store.tables import metadata
+from orchestrator.store.tables import jobs, metadata, timed_cells
+from tests.gate import EXAMPLE
+from tests.released_models import make_model
 from tests.suites import DECODE, cli, rows_of, run_here, write_suite
+from tests.support import prose
 
 
 def everything(db):
@@ -117,3 +125,72 @@ def test_a_file_that_is_no_whole_export_is_refused_and_no_store_is_made(folder, 
     assert done.status == 2
     assert done.err.startswith(f"error: {tmp_path / kind}: ")
     assert not (tmp_path / "r.db").exists()
+
+
+def test_a_slim_export_keeps_no_path_host_or_user_in_any_byte(new_store, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOGNAME", "marisol")
+    monkeypatch.setattr(platform, "node", lambda: "rack7.lab.example")
+    (home := tmp_path / "marisol" / "my data").mkdir(parents=True)
+    make_model(home / "model")
+    source = EXAMPLE.read_text().replace("    kind: str", '    table: str = ""\n    kind: str')
+    (home / "keys.py").write_text(f"{source}\n# by Marisol\nTABLE = '{home}'\nHALF = 4 / 2\n")
+    (home / "marisol.txt").write_text(prose(300)[::-1])
+    db = new_store()
+    run(
+        home,
+        db,
+        plugins=f"[{home}/keys.py]",
+        variants=f"[released, {{name: smeared-keys, table: {home}/t.npy}}]",
+        seeds="0",
+        scales=f"""{{own: {{layers: 1, width: 32, heads: 4, context: 32, variants: smeared-keys}},
+          theirs: {{model: {home}/model, context: 32, variants: released}}}}""",
+        tasks=f"{{text: {{corpus: '../../marisol/my data/corpus.txt', test: {home}/marisol.txt}}}}",
+        decode=DECODE,
+    )
+    monkeypatch.setattr(platform, "node", lambda: "laptop")
+    frames = f'Traceback (most recent call last):\n  File "{home}/keys.py", line 1, in f'
+    error = f"{frames}\nOSError: 10.1.2.3 lacks {home}"
+    with locate(db).engine("rwc").begin() as connection:
+        timings = jobs.update().filter_by(kind="timing")
+        connection.execute(timings.values(status="failed", error=error, provenance=None))
+        connection.execute(timed_cells.update().values(status="failed", error=error))
+    for name, flags in ("whole.db", []), ("slim.db", ["--slim"]):
+        assert cli("export", tmp_path / name, "--db", db, *flags).status == 0
+    whole, slim = ((tmp_path / name).read_bytes().lower() for name in ("whole.db", "slim.db"))
+    for private in (tmp_path.name.lower(), "my data", "marisol", "rack7", "10.1.2.3"):
+        assert (private.encode() in whole, private.encode() in slim) == (True, False), private
+    for public in (b"class smearedkeys", b"half = 4 / 2", b"corpus.txt", b"oserror"):
+        assert public in slim
+    assert cli("results", "--db", tmp_path / "slim.db").status == 0
+    losses = "SELECT variant, loss FROM results ORDER BY variant"
+    assert rows_of(tmp_path / "slim.db", losses) == rows_of(db, losses)
+
+
+HELD = """
+import sys, orchestrator.store.transfer as transfer, qkvbench.cli
+transfer.merge = lambda *_: print("merging", flush=True) or sys.stdin.read()
+qkvbench.cli.main()
+"""
+
+
+@pytest.mark.parametrize("command", ["export", "import"])
+def test_the_copies_of_a_killed_command_are_cleared_and_those_of_a_live_one_are_not(
+    folder, new_store, tmp_path, monkeypatch, command
+):
+    for name in ("tmp", "out"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
+    db, export = new_store(), tmp_path / "out" / "e.db"
+    assert cli("import", folder / "e.db.xz", "--db", db).status == 0
+    file = export if command == "export" else folder / "e.db.xz"
+    with subprocess.Popen(
+        [sys.executable, "-c", HELD, command, file, "--db", db], stdin=PIPE, stdout=PIPE
+    ) as held:
+        assert held.stdout.readline() == b"merging\n"
+        (copy,) = tmp_path.glob(f"*/*/{command}.db")
+        assert cli("export", export, "--db", db).status == 0
+        assert copy.exists()
+        held.kill()
+    assert cli("export", export, "--db", db, "--force").status == 0
+    assert list(tmp_path.glob("*/*")) == [export]

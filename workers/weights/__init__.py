@@ -1,0 +1,1 @@
+"""Gets the weights that a run scores, by loading, converting or training them."""
