@@ -6,13 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from itertools import product
 from statistics import median
-from typing import get_args
 
 import torch
 
 from benchmarks.setups import MEDIUM, interleaved, model, show, timing_round
+from workers.cache.formats import FORMATS
 from workers.kernels.pages import zeros_on_huge_pages
-from workers.spec.cache import FormatName
 from workers.spec.events import Timing
 from workers.spec.model import ModelSpec
 from workers.spec.turns import log_speed_ratio, turn_seconds
@@ -75,7 +74,7 @@ def reading() -> None:
 
 
 def formats() -> None:
-    forms = {form: model({"cache": form}, MEDIUM) for form in get_args(FormatName)}
+    forms = {form: model({"cache": form}, MEDIUM) for form in FORMATS}
     timings = timing_round(_models("mha") | forms, [4096], [8], turns=12)
     whole, cells = timings["mha", 4096, 8], {form: timings[form, 4096, 8] for form in forms}
     rows = [

@@ -12,6 +12,11 @@ def as_matrix(x: Tensor) -> Tensor:
     return dense_rows(x.reshape(-1, x.shape[-1]))
 
 
+def memory_of(x: Tensor) -> int:
+    """Return a number that is equal for a tensor and all its views."""
+    return x.untyped_storage().data_ptr()
+
+
 def shares_rows(keys: Tensor, values: Tensor) -> bool:
     """Return whether the values are the same memory as the keys, or as their leading columns."""
     return values.data_ptr() == keys.data_ptr() and values.stride() == keys.stride()

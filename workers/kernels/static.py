@@ -2,16 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels import packing
+from workers.cache.formats import CacheFormat
 from workers.kernels.layout import dense_rows
 from workers.kernels.step import NO_RULES, SlotRules, Step
-from workers.kernels.stored import NoKernelError, StaticPositions, Stored
-from workers.spec.cache import FormatName
+from workers.kernels.stored import (
+    NoKernelError,
+    StandIn,
+    StaticPositions,
+    Stored,
+    numbers_of,
+    stored_of,
+    stored_pair,
+)
 
 
 class StaticStep(Step):
@@ -19,6 +28,9 @@ class StaticStep(Step):
 
     `append` returns the whole slot in ring-buffer order, and the kernels skip its unfilled rows.
     """
+
+    kernels: ClassVar[str]
+    """The name of its kernels, as formats list it and timings report it."""
 
     def __init__(
         self, positions: StaticPositions, cache: Mapping[str, Tensor], rules: SlotRules = NO_RULES
@@ -37,32 +49,38 @@ class StaticStep(Step):
     def _place(self, buffer: Tensor, sinks: int) -> Tensor:
         return self._positions.ring_rows(buffer.shape[2], sinks) if sinks else self.positions
 
-    def _in_basis(self, x: Tensor, form: FormatName | None) -> Tensor:
+    def _in_basis(self, x: Tensor, form: CacheFormat | None, inverse: bool = False) -> Tensor:
         """Rotate into the basis in which the format stores its rows, or back out of it."""
-        if form != "int4":
-            return x
         width = x.shape[-1]
-        key = "int4", width, x.dtype
-        return F.linear(x, self._common.kept(key, lambda: packing.int4_rotation(width).to(x.dtype)))
+        if form is None or (basis := form.basis(width)) is None:
+            return x
+        inverse = inverse and not np.array_equal(basis, basis.T)  # Else one matrix does both.
 
-    def _store_packed(self, slot: str, rows: Tensor, form: FormatName, sinks: int) -> Tensor:
+        def weight() -> Tensor:  # A linear layer multiplies by the transpose, which is the inverse.
+            return form.into_basis(torch.eye(width), not inverse).to(x.dtype)
+
+        return F.linear(x, self._common.kept((form, width, inverse, x.dtype), weight))
+
+    def _store_packed(self, slot: str, rows: Tensor, form: CacheFormat, sinks: int) -> Tensor:
+        if self.kernels not in form.kernels:
+            raise NoKernelError
         buffer, width = self.slots[slot], self._rules.special[slot].width
         require_shape(f'rows for the slot "{slot}"', rows, (*buffer.shape[:2], 1, width))
         new = dense_rows(self._in_basis(rows, form))
         self._append_packed(new, form, self._place(buffer, sinks), buffer)
-        return self._common.stand_in(Stored(buffer, width, form), rows.dtype)
+        return StandIn.of(Stored(buffer, width, form), buffer.shape, rows.dtype)
 
     def _whole(self, rows: Tensor) -> Stored:
-        stored = self._common.stored(rows)
+        stored = stored_of(rows)
         if stored.rotated or stored.width != rows.shape[-1]:
             raise NoKernelError
         return stored
 
-    def _unpacked(self, rows: Tensor) -> tuple[Tensor, FormatName | None]:
+    def _unpacked(self, rows: Tensor) -> tuple[Tensor, CacheFormat | None]:
         """Return all the rows as numbers, in the basis of the format that is returned with them."""
         stored = self._whole(rows)
         if not stored.form:
-            return rows, None
+            return stored.rows, None
         if not stored.rows.is_contiguous():
             raise NoKernelError
         out = self._common.buffer("unpacked", rows.shape, rows.dtype)
@@ -72,9 +90,10 @@ class StaticStep(Step):
     def rotate_history(self, rows: Tensor, width: int, sinks: int = 0) -> Tensor:
         if not width:
             return rows
-        if (stored := self._whole(rows)).form == "int4":
+        stored = self._whole(rows)
+        if stored.form and stored.form.basis(stored.width) is not None:
             raise NoKernelError
-        return self._common.stand_in(replace(stored, rotated=width, sinks=sinks), rows.dtype)
+        return StandIn.of(replace(stored, rotated=width, sinks=sinks), rows.shape, rows.dtype)
 
     def project_history(self, rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         """The result lies in a buffer that the next layer uses again."""
@@ -92,7 +111,7 @@ class StaticStep(Step):
         chosen = self._select(self._in_basis(query, form), weights, keys, stored.rows, count)
         if not stored.form:
             return chosen
-        return self._common.stand_in(replace(stored, rows=chosen), entries.dtype)
+        return StandIn.of(replace(stored, rows=numbers_of(chosen)), chosen.shape, entries.dtype)
 
     def positions_of(self, rows: Tensor, sinks: int = 0) -> Tensor:
         raise RuntimeError("positions_of cannot be replayed; set `replayable = False`")
@@ -116,13 +135,15 @@ class StaticStep(Step):
         require_shape("the values", values, (*keys.shape[:3], values.shape[3]))
         self.mixed = True
         scale = scale or query.shape[-1] ** -0.5
-        key, value = (self._common.stored(dense_rows(each)) for each in (keys, values))
+        key, value = stored_pair(keys, values)
         if value.rotated:
             raise NoKernelError
         if unused := key.width - keys.shape[-1]:
             query = F.pad(query, (key.start, unused - key.start))
         out = self._attend(dense_rows(self._in_basis(query, key.form)), key, value, scale)
-        return self._in_basis(out, value.form).narrow(-1, value.start, values.shape[-1])
+        return self._in_basis(out, value.form, inverse=True).narrow(
+            -1, value.start, values.shape[-1]
+        )
 
     def recur(
         self,
@@ -149,11 +170,11 @@ class StaticStep(Step):
         raise NotImplementedError
 
     def _append_packed(
-        self, rows: Tensor, form: FormatName, position: Tensor, buffer: Tensor
+        self, rows: Tensor, form: CacheFormat, position: Tensor, buffer: Tensor
     ) -> None:
         raise NotImplementedError
 
-    def _unpack(self, packed: Tensor, form: FormatName, out: Tensor) -> None:
+    def _unpack(self, packed: Tensor, form: CacheFormat, out: Tensor) -> None:
         raise NotImplementedError
 
     def _attend(self, query: Tensor, key: Stored, value: Stored, scale: float) -> Tensor:

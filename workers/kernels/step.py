@@ -15,8 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels import fused, packing, recurrence, rope, selection, softmax
-from workers.spec.cache import CacheLayout, FormatName, Slot
+from workers.cache.formats import CacheFormat, format_named
+from workers.kernels import fused, recurrence, rope, selection, softmax
+from workers.spec.cache import CacheLayout, Slot
 from workers.spec.rope import PLAIN_ROPE, Rope
 
 
@@ -140,7 +141,7 @@ class Step:
         """
         special = self._rules.special.get(slot)
         if special and special.format:
-            seen = self._store_packed(slot, rows, special.format, special.sinks)
+            seen = self._store_packed(slot, rows, format_named(special.format), special.sinks)
         elif special:
             typed = rows.to(getattr(torch, special.dtype)) if special.dtype else rows
             seen = self._store(slot, typed, special.sinks)
@@ -154,9 +155,9 @@ class Step:
         """Return what `append` returned in the earlier layer that stores this slot."""
         return self._shared[slot][slot]
 
-    def _store_packed(self, slot: str, rows: Tensor, form: FormatName, sinks: int) -> Tensor:
-        packed = self._store(slot, packing.pack(rows, form), sinks)
-        return packing.unpack(packed, form, rows.shape[-1]).to(rows.dtype)
+    def _store_packed(self, slot: str, rows: Tensor, form: CacheFormat, sinks: int) -> Tensor:
+        packed = self._store(slot, form.pack(rows), sinks)
+        return form.unpack(packed, rows.shape[-1]).to(rows.dtype)
 
     def _store(self, slot: str, rows: Tensor, sinks: int) -> Tensor:
         if self.cache is None:

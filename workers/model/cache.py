@@ -6,8 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from workers.cache.formats import format_named
 from workers.kernels.pages import zeros_on_huge_pages
-from workers.spec.cache import CacheLayout, Slot, packed_bytes
+from workers.spec.cache import CacheLayout, Slot
 
 
 def storage_bytes(tensors: Iterable[Tensor]) -> int:
@@ -34,7 +35,7 @@ class Cache:
             rows = source_length if slot.growth == "source" else slot.rows(capacity)
             width, kind = slot.width, getattr(torch, slot.own_dtype) if slot.own_dtype else dtype
             if slot.format:
-                width, kind = packed_bytes(width, slot.format), torch.uint8
+                width, kind = format_named(slot.format).row_bytes(width), torch.uint8
             shape = batch, slot.heads, rows, width
             if str(device) == "cpu":
                 return zeros_on_huge_pages(shape, kind)

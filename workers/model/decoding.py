@@ -45,8 +45,8 @@ class Decoding:
 
     `kernel` names what runs. It is "numba" or "triton", with "+plain" if a mixer does its own
     mixing in torch. It is "plain", for eager torch, if that was asked for, if a mixer is not
-    replayable or needs a kernel that the device lacks, or in bfloat16 on a CPU. A fast kernel that
-    fails raises an error.
+    replayable, if it or a format needs a kernel that the device lacks, or in bfloat16 on a CPU. A
+    fast kernel that fails raises an error.
     """
 
     @torch.inference_mode()
@@ -66,8 +66,8 @@ class Decoding:
         if has_kernels and not plain and all(mixer.replayable for mixer in model.mixers):
             with suppress(NoKernelError):
                 steps = self._capture_graph() if weight.is_cuda else self._record_tape()
-                self.kernel = "triton" if weight.is_cuda else "numba"
-                self.kernel += "" if all(step.mixed for step in steps) else "+plain"
+                suffix = "" if all(step.mixed for step in steps) else "+plain"
+                self.kernel = steps[0].kernels + suffix
             self.tokens.zero_()
             cache.clear()
 
@@ -90,11 +90,6 @@ class Decoding:
         self._logits = self.model.logits(self.model.hidden(self.tokens, steps))
         self.tokens.copy_(self._logits.argmax(-1))
 
-    def _require_only_kernels_read(self, positions: StaticPositions) -> None:
-        """A mixer that computes with a stand-in by itself gets NaN."""
-        if positions.stand_ins and self._logits.isnan().any():
-            raise NoKernelError
-
     def _record_tape(self) -> Sequence[StaticStep]:
         from workers.kernels.cpu.step import NumbaPositions, NumbaStep
         from workers.kernels.cpu.tape import Tape
@@ -106,7 +101,6 @@ class Decoding:
         steps = [NumbaStep(positions, slots, tape, rules) for slots, rules in self._layers]
         with tape:
             self._run(steps)
-        self._require_only_kernels_read(positions)
         self._replay = tape.replay
         return steps
 
@@ -128,7 +122,6 @@ class Decoding:
                 run(self._common)  # compiles, which a capture does not allow
         finally:
             torch.cuda.synchronize()
-        self._require_only_kernels_read(self._common)
         # The graph gets a workspace in its own memory. If graphs shared their stream's, destroying
         # one of them would free it under the others.
         graph = torch.cuda.CUDAGraph()

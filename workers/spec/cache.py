@@ -1,34 +1,27 @@
 """What a model keeps between decode steps, declared as plain data."""
 
-import math
 from collections.abc import Iterator
 from string import ascii_lowercase
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, GetPydanticSchema, model_validator
 
+from workers.cache.formats import FORMATS, format_named
+from workers.cache.formats.base import GROUP as GROUP
 from workers.errors import InputError
 from workers.spec.base import Size, Spec
 
 PUBLISHED_ELEMENT_BYTES = 2  # papers and model cards quote 16-bit caches
-GROUP = 32  # so many numbers of a row share a scale in `int8` and `int4`
 
-FormatName = Literal["int8", "int4", "float8", "float16", "bfloat16"]
+FormatName = Annotated[
+    str,
+    BeforeValidator(lambda name: format_named(name).name),
+    GetPydanticSchema(get_pydantic_json_schema=lambda *_: {"enum": [*FORMATS], "type": "string"}),
+]
+"""The name of a format in the registry, as specs store it."""
 SlotDtype = Literal[
     "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"
 ]
-
-
-def packed_bytes(width: int, form: FormatName) -> int:
-    """Return the bytes of one head's row in a format, with its 16-bit scales and offsets."""
-    groups = math.ceil(width / GROUP)
-    return {
-        "int8": width + 2 * groups,
-        "int4": math.ceil(width / 2) + 4 * groups,
-        "float8": width + 2,
-        "float16": 2 * width,
-        "bfloat16": 2 * width,
-    }[form]
 
 
 class Slot(Spec):
@@ -82,7 +75,7 @@ class Slot(Spec):
 
     def row_bytes(self, element_bytes: int) -> int:
         if self.format:
-            return self.heads * packed_bytes(self.width, self.format)
+            return self.heads * format_named(self.format).row_bytes(self.width)
         if dtype := self.own_dtype:  # the name ends in its bits
             element_bytes = int(dtype.lstrip(ascii_lowercase) or 8) // 8
         return self.heads * self.width * element_bytes

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from workers.cache.formats import format_named
 from workers.devices.hardware import TORCH_DTYPES, clock, free_memory_bytes
-from workers.kernels.packing import pack
 from workers.model.cache import storage_bytes
 from workers.model.costs import costs
 from workers.model.decoder import Decoder
@@ -78,9 +78,8 @@ class DecodeBenchmark:
         self.start_decoding(plain)
         for slot, tensor in zip(self.cache.layout.slots, self.cache.tensors, strict=True):
             if slot.format:  # random bytes would be no valid scales
-                tensor[:] = pack(
-                    torch.randn(*tensor.shape[1:3], slot.width, device=self.device), slot.format
-                )
+                rows = torch.randn(*tensor.shape[1:3], slot.width, device=self.device)
+                tensor[:] = format_named(slot.format).pack(rows)
             else:
                 fill_randomly(tensor)
         for _ in range(WARM_UP_STEPS):

@@ -11,10 +11,14 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from tests.support import loud_model, model_spec
+from workers.kernels.cpu import selection
 from workers.kernels.cpu.step import NumbaPositions, NumbaStep
 from workers.kernels.cpu.tape import BLAS_ROWS, Tape
 from workers.kernels.step import Positions, Step
 from workers.kernels.stored import StaticPositions
+from workers.model.decoding import Decoding
+from workers.timing.bench import DecodeBenchmark
 
 BACKENDS = [
     "numba",
@@ -168,6 +172,26 @@ def test_attention_to_selected_entries(changed, batch, kv_heads, width, rows, po
         return step.attend(query, chosen, chosen[..., : max(1, width * 4 // 5)])
 
     assert_twins("numba", position, slots, [*new, torch.ones(batch, 1, 1, 1)], operation)
+
+
+def test_dsa_attends_to_its_chosen_rows_in_place(monkeypatch):
+    calls = []
+    for name in ("attend", "gather"):
+        kernel = getattr(selection, name)
+        monkeypatch.setattr(
+            selection, name, lambda *args, n=name, run=kernel: (calls.append(n), run(*args))
+        )
+    model = loud_model("dsa", layers=3)
+    decoding = Decoding(model, model.new_cache(2, 40))
+    calls.clear()
+    decoding.step()
+    assert calls == ["attend"] * 3
+
+
+def test_dsa_allocates_no_room_for_a_copy_of_its_chosen_rows():
+    spec = model_spec({"kind": "dsa", "top_k": 512, "latent": 128}, context=1024)
+    extra = DecodeBenchmark(spec, 1024, 4, "cpu", "float32").decoding_bytes()
+    assert extra < 4 * 512 * 128 * 4 / 2
 
 
 @pytest.mark.parametrize("sampled_rows_gain", [0, 100, -100])

@@ -5,11 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numba.core.dispatcher import Dispatcher
 
 import workers
 from workers.kernels.cpu import attention, causal, recurrence, rowwise  # noqa: F401
+from workers.kernels.cpu.jit import routine
 
 
 def test_a_copy_of_the_package_at_another_path_compiles_nothing(tmp_path):
@@ -31,9 +33,25 @@ def test_helpers_of_one_name_have_the_same_constants():
             own = [value for value in values if not callable(value)]
             name = each.__module__, each.py_func.__qualname__
             assert constants.setdefault(name, own) == own, name
-    assert sorted(
-        (own for (_, name), own in constants.items() if ".accumulate" in name), reverse=True
-    ) == [[64], [32], [16], [1]]
+    lanes = [own[-1] for (_, name), own in constants.items() if ".accumulate" in name]
+    assert sorted(lanes) == [1, 16, 32, 64]
+
+
+def closure_over(constant):
+    @routine
+    def helper():
+        return constant
+
+    return helper
+
+
+def test_every_kind_of_constant_gives_a_closure_its_own_name():
+    constants = [1, 2, True, 1.0, 0.5, "1", None, (1, 2), (2, 1), closure_over(1), closure_over(2)]
+    names = [closure_over(each).py_func.__qualname__ for each in constants]
+    assert len(set(names)) == len(names)
+    assert closure_over(0.5).py_func.__qualname__ in names
+    with pytest.raises(AttributeError):
+        closure_over(np.zeros(3))
 
 
 @pytest.mark.slow

@@ -7,34 +7,48 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from workers.cache.formats import FORMATS
 from workers.kernels.cpu.step import NumbaPositions, NumbaStep
 from workers.kernels.cpu.tape import Tape
-from workers.kernels.packing import pack, unpack
 from workers.kernels.step import Positions, SlotRules, Step
 from workers.kernels.stored import NoKernelError, StaticPositions
 from workers.spec.cache import Slot
 
-FORMATS = ["int8", "int4", "float8", "float16", "bfloat16"]
-
 
 def on_each_backend(forms):
     """Numba takes many seconds to compile each format, so the rarer ones are slow tests."""
-    rare = {"float8", "float16", "bfloat16"}
-    slow = [pytest.param("numba", f, marks=[pytest.mark.slow] * (f in rare)) for f in forms]
-    return pytest.mark.parametrize(("backend", "form"), [*slow, *(("triton", f) for f in forms)])
+    cases = [
+        pytest.param(backend, form, marks=[pytest.mark.slow] if rare else [])
+        for form in forms
+        for backend in (FORMATS[form].kernels if form else ("numba", "triton"))
+        for rare in [backend == "numba" and form not in (None, "int8", "int4")]
+    ]
+    return pytest.mark.parametrize(("backend", "form"), cases)
 
 
 def fast_and_plain(backend, form, rows, position, sinks, operation, *inputs):
-    """Return each step's result and its slots. `rows` has the unpacked content of each slot."""
+    """Return each step's result and its slots. `rows` has the unpacked content of each slot.
+
+    `form` is the format of all slots, or a mapping with that of each.
+    """
+    forms = form if isinstance(form, dict) else dict.fromkeys(rows, form)
+    stored = {n: FORMATS[forms[n]].pack(x) if forms[n] else x for n, x in rows.items()}
     found, index = [], torch.tensor([position])
-    ring = {"growth": "window", "sinks": sinks, "format": form}
+    ring = {"growth": "window", "sinks": sinks}
     special = {
-        name: Slot(name=name, heads=x.shape[1], limit=x.shape[2], width=x.shape[3], **ring)
+        name: Slot(
+            name=name,
+            heads=x.shape[1],
+            limit=x.shape[2],
+            width=x.shape[3],
+            format=forms[name],
+            **ring,
+        )
         for name, x in rows.items()
     }
     for kind in (backend, "plain"):
         device = "cuda" if kind == "triton" and torch.cuda.is_available() else "cpu"
-        slots = {n: (pack(x, form) if form else x).to(device, copy=True) for n, x in rows.items()}
+        slots = {name: x.to(device, copy=True) for name, x in stored.items()}
         rules, tape = SlotRules(special), Tape() if kind == "numba" else None
         if kind == "plain":
             step = Step(Positions(index), position, slots, rules)
@@ -59,8 +73,13 @@ def fast_and_plain(backend, form, rows, position, sinks, operation, *inputs):
 @example(width=75, size=1)
 def test_a_row_is_packed_as_torch_packs_it(backend, form, width, size):
     new, rows = size * torch.randn(2, 2, 1, width) ** 3, {"key": torch.zeros(2, 2, 3, width)}
-    found = fast_and_plain(backend, form, rows, 1, 0, lambda step, x: step.append("key", x), new)
-    ours, theirs = (unpack(slots["key"], form, width)[:, :, 1:2] for _, slots in found)
+
+    def operation(step, new):
+        step.append("key", new)
+        return new
+
+    found = fast_and_plain(backend, form, rows, 1, 0, operation, new)
+    ours, theirs = (FORMATS[form].unpack(slots["key"], width)[:, :, 1:2] for _, slots in found)
     if form == "int4":  # its sums are taken in another order, which can move a code
         assert (ours - theirs).norm() <= 0.3 * (theirs - new).norm() + 1e-3 * new.norm()
     else:
@@ -104,7 +123,7 @@ def test_attention_reads_the_stored_rows(backend, form, group, pairs, size, posi
             keys = step.project_history(keys, weight, bias)[:, 0].unflatten(2, (2, -1))
             keys = step.rotate_history(keys.transpose(1, 2), width, sinks)
             values = values.expand(-1, 2, -1, -1)
-        elif form != "int4":
+        elif not form or FORMATS[form].basis(width) is None:
             keys = step.rotate_history(keys, pairs // 2 * 2, sinks)
         return step.attend(query, keys, values, size, sinks=sinks)
 
@@ -128,11 +147,64 @@ def test_an_indexer_chooses_among_packed_rows(backend, form):
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=2e-5)
 
 
-def test_a_packed_row_that_is_split_into_heads_is_left_to_plain_torch():
-    def operation(step, query, new):
-        rows = step.append("key", new)
-        return step.attend(query, *[rows[:, 0].unflatten(2, (2, -1)).transpose(1, 2)] * 2)
+PAIRS = [("int8", "int4"), ("int4", None), (None, "int8"), ("float16", "float8")]
 
-    inputs = torch.randn(1, 2, 1, 32), torch.randn(1, 1, 1, 64)
+
+@pytest.mark.parametrize("backend", [pytest.param("numba", marks=pytest.mark.slow), "triton"])
+@pytest.mark.parametrize(("key_form", "value_form"), PAIRS)
+@pytest.mark.parametrize("group", [1, 3])
+def test_keys_and_values_may_have_different_formats(backend, key_form, value_form, group):
+    rows = {"key": torch.randn(2, 2, 90, 64), "value": torch.randn(2, 2, 90, 32)}
+
+    def operation(step, query):
+        stored = (
+            step.append(name, torch.zeros_like(query[:, :2, :, : x.shape[3]]))
+            for name, x in rows.items()
+        )
+        return step.attend(query, *stored)
+
+    forms, query = {"key": key_form, "value": value_form}, torch.randn(2, 2 * group, 1, 64)
+    (ours, _), (theirs, _) = fast_and_plain(backend, forms, rows, 70, 0, operation, query)
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=2e-5)
+
+
+def attend_to_packed_rows(use):
+    def operation(step, query, new):
+        rows = use(step.append("key", new), step)
+        return step.attend(query[..., : rows.shape[-1]], rows, rows)
+
+    inputs = torch.randn(2, 2, 1, 64), torch.zeros(2, 2, 1, 64)
+    rows = {"key": torch.randn(2, 2, 9, 64)}
+    return fast_and_plain("numba", "int8", rows, 5, 0, operation, *inputs)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda rows, _: rows[:, :, :, 8:40][..., 8:],
+        lambda rows, _: rows.chunk(2, dim=-1)[1],
+        lambda rows, _: torch.split(rows, [24, 40], dim=3)[1],
+        lambda rows, _: rows.narrow(-1, 5, rows.size(3) - 9).to(torch.float32),
+    ],
+)
+def test_a_mixer_may_take_any_columns_of_packed_rows(use):
+    (ours, _), (theirs, _) = attend_to_packed_rows(use)
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda rows, _: rows[:, 0].unflatten(2, (2, -1)).transpose(1, 2),
+        lambda rows, _: rows[:, :1].expand(-1, 2, -1, -1),
+        lambda rows, _: rows[:, :, :4],
+        lambda rows, _: rows[..., ::2],
+        lambda rows, _: rows[..., [1, 0, 3, 2]],
+        lambda rows, _: (2 * rows).nan_to_num(),
+        lambda rows, _: torch.cat([torch.ones(2, 2, 9, 1), rows[..., 1:]], dim=-1),
+        lambda rows, step: step.swiglu(rows, rows),
+    ],
+)
+def test_any_other_use_of_packed_rows_is_left_to_plain_torch(use):
     with pytest.raises(NoKernelError):
-        fast_and_plain("numba", "int8", {"key": torch.randn(1, 1, 9, 64)}, 5, 0, operation, *inputs)
+        attend_to_packed_rows(use)

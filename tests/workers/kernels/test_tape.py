@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,20 +22,6 @@ def test_a_replay_follows_its_inputs_through_views_copies_and_writes():
     found, logged = out.clone(), log.clone()
     torch.testing.assert_close(found, step())
     torch.testing.assert_close(logged, log)
-
-
-@pytest.mark.parametrize("read", [None, torch.neg, lambda x: x.mT.reshape(-1)])
-@torch.inference_mode()
-def test_a_kernel_can_wait_until_its_output_is_read(read):
-    x, copy = torch.randn(3, 4), torch.zeros(3, 4)
-    with Tape() as tape:
-        tape.launch_if_read(np.negative, x, copy.view(torch.float32))
-        tape.launch_if_read(np.positive, x, copy.view(torch.float32))
-        part = copy[:, :2]
-        out = read and read(part)
-    x.normal_()
-    tape.replay()
-    assert torch.equal(out, read(x[:, :2])) if read else not copy.any()
 
 
 SMALL = {

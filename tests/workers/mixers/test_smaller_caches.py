@@ -5,8 +5,8 @@ import torch
 
 from tests.support import cached_logits, loud_model, model_spec
 from tests.workers.mixers.test_literal_forms import DIM, TIME, rotation
+from workers.cache.formats import FORMATS
 from workers.errors import InputError
-from workers.kernels.packing import pack, unpack
 from workers.model.checks import check_model
 from workers.model.decoding import Decoding
 
@@ -46,10 +46,10 @@ def projections(mixer, x, earlier, stored):
 
 
 def literal_logits(model, tokens):
-    x, earlier, form = model.embedding(tokens), [], model.spec.cache
+    x, earlier, form = model.embedding(tokens), [], FORMATS.get(model.spec.cache)
 
     def stored(rows):
-        return unpack(pack(rows, form), form, rows.shape[-1]) if form else rows
+        return form.unpack(form.pack(rows), rows.shape[-1]) if form else rows
 
     for block in model.blocks:
         query, keys, values = projections(block.mixer, block.mixer_norm(x), earlier, stored)
@@ -96,7 +96,7 @@ def test_every_layer_reads_a_shared_cache():
     assert (4 * shared.stored_bytes(50), shared.read_bytes(50)) == (whole.stored_bytes(50),) * 2
 
 
-@pytest.mark.parametrize("form", ["int8", "int4", "float8"])
+@pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("variant", [STREAM | {"cla": 2}, {"kind": "low-rank"}], ids=str)
 def test_scoring_and_decoding_both_see_the_rounded_rows(variant, form):
     model, tokens = loud_model(variant | {"cache": form}), torch.randint(256, (2, TIME))
@@ -137,7 +137,7 @@ def test_packed_variants_pass_their_checks(variant):
         ({"kind": "mla", "cla": 2}, "only softmax attention"),
         ({"kind": "q=k-v", "cla": 2}, "queries of its own"),
         ({"kind": "mamba2", "cache": "int8"}, "only a fixed state"),
-        ({"cache": "int3"}, "'int8', 'int4', 'float8', 'float16' or 'bfloat16'"),
+        ({"cache": "int3"}, '"int3" is no cache format; choose from int8, int4, '),
     ],
     ids=str,
 )

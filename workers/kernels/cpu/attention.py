@@ -31,9 +31,13 @@ from workers.kernels.cpu.simd import (
 EXTRA = TILE + 16  # 13 are unused, so that every row starts a cache line.
 MAXIMUM, SUM, RESCALE = TILE, TILE + 1, TILE + 2
 LEAST_AHEAD = 8 if AVX512 else 1  # rows to prefetch ahead, as measured on Zen 5 and on Zen 3
+# Every attention kernel ends with the position, scale, scratch, output and number of threads.
+LAST_ARGUMENTS = "i8[::1], f4, f4[:, :, :, :, ::1], f4[:, :, :, ::1], i8"
 
 
 def _accumulator(lanes: int) -> Callable[..., None]:
+    has_fours = AVX512 and lanes >= 32  # Numba compiles no branch that a constant rules out.
+
     @routine
     def four_rows(
         sums: Pointer, weights: Pointer, pitch: int, values: Pointer, stride: int, apart: int,
@@ -85,11 +89,12 @@ def _accumulator(lanes: int) -> Callable[..., None]:
         that the memory bus stays busy during all the passes over this tile.
         """
         apart, whole_rows = gap * stride, count - count % 4
-        in_fours = rows - rows % 4 if AVX512 and lanes >= 32 and count == TILE else 0
-        for r in range(0, in_fours, 4):
-            own = sums + r * pitch, weights + r * pitch, pitch
-            four_rows(*own, values, stride, apart, upcoming, 2 * pace)
-            upcoming = upcoming + TILE // 2 * pace
+        in_fours = rows - rows % 4 if has_fours and count == TILE else 0
+        if has_fours:
+            for r in range(0, in_fours, 4):
+                own = sums + r * pitch, weights + r * pitch, pitch
+                four_rows(*own, values, stride, apart, upcoming, 2 * pace)
+                upcoming = upcoming + TILE // 2 * pace
         for r in range(in_fours, rows, 2):
             first, second = weights + r * pitch, weights + (r + 1) * pitch
             a = load(sums + r * pitch, lanes) * splat(first[RESCALE], lanes)
@@ -216,7 +221,7 @@ def attend_split(
 
 
 @routine
-def merge_splits(scratch: Array, out: Array) -> None:
+def _merge_group(scratch: Array, out: Array) -> None:
     """Combine the splits' sums [splits, rows, pitch] into the attention output [rows, dim]."""
     rows, width = out.shape
     for r in range(rows):
@@ -236,11 +241,30 @@ def merge_splits(scratch: Array, out: Array) -> None:
                 row[i] += share * sums[i]
 
 
-@kernel(
-    "f4[:, :, :, :], f4[:, :, :, :], f4[:, :, :, :], b1, i8[::1], f4, f4[:, :, :, ::1], "
-    "f4[:, :, ::1], i8",
-    parallel=True,
-)
+@routine
+def merge_splits(scratch: Array, out: Array) -> None:
+    for b in range(out.shape[0]):
+        for g in range(out.shape[1]):
+            _merge_group(scratch[b, g], out[b, g])
+
+
+@routine
+def own_splits(scratch: Array, length: int, part: int, threads: int) -> list[tuple[int, ...]]:
+    """Return the sequence, group, number, first row and end of each split that a thread takes.
+
+    The context is divided so that every thread has work even with few sequences and heads.
+    """
+    batch, groups, splits = scratch.shape[:3]
+    first, last = share_of(batch * groups * splits, part, threads)
+    found: list[tuple[int, ...]] = []
+    for item in range(first, last):
+        group, split = divmod(item, splits)
+        start, end = share_of(length, split, splits)
+        found.append((group // groups, group % groups, split, start, end))
+    return found
+
+
+@kernel(f"f4[:, :, :, :], f4[:, :, :, :], f4[:, :, :, :], b1, {LAST_ARGUMENTS}", parallel=True)
 def attend(
     query: Array,
     keys: Array,
@@ -252,20 +276,13 @@ def attend(
     out: Array,
     threads: int,
 ) -> None:
-    """Attend with query [batch, kv_heads, group, dim] into out [batch * kv_heads, group, dim].
+    """Attend with query [batch, kv_heads, group, dim] into out [batch, kv_heads, group, dim].
 
-    `scratch` is [batch * kv_heads, splits, group, value dim + EXTRA]. The context is divided into
-    splits so that every thread has work even when there are few sequences and heads.
+    `scratch` is [batch, kv_heads, splits, group, value dim + EXTRA].
     """
-    groups, splits = scratch.shape[:2]
     length = min(position[0] + 1, keys.shape[2])
     for part in prange(threads):
-        first, last = share_of(groups * splits, part, threads)
-        for item in range(first, last):
-            group, split = divmod(item, splits)
-            b, g = divmod(group, keys.shape[1])
-            start, end = share_of(length, split, splits)
+        for b, g, split, start, end in own_splits(scratch, length, part, threads):
             cached = keys[b, g, start:end], values[b, g, start:end]
-            attend_split(query[b, g], cached[0], cached[1], shared, scale, scratch[group, split])
-    for group in range(groups):
-        merge_splits(scratch[group], out[group])
+            attend_split(query[b, g], cached[0], cached[1], shared, scale, scratch[b, g, split])
+    merge_splits(scratch, out)

@@ -6,6 +6,7 @@ that they can see. The backward pass recomputes the attention weights instead of
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ WIDEST = 64 if AVX512 else 16  # The registers hold four rows of this many sums.
 HEADS = "f4[:, :, :, :], "
 
 
+@cache  # Without AVX-512, the widest is the one of 16 lanes.
 def _multiplier(lanes: int) -> Callable[..., None]:
     @routine
     def multiply(

@@ -1,4 +1,4 @@
-"""Packs and unpacks single rows of a cache, as `workers.kernels.packing` does.
+"""Packs and unpacks single rows of a cache, as `workers.cache.formats` do.
 
 An `int4` row comes and goes in its rotated form: the step applies the Hadamard matrix. A format
 is a constant of each kernel, so Numba compiles only the branches of the formats that a suite uses.
@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from workers.cache.formats.base import FLOAT16_MAX, FLOAT16_TINY, GROUP, CacheFormat
+from workers.cache.formats.float8 import FLOAT8_MAX
+from workers.cache.formats.int4 import INT4_RANGE
 from workers.kernels.cpu.jit import Array, Bytes, Indices, inlined, kernel, routine
 from workers.kernels.cpu.narrow import (
     as_floats,
@@ -24,14 +27,15 @@ from workers.kernels.cpu.narrow import (
     store_half,
 )
 from workers.kernels.cpu.simd import Pointer, address, load, prefetch, splat, store, total
-from workers.kernels.packing import FLOAT8_MAX, FLOAT16_MAX, FLOAT16_TINY, INT4_RANGE
-from workers.spec.cache import GROUP
 
-NUMBERS = {
-    form: n for n, form in enumerate((None, "int8", "int4", "float8", "float16", "bfloat16"))
-}
-FLOAT32, INT8, INT4, FLOAT8, FLOAT16, BFLOAT16 = NUMBERS.values()
+NAMES = "float32", "int8", "int4", "float8", "float16", "bfloat16"
+FLOAT32, INT8, INT4, FLOAT8, FLOAT16, BFLOAT16 = range(len(NAMES))
 HALVES = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
+def number_of(form: CacheFormat | None) -> int:
+    """Return the constant by which the kernels know a format."""
+    return NAMES.index(form.name) if form else FLOAT32
 
 
 @inlined

@@ -6,9 +6,11 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numba
 import numpy as np
 import torch
+from numba.extending import is_jitted
 from numpy.typing import NDArray
 
 from workers.kernels.cpu.numba_internals import cached_by_content
+from workers.spec.base import digest
 
 Array: TypeAlias = NDArray[np.float32]
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -23,14 +25,16 @@ _HELPER = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 def _named(function: Function) -> Function:
-    """Add a closure's constants to its name, since each set of them compiles to other code.
+    """Add a hash of a closure's constants to its name, since each set compiles to other code.
 
     Numba tells functions of one name apart by a counter, which starts anew in each process. Kernels
     that two processes compiled could then share a symbol, and one would call the other's code. The
-    name also gives each closure its own files on disk.
+    name also gives each closure its own files on disk. A constant is a compiled helper or plain
+    data, and `digest` fails on any other.
     """
-    values = (cell.cell_contents for cell in function.__closure__ or ())
-    function.__qualname__ += "".join(f"_{each}" for each in values if isinstance(each, int))
+    if values := [cell.cell_contents for cell in function.__closure__ or ()]:
+        constants = [each.__qualname__ if is_jitted(each) else each for each in values]
+        function.__qualname__ += f"_{digest(*constants)}"
     return function
 
 

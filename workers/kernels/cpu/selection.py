@@ -3,7 +3,7 @@
 import numpy as np
 from numba import prange
 
-from workers.kernels.cpu.attention import attend_split, merge_splits
+from workers.kernels.cpu.attention import LAST_ARGUMENTS, attend_split, merge_splits, own_splits
 from workers.kernels.cpu.jit import Array, Bytes, Indices, aligned_rows, kernel, routine, share_of
 from workers.kernels.cpu.products import (
     AHEAD,
@@ -147,10 +147,7 @@ def gather(entries: Bytes, chosen: Indices, position: Indices, out: Bytes) -> No
             _gather(entries[b, head], chosen[b, : position[0] + 1], out[b, head])
 
 
-@kernel(
-    "f4[:, :, :, :], u1[:, :, :, :], i8[:, ::1], i8[::1], f4, f4[:, :, :, ::1], f4[:, :, ::1], i8",
-    parallel=True,
-)
+@kernel(f"f4[:, :, :, :], u1[:, :, :, :], i8[:, ::1], {LAST_ARGUMENTS}", parallel=True)
 def attend(
     query: Array,
     entries: Bytes,
@@ -165,17 +162,11 @@ def attend(
 
     A thread gathers one split at a time, so that its copy never leaves the processor's cache.
     """
-    groups, splits = scratch.shape[:2]
     length = min(position[0] + 1, chosen.shape[1])
     for part in prange(threads):
-        first, last = share_of(groups * splits, part, threads)
         held = aligned_rows(length, query.shape[3])
-        for item in range(first, last):
-            group, split = divmod(item, splits)
-            b, g = divmod(group, entries.shape[1])
-            start, end = share_of(length, split, splits)
+        for b, g, split, start, end in own_splits(scratch, length, part, threads):
             rows = held[: end - start]
             _gather(entries[b, g], chosen[b, start:end], rows.view(np.uint8))
-            attend_split(query[b, g], rows, rows, True, scale, scratch[group, split])
-    for group in range(groups):
-        merge_splits(scratch[group], out[group])
+            attend_split(query[b, g], rows, rows, True, scale, scratch[b, g, split])
+    merge_splits(scratch, out)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from workers.kernels.cpu import elementwise
 from workers.kernels.cpu.elementwise import COPY, Operation, operation
+from workers.kernels.layout import memory_of
 
 aten = torch.ops.aten
 BINARY = {
@@ -38,7 +39,7 @@ def _translated(op: Any, args: Sequence[Any], out: Tensor) -> list[Operation | N
             return [operation(UNARY[op], out, x)]
         case aten.neg.default, [x]:
             return [operation(elementwise.MULTIPLY, out, x, -1.0)]
-        case aten.copy_.default, [_, x] if not _overlap(out, x):
+        case aten.copy_.default, [_, x] if memory_of(out) != memory_of(x):
             return [operation(COPY, out, x)]
         case aten.cat.default, [parts, dim] if all(part.dim() == out.dim() for part in parts):
             places = out.split([part.shape[dim] for part in parts], dim)
@@ -51,10 +52,6 @@ def _translated(op: Any, args: Sequence[Any], out: Tensor) -> list[Operation | N
             inside = out.narrow(-1, before, x.shape[-1])
             return [operation(COPY, out, *(value or [0.0])), operation(COPY, inside, x)]
     return []
-
-
-def _overlap(first: Tensor, second: Tensor) -> bool:
-    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 def replacement(

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
+from workers.cache.formats import CacheFormat
 from workers.kernels import rope
 from workers.kernels.cpu import attention, rowwise
 from workers.kernels.cpu.tape import Tape
@@ -16,8 +17,7 @@ from workers.kernels.layout import as_matrix, dense_rows, shares_rows
 from workers.kernels.softmax import fold_groups
 from workers.kernels.static import StaticStep, require_shape
 from workers.kernels.step import NO_RULES, SlotRules
-from workers.kernels.stored import StaticPositions, Stored
-from workers.spec.cache import FormatName
+from workers.kernels.stored import Selection, StandIn, StaticPositions, Stored
 from workers.spec.rope import PLAIN_ROPE, Rope
 
 
@@ -40,6 +40,8 @@ class NumbaPositions(StaticPositions):
 
 
 class NumbaStep(StaticStep):
+    kernels = "numba"
+
     def __init__(
         self,
         positions: NumbaPositions,
@@ -49,8 +51,6 @@ class NumbaStep(StaticStep):
     ) -> None:
         super().__init__(positions, cache, rules)
         self._tape = tape
-        self._selected: Tensor | None = None
-        """What `select` last returned. `attend` can read the same rows from their source."""
 
     def rotate(self, x: Tensor, width: int, inverse: bool = False) -> Tensor:
         if not width:
@@ -64,34 +64,36 @@ class NumbaStep(StaticStep):
         self._tape.launch(rowwise.append, dense_rows(rows[:, :, 0]), position, buffer)
 
     def _append_packed(
-        self, rows: Tensor, form: FormatName, position: Tensor, buffer: Tensor
+        self, rows: Tensor, form: CacheFormat, position: Tensor, buffer: Tensor
     ) -> None:
         from workers.kernels.cpu import formats
 
-        self._tape.launch(formats.appender(formats.NUMBERS[form]), rows[:, :, 0], position, buffer)
+        append = formats.appender(formats.number_of(form))
+        self._tape.launch(append, rows[:, :, 0], position, buffer)
 
-    def _unpack(self, packed: Tensor, form: FormatName, out: Tensor) -> None:
+    def _unpack(self, packed: Tensor, form: CacheFormat, out: Tensor) -> None:
         from workers.kernels.cpu import formats
 
-        self._tape.launch(formats.unpacker(formats.NUMBERS[form]), packed, out)
+        self._tape.launch(formats.unpacker(formats.number_of(form)), packed, out)
 
     def _attend(self, query: Tensor, key: Stored, value: Stored, scale: float) -> Tensor:
         keys, values, as_stored = key.rows, value.rows, key.form or key.rotated or value.form
         shared = shares_rows(keys, values)
         if as_stored and not values.stride(1):  # All heads have the same values.
             values = values[:, :1]
-        groups = values.shape[:2].numel()
+        heads, groups = values.shape[:2], values.shape[:2].numel()
         rows = query.shape[:2].numel() // groups
-        threads = self._tape.threads_for(query.numel() * keys.shape[2])
+        length = key.selection.indices.shape[1] if key.selection else keys.shape[2]
+        threads = self._tape.threads_for(query.numel() * length)
         splits = threads if groups % threads and groups < 8 * threads else 1
-        scratch = torch.empty(groups, splits, rows, value.width + attention.EXTRA)
-        out, folded = torch.empty(groups, rows, value.width), fold_groups(query, keys.shape[1])
+        scratch = torch.empty(*heads, splits, rows, value.width + attention.EXTRA)
+        out, folded = torch.empty(*heads, rows, value.width), fold_groups(query, keys.shape[1])
         rest = self.positions, scale, scratch, out, threads
         if as_stored:
             from workers.kernels.cpu import formats, stored_attention
 
             self._tape.launch(
-                stored_attention.attender(formats.NUMBERS[key.form], formats.NUMBERS[value.form]),
+                stored_attention.attender(*map(formats.number_of, (key.form, value.form))),
                 *(folded, keys.view(torch.uint8), values.view(torch.uint8)),
                 shared and key.width == value.width and not key.rotated,
                 self._common.all_angles(key.rotated, key.width)
@@ -100,10 +102,11 @@ class NumbaStep(StaticStep):
                 key.sinks,
                 *rest,
             )
-        elif shared and keys is self._selected and self._tape.is_unread(keys):
+        elif key.selection:
             from workers.kernels.cpu import selection
 
-            self._tape.launch(selection.attend, folded, *self._source, *rest)
+            entries, chosen = keys.view(torch.uint8), key.selection.indices
+            self._tape.launch(selection.attend, folded, entries, chosen, *rest)
         else:
             self._tape.launch(attention.attend, folded, keys, values, shared, *rest)
         return out.view(*query.shape[:-1], value.width)
@@ -114,7 +117,6 @@ class NumbaStep(StaticStep):
         from workers.kernels.cpu import selection
 
         batch, heads, rows, width = entries.shape
-        out = self._common.buffer("chosen", (batch, heads, min(count, rows), width), entries.dtype)
         chosen = torch.empty(batch, min(count, rows), dtype=torch.int64)
         self._tape.launch(
             selection.choose,
@@ -126,10 +128,16 @@ class NumbaStep(StaticStep):
             self._common.buffer("scores", (batch, rows), torch.float32),
             chosen,
         )
-        source = dense_rows(entries).view(torch.uint8), chosen
-        self._tape.launch_if_read(selection.gather, *source, self.positions, out.view(torch.uint8))
-        self._selected, self._source = out, source
-        return out
+        shape = batch, heads, chosen.shape[1], width
+
+        def gather() -> Tensor:
+            out = self._common.buffer("chosen", shape, entries.dtype)
+            source, target = entries.view(torch.uint8), out.view(torch.uint8)
+            self._tape.launch(selection.gather, source, chosen, self.positions, target)
+            return out
+
+        stored = Stored(entries, width, selection=Selection(chosen, gather))
+        return StandIn.of(stored, shape, entries.dtype)
 
     def convolve(self, slot: str, x: Tensor, weight: Tensor) -> Tensor:
         from workers.kernels.cpu.recurrence import convolve

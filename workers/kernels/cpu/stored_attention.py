@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 from numba import prange
 
+from workers.cache.formats.base import GROUP
 from workers.kernels.cpu.attention import (
     EXTRA,
+    LAST_ARGUMENTS,
     RESCALE,
     end_split,
     merge_splits,
     online_softmax,
+    own_splits,
     start_split,
     sum_tile,
     weigh_tile,
@@ -30,7 +33,6 @@ from workers.kernels.cpu.jit import (
     inlined,
     kernel,
     routine,
-    share_of,
 )
 from workers.kernels.cpu.narrow import for_scattered, unscattered
 from workers.kernels.cpu.products import TILE, interleaved, tile_at, tile_count, tile_row
@@ -46,7 +48,6 @@ from workers.kernels.cpu.simd import (
     swapped,
     turned,
 )
-from workers.spec.cache import GROUP
 
 GAP = TILE // 4  # between the quarters of a tile in its buffer
 AHEAD = 1024  # bytes
@@ -219,8 +220,7 @@ def _attend_split(
 @cache
 def attender(key_form: int, value_form: int) -> Callable[..., None]:
     @kernel(
-        "f4[:, :, :, :], u1[:, :, :, :], u1[:, :, :, :], b1, f4[:, ::1], i8, i8[::1], f4, "
-        "f4[:, :, :, ::1], f4[:, :, ::1], i8",
+        f"f4[:, :, :, :], u1[:, :, :, :], u1[:, :, :, :], b1, f4[:, ::1], i8, {LAST_ARGUMENTS}",
         parallel=True,
     )
     def attend(
@@ -232,20 +232,15 @@ def attender(key_form: int, value_form: int) -> Callable[..., None]:
         With `shared`, the keys are the values too. `angles` has the cosine and sine of each pair of
         a key, for every position. It is empty if the keys are stored rotated.
         """
-        (groups, splits), size, now = scratch.shape[:2], keys.shape[2], position[0]
-        length, heads = min(now + 1, size), keys.shape[1] // values.shape[1]
+        size, now, heads = keys.shape[2], position[0], keys.shape[1] // values.shape[1]
+        length = min(now + 1, size)
         for part in prange(threads):
-            first, last = share_of(groups * splits, part, threads)
-            for item in range(first, last):
-                group, split = divmod(item, splits)
-                b, g = divmod(group, values.shape[1])
-                start, end = share_of(length, split, splits)
+            for b, g, split, start, end in own_splits(scratch, length, part, threads):
                 _attend_split(
                     query[b, g * heads : (g + 1) * heads], keys[b, g * heads : (g + 1) * heads],
                     key_form, values[b, g], value_form, shared, angles, (now, size, sinks),
-                    start, end, scale, scratch[group, split],
+                    start, end, scale, scratch[b, g, split],
                 )  # fmt: skip
-        for group in range(groups):
-            merge_splits(scratch[group], out[group])
+        merge_splits(scratch, out)
 
     return attend

@@ -19,13 +19,12 @@ from workers.kernels.cpu.elementwise import Operation
 from workers.kernels.cpu.jit import use_torch_threads
 from workers.kernels.cpu.simd import AVX512
 from workers.kernels.cpu.small_operations import replacement
-from workers.kernels.layout import as_matrix
+from workers.kernels.layout import as_matrix, memory_of
 from workers.kernels.torch_internals import TorchDispatchMode, writes_to_its_input
 
 aten = torch.ops.aten
 Call = Callable[[], object]
 NOTHING = torch.empty(0)
-NEVER_COPY = aten.slice.Tensor, aten.view.dtype  # so they read no numbers
 ONE_THREAD_ELEMENTS = 16_384  # Below this, waking a thread takes longer than the work.
 # From this batch on, BLAS gains more by packing a matrix than that costs, as measured on Ice Lake.
 BLAS_ROWS = 96 if AVX512 else 48
@@ -36,10 +35,6 @@ def _tensors(value: object) -> list[Tensor]:
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in _tensors(item)]
     return [value] if isinstance(value, Tensor) else []
-
-
-def _memory_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 def _as_arrays(value: object) -> Any:
@@ -81,7 +76,6 @@ class Tape(TorchDispatchMode):
         self._threads = use_torch_threads()
         self._calls: list[Call | Operation] = []
         self._joined: list[Call] = []
-        self._unread: dict[int, Call] = {}
 
     def replay(self) -> None:
         """Run the recorded calls again. The recording must be over."""
@@ -101,36 +95,20 @@ class Tape(TorchDispatchMode):
 
     def launch(self, kernel: Callable[..., object], *args: object) -> None:
         """Call a kernel on tensors, now and in every replay."""
-        self._read(args)
         self._calls.append(call := partial(kernel, *map(_as_arrays, args)))
         call()
-
-    def launch_if_read(self, kernel: Callable[..., object], *args: Tensor) -> None:
-        """Call a kernel that fills its last argument, only once a later call uses that tensor."""
-        self._unread.pop(memory := _memory_of(args[-1]), None)
-        self._unread[memory] = partial(kernel, *map(_as_arrays, args))
-
-    def is_unread(self, tensor: Tensor) -> bool:
-        return _memory_of(tensor) in self._unread
-
-    def _read(self, args: object) -> None:
-        for tensor in _tensors(args):
-            if call := self._unread.pop(_memory_of(tensor), None):
-                self.launch(call)
 
     def __torch_dispatch__(
         self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if op not in NEVER_COPY:
-            self._read([args, *kwargs.values()])
         if (lowered := self._lower(op, args, kwargs)) is not None:
             return lowered
         result = op(*args, **kwargs)
         outputs = _tensors(result)
         if not outputs or _sized_by_values(op, args):
             raise RuntimeError(f"{op} depends on a tensor's values, so it cannot be replayed")
-        inputs = {_memory_of(tensor) for tensor in _tensors([args, *kwargs.values()])}
+        inputs = {memory_of(tensor) for tensor in _tensors([args, *kwargs.values()])}
         call = partial(op, *args, **kwargs)
         is_small = isinstance(result, Tensor) and _in_float32([args, result])
         cheaper = partial(replacement, op, args, kwargs, result) if is_small else list
@@ -138,7 +116,7 @@ class Tape(TorchDispatchMode):
             self._calls += cheaper() or [call]
         elif op is aten.lift_fresh.default:  # This is a literal, and a later call may change it.
             self._calls.append(partial(result.copy_, result.clone()))
-        elif all(_memory_of(out) in inputs for out in outputs):
+        elif all(memory_of(out) in inputs for out in outputs):
             pass  # A view needs no replay, because it shares the memory of its base.
         elif op.overloadpacket in (aten.empty, aten.new_empty):
             pass  # A kernel fills this buffer.

@@ -1,4 +1,4 @@
-"""Reads and writes the rows of a cache in the formats of `workers.kernels.packing`.
+"""Reads and writes the rows of a cache in the formats of `workers.cache.formats`.
 
 An `int4` row comes and goes in its rotated form. Rows of 16 bits or more are ordinary tensors.
 """
@@ -6,14 +6,13 @@ An `int4` row comes and goes in its rotated form. Rows of 16 bits or more are or
 import triton
 import triton.language as tl
 
-from workers.kernels import packing
-from workers.spec import cache
+from workers.cache.formats import base, float8, int4
 
 NUMBERS = {"int8": 1, "int4": 2, "float8": 3}
 INT8, INT4, FLOAT8 = map(tl.constexpr, NUMBERS.values())
-GROUP, INT4_RANGE = tl.constexpr(cache.GROUP), tl.constexpr(packing.INT4_RANGE)
-FLOAT8_MAX, FLOAT16_MAX = tl.constexpr(packing.FLOAT8_MAX), tl.constexpr(packing.FLOAT16_MAX)
-FLOAT16_TINY = tl.constexpr(packing.FLOAT16_TINY)
+GROUP, INT4_RANGE = tl.constexpr(base.GROUP), tl.constexpr(int4.INT4_RANGE)
+FLOAT8_MAX, FLOAT16_MAX = tl.constexpr(float8.FLOAT8_MAX), tl.constexpr(base.FLOAT16_MAX)
+FLOAT16_TINY = tl.constexpr(base.FLOAT16_TINY)
 
 
 @triton.jit

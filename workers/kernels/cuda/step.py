@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from workers.cache.formats.base import GROUP, CacheFormat
 from workers.kernels.cuda import attention, formats, rowwise
 from workers.kernels.layout import as_matrix, dense_rows, shares_rows
-from workers.kernels.packing import pack
 from workers.kernels.softmax import fold_groups
 from workers.kernels.static import StaticStep
 from workers.kernels.stored import Stored
-from workers.spec.cache import GROUP, FormatName
 
 # None of these is tuned on a GPU yet. An H100 gets two programs for each of 132 multiprocessors.
 PROGRAMS = 256
@@ -25,14 +24,18 @@ def _block(size: int) -> int:
     return max(16, int(next_power_of_2(size)))
 
 
-def _readable(rows: Tensor, form: FormatName | None) -> tuple[Tensor, int]:
+def _readable(rows: Tensor, form: CacheFormat | None) -> tuple[Tensor, int]:
     """Return the rows as the kernels take them, and the number of their format."""
-    if form in ("float16", "bfloat16"):
-        return rows.view(getattr(torch, form)), 0
-    return rows, formats.NUMBERS[form] if form else 0
+    if form is None:
+        return rows, 0
+    if form.name in ("float16", "bfloat16"):
+        return rows.view(getattr(torch, form.name)), 0
+    return rows, formats.NUMBERS[form.name]
 
 
 class TritonStep(StaticStep):
+    kernels = "triton"
+
     def rotate(self, x: Tensor, width: int, inverse: bool = False) -> Tensor:
         if not width:
             return x
@@ -51,19 +54,19 @@ class TritonStep(StaticStep):
         )  # fmt: skip
 
     def _append_packed(
-        self, rows: Tensor, form: FormatName, position: Tensor, buffer: Tensor
+        self, rows: Tensor, form: CacheFormat, position: Tensor, buffer: Tensor
     ) -> None:
-        if form not in formats.NUMBERS:
-            self._append(pack(rows, form), position, buffer)
+        if form.name not in formats.NUMBERS:
+            self._append(form.pack(rows), position, buffer)
             return
         (capacity, stride), width = buffer.shape[2:], rows.shape[-1]
-        block = _block(width) if form == "float8" else GROUP
+        block = _block(width) if form.name == "float8" else GROUP
         formats.append_packed[*rows.shape[:2], cdiv(width, block)](
             rows, position, buffer, capacity, *rows.stride()[:2], stride,
-            width, formats.NUMBERS[form], block, num_warps=1,
+            width, formats.NUMBERS[form.name], block, num_warps=1,
         )  # fmt: skip
 
-    def _unpack(self, packed: Tensor, form: FormatName, out: Tensor) -> None:
+    def _unpack(self, packed: Tensor, form: CacheFormat, out: Tensor) -> None:
         (rows, number), (count, width) = _readable(packed, form), out.shape
         formats.unpack[(cdiv(count, 16),)](
             rows, out, count, rows.stride(0), width, number, _block(width), 16

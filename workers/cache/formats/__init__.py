@@ -1,0 +1,21 @@
+"""The registry of cache formats. Each format has a file here, which docs/variants.md describes."""
+
+from workers.cache.formats.base import CacheFormat
+from workers.cache.formats.float8 import Float8
+from workers.cache.formats.float16 import BFloat16, Float16
+from workers.cache.formats.int4 import Int4
+from workers.cache.formats.int8 import Int8
+from workers.errors import InputError
+
+__all__ = ["FORMATS", "CacheFormat", "format_named"]
+
+FORMATS: dict[str, CacheFormat] = {
+    each.name: each for each in (Int8(), Int4(), Float8(), Float16(), BFloat16())
+}
+
+
+def format_named(name: object) -> CacheFormat:
+    """Return the format of this name, in any letter case."""
+    if (found := FORMATS.get(str(name).lower())) is None:
+        raise InputError(f'"{name}" is no cache format; choose from {", ".join(FORMATS)}')
+    return found

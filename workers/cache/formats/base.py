@@ -1,0 +1,113 @@
+"""The base class of the cache formats, and the steps that several of them share.
+
+Specs and sizing ask a format for its bytes, so torch is imported only where tensors are made.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from functools import cache
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+    import numpy as np
+    import torch
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+GROUP = 32  # So many numbers of a row share a scale, in the formats that have groups.
+FLOAT16_MAX, FLOAT16_TINY = 65_504.0, 2.0**-24
+
+
+class CacheFormat(ABC):
+    """A way to store one head's row of keys or values as bytes."""
+
+    name: ClassVar[str]
+    """What a suite calls it, in lower case."""
+    kernels: ClassVar[tuple[str, ...]] = ()
+    """The fast kernels that read it: "numba", "triton" or both. Elsewhere it decodes as `plain`."""
+
+    @abstractmethod
+    def row_bytes(self, width: int) -> int:
+        """Return the bytes of a row of `width` numbers, with its scales and offsets."""
+
+    @abstractmethod
+    def encode(self, rows: Tensor) -> Tensor:
+        """Turn float32 [..., width], which is in the format's basis, into uint8 [..., bytes]."""
+
+    @abstractmethod
+    def decode(self, packed: Tensor, width: int) -> Tensor:
+        """Turn uint8 [..., bytes] into float32 [..., width], in the format's basis."""
+
+    def basis(self, width: int) -> NDArray[np.float64] | None:
+        """Return an orthogonal matrix that multiplies each block of a row before it is encoded."""
+        return None
+
+    def into_basis(self, rows: Tensor, inverse: bool = False) -> Tensor:
+        """Rotate float32 rows into the format's basis, or with `inverse` back out of it."""
+        matrix = _basis_matrix(self, rows.shape[-1], inverse, rows.device)
+        if matrix is None:
+            return rows
+        return (rows.reshape(*rows.shape[:-1], -1, len(matrix)) @ matrix).flatten(-2)
+
+    def pack(self, rows: Tensor) -> Tensor:
+        """Return the bytes that a cache holds for rows of any dtype."""
+        with _without_autocast(rows):
+            return self.encode(self.into_basis(rows.float()))
+
+    def unpack(self, packed: Tensor, width: int) -> Tensor:
+        """Return the float32 rows that a cache's bytes stand for."""
+        with _without_autocast(packed):
+            return self.into_basis(self.decode(packed, width), inverse=True)
+
+
+@cache
+def _basis_matrix(
+    form: CacheFormat, width: int, inverse: bool, device: torch.device
+) -> Tensor | None:
+    import torch
+
+    if (basis := form.basis(width)) is None:
+        return None
+    with torch.inference_mode(False):
+        matrix = basis.T.copy() if inverse else basis
+        return torch.tensor(matrix, dtype=torch.float32, device=device)
+
+
+def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    """Autocast would round a format's arithmetic, and on a CPU it cannot join float16 tensors."""
+    import torch
+
+    return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)
+
+
+def as_bytes(*parts: Tensor) -> Tensor:
+    """Join the bytes of some tensors along their last dimension."""
+    import torch
+
+    return torch.cat([part.contiguous().view(torch.uint8) for part in parts], dim=-1)
+
+
+def from_bytes(packed: Tensor, dtype: str) -> Tensor:
+    """Read some columns of bytes as numbers of a torch dtype, and return them in float32."""
+    import torch
+
+    aligned = packed.clone(memory_format=torch.contiguous_format)
+    return aligned.view(getattr(torch, dtype)).float()
+
+
+def grouped(x: Tensor) -> Tensor:
+    """[..., width] -> [..., groups, size]. A short last group is filled with its last number."""
+    import torch
+
+    size = min(GROUP, x.shape[-1])
+    if missing := -x.shape[-1] % size:
+        x = torch.cat((x, x[..., -1:].expand(*x.shape[:-1], missing)), dim=-1)
+    return torch.unflatten(x, -1, (-1, size))
+
+
+def finite_half(x: Tensor, least: float = FLOAT16_TINY) -> Tensor:
+    """Round to float16 without overflow. By default the result is positive, as a scale must be."""
+    return x.clamp(least, FLOAT16_MAX).half()

@@ -1,0 +1,33 @@
+"""Plain 16-bit numbers, beside weights of any precision."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from workers.cache.formats.base import FLOAT16_MAX, CacheFormat, as_bytes, finite_half
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Float16(CacheFormat):
+    name = "float16"
+    kernels = ("numba", "triton")
+
+    def row_bytes(self, width: int) -> int:
+        return 2 * width
+
+    def encode(self, rows: Tensor) -> Tensor:
+        return as_bytes(finite_half(rows, -FLOAT16_MAX))
+
+    def decode(self, packed: Tensor, width: int) -> Tensor:
+        import torch
+
+        return packed.view(getattr(torch, self.name)).float()
+
+
+class BFloat16(Float16):
+    name = "bfloat16"
+
+    def encode(self, rows: Tensor) -> Tensor:
+        return as_bytes(rows.bfloat16())
