@@ -1,37 +1,32 @@
 """The image and the manifest, as far as they can be checked without Docker and Kubernetes."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
 import tomllib
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import yaml
 from packaging.requirements import Requirement
+from packaging.version import Version
+
+from workers.data.arrays import cache_root
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DOCKERFILE = (ROOT / "deploy" / "Dockerfile").read_text()
+CLUSTER = yaml.safe_load((ROOT / "deploy" / "kuberay.yaml").read_text())
+GROUPS = [CLUSTER["spec"]["headGroupSpec"], *CLUSTER["spec"]["workerGroupSpecs"]]
+MANUAL = (ROOT / "docs" / "cluster.md").read_text()
 
 
-def test_the_manifest_names_a_version_of_ray_that_the_image_may_have():
-    cluster = yaml.safe_load((ROOT / "deploy" / "kuberay.yaml").read_text())["spec"]
-    (ray,) = (each for each in map(Requirement, PROJECT["dependencies"]) if each.name == "ray")
-    assert cluster["rayVersion"] in ray.specifier
-    assert cluster["authOptions"] == {"mode": "token"}
-
-
-def test_the_image_asks_only_for_extras_that_exist():
-    (extras,) = re.findall(r'"\.\[(.+)\]"', DOCKERFILE)
-    assert set(extras.split(",")) <= PROJECT["optional-dependencies"].keys()
-
-
-@pytest.mark.slow
-def test_the_files_that_the_image_copies_make_the_whole_wheel(tmp_path):
-    (source := tmp_path / "source").mkdir()
+def copy_as_the_image_does(source):
+    source.mkdir()
     for *names, target in map(str.split, re.findall(r"^COPY (.+)", DOCKERFILE, re.MULTILINE)):
         for path in (ROOT / name for name in names):
             if path.is_dir():
@@ -39,6 +34,71 @@ def test_the_files_that_the_image_copies_make_the_whole_wheel(tmp_path):
                 shutil.copytree(path, source / target, symlinks=True, ignore=ignore)
             else:
                 shutil.copy(path, source / target, follow_symlinks=False)
+    return source
+
+
+def test_the_files_that_the_image_copies_are_enough_to_load_every_ready_suite(tmp_path):
+    source = copy_as_the_image_does(tmp_path / "source")
+    program = (
+        "import dashboard, orchestrator, qkvbench, workers\n"
+        "from orchestrator.suite.loading import load_suite, ready_suites\n"
+        "print(*(each.__file__ for each in (dashboard, orchestrator, qkvbench, workers)))\n"
+        "print(*(load_suite(path).path.name for path in ready_suites().values()))"
+    )
+    environment = os.environ | {"PYTHONPATH": str(source)}
+    shown = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=environment)
+    packages, suites = map(str.split, shown.decode().splitlines())
+    assert all(Path(each).is_relative_to(source) for each in packages)
+    assert suites == sorted(path.name for path in ROOT.glob("suites/*.yaml"))
+    needed = PROJECT["readme"], *re.findall(r"--constraint (\S+)", DOCKERFILE)
+    assert [name for name in needed if not (source / name).is_file()] == []
+
+
+def test_the_image_has_every_library_that_a_user_s_extra_would_install():
+    def libraries(extras):
+        for each in (Requirement(r) for x in extras for r in PROJECT["optional-dependencies"][x]):
+            yield from libraries(each.extras) if each.name == PROJECT["name"] else [each.name]
+
+    (extras,) = re.findall(r'"\.\[(.+)\]"', DOCKERFILE)
+    for_users = PROJECT["optional-dependencies"].keys() - {"dev"}
+    assert set(libraries(extras.split(","))) == set(libraries(for_users))
+
+
+@pytest.mark.parametrize("group", GROUPS, ids=lambda group: group.get("groupName", "head"))
+def test_ray_starts_with_a_pod_s_flags_and_its_data_goes_to_a_volume(group, monkeypatch):
+    from ray.scripts.scripts import start
+
+    flags = [f"--{name}={value}" for name, value in group["rayStartParams"].items()]
+    cpus = start.make_context("start", flags).params["num_cpus"]  # parses them, and starts nothing
+    pod = group["template"]["spec"]
+    (container,) = pod["containers"]
+    # A job that was placed on the head would have no GPU, and would starve the driver.
+    assert (cpus == 0) == ("nvidia.com/gpu" not in container["resources"]["limits"])
+    monkeypatch.delenv("QKVBENCH_DATA")
+    for variable in container["env"]:
+        monkeypatch.setenv(variable["name"], variable["value"])
+    (mount,) = (m for m in container["volumeMounts"] if cache_root().is_relative_to(m["mountPath"]))
+    assert mount["name"] in [volume["name"] for volume in pod["volumes"]]
+
+
+def test_the_manual_s_commands_make_and_reach_what_the_manifest_names():
+    def named(pattern):
+        return set(re.findall(pattern, MANUAL))
+
+    name, spec = CLUSTER["metadata"]["name"], CLUSTER["spec"]
+    containers = [each for group in GROUPS for each in group["template"]["spec"]["containers"]]
+    assert named(r"docker build .*--tag (\S+)") == {c["image"].split(":")[0] for c in containers}
+    secrets = {each["secretRef"]["name"] for c in containers for each in c["envFrom"]}
+    assert named(r"create secret generic (\S+)") == secrets
+    # KubeRay names the head's service and the token's secret after the cluster.
+    assert named(r"service/(\S+)-head-svc") == named(r"get secret (\S+)") == {name}
+    assert named(r"RAY_AUTH_MODE=(\w+)") == {spec["authOptions"]["mode"]}
+    assert Version(spec["rayVersion"]).release[:2] == Version(version("ray")).release[:2]
+
+
+@pytest.mark.slow
+def test_the_files_that_the_image_copies_make_the_whole_wheel(tmp_path):
+    source = copy_as_the_image_does(tmp_path / "source")
     contents = []
     for folder in (source, ROOT):
         command = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, folder]
