@@ -31,9 +31,9 @@ def copy_inputs(folder):
     (folder / "corpus.txt").write_text(prose())
 
 
-def rows_of_views(db):
+def rows_of_views(db, views=VIEWS):
     query = "SELECT * FROM {}"
-    return {v: cli("query", query.format(v), "--db", db, "--format", "json").rows() for v in VIEWS}
+    return {v: cli("query", query.format(v), "--db", db, "--format", "json").rows() for v in views}
 
 
 def _run(suite, db, *flags):

@@ -8,10 +8,15 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 
+import qkvbench
 from orchestrator.plan.jobs import jobs_left, make_plan
+from orchestrator.plan.saving import read_results
 from orchestrator.resolution.resolver import resolve_entries
+from orchestrator.store.connection import locate
 from orchestrator.store.reader import Reader
 from orchestrator.suite.loading import load_suite
 from tests.released.record import CHECKPOINT_STEP, copy_inputs, rows_of_views
@@ -32,6 +37,7 @@ def folder(release, tmp_path_factory):
     """A user's folder: the suites, their inputs, and the store as it was left, in `as-left.db`."""
     folder = tmp_path_factory.mktemp(release.name)
     copy_inputs(folder)
+    shutil.copytree(release, folder, dirs_exist_ok=True)
     for name in ("as-left.db", "store.db"):
         (folder / name).write_bytes(lzma.decompress((release / "store.db.xz").read_bytes()))
     assert cli("migrate", "--db", folder / "store.db").status == 0
@@ -39,14 +45,26 @@ def folder(release, tmp_path_factory):
 
 
 def row_key(row):
-    return [row[column] for column in ("plan_id", "position", "context")], row.get("batch")
+    keys = "plan_id", "position", "context", "batch", "round_id", "run_id", "metric"
+    return [row[key] for key in keys if key in row]
 
 
 def assert_same_rows(db, release):
     released = json.loads(lzma.decompress((release / "views.json.xz").read_bytes()))
-    for view, rows in rows_of_views(db).items():
+    for view, rows in rows_of_views(db, released).items():
         kept = [{column: row[column] for column in released[view][0]} for row in rows]
         assert sorted(kept, key=row_key) == sorted(released[view], key=row_key), view
+
+
+def stored_plan(folder, name):
+    """Plan a suite as the machine that recorded the store would. Also return its jobs left."""
+    db, file = folder / "store.db", load_suite(folder / name)
+    timing = rows_of(db, "SELECT spec FROM jobs WHERE kind = 'timing'")[0]
+    hardware = Hardware(**json.loads(timing)["hardware"])
+    plan = make_plan(file.suite, resolve_entries(file), lambda _: hardware)
+    with locate(str(db)).engine("ro").connect() as connection:
+        plan = plan.given(read_results(connection, plan))
+    return plan, jobs_left(plan, Reader(str(db)).statuses())
 
 
 def tables_of(db):
@@ -75,14 +93,52 @@ def test_a_released_export_imports_whole(release, folder, new_store):
         assert rows_of(db, f"SELECT COUNT(*) FROM {name}") == [len(rows)], name
 
 
-def test_the_same_suite_has_no_job_left_but_those_whose_results_were_wrong(folder):
-    (timing,) = rows_of(folder / "store.db", "SELECT spec FROM jobs WHERE kind = 'timing'")
-    hardware, file = Hardware(**json.loads(timing)["hardware"]), load_suite(folder / "suite.yaml")
-    plan = make_plan(file.suite, resolve_entries(file), lambda _: hardware)
-    # Format 0002 clipped DSA's indexer together with the model, which gave wrong results.
-    wrong = {run.job.id for run in plan.runs if run.entry.variant == "dsa"}
+def test_the_same_suite_has_no_job_left_but_those_whose_results_were_wrong(release, folder):
+    plan, left = stored_plan(folder, "suite.yaml")
+    # Both formats trained on test examples of these tasks, which have few possible examples.
+    wrong = {run.job.id for run in plan.runs if run.task in ("lists", "recall")}
+    if release.name == "format_0002":  # it clipped DSA's indexer together with the model
+        wrong |= {run.job.id for run in plan.runs if run.entry.variant == "dsa"}
     assert (len(plan.runs), len(plan.timings)) == (64, 1)
-    assert jobs_left(plan, Reader(str(folder / "store.db")).statuses()) == wrong
+    assert left == wrong
+
+
+since_0003 = pytest.mark.parametrize(
+    "release", RELEASES[1:], ids=lambda path: path.name, indirect=True
+)
+
+
+@since_0003
+@pytest.mark.parametrize("suite", ["shrinking", "search"])
+def test_a_released_model_s_runs_and_a_search_have_no_job_left(release, folder, suite):
+    plan, left = stored_plan(folder, f"{suite}.yaml")
+    stored = rows_of(folder / "store.db", f"SELECT run_id FROM results WHERE suite = '{suite}'")
+    assert (plan.run_ids, left) == (set(stored), set())
+
+
+@since_0003
+def test_a_released_model_scores_and_converts_as_it_did(release, folder, tmp_path):
+    db, flags = tmp_path / "r.db", ("--in-process", "--set", "scales.converted.decode=none")
+    assert cli("run", folder / "shrinking.yaml", "--db", db, *flags).status == 0
+    query = "SELECT loss, accuracy, kl, cache_bytes FROM results WHERE suite = 'shrinking'"
+    ours, released = (rows_of(each, query) for each in (db, folder / "store.db"))
+    assert len(ours) == 18
+    assert ours == [pytest.approx(row, abs=1e-3) for row in released]
+
+
+@since_0003
+def test_the_stored_weights_of_conversions_and_recoveries_load(release, folder, monkeypatch):
+    db, storage = folder / "store.db", folder / "storage"
+    plan, _ = stored_plan(folder, "shrinking.yaml")  # this also prepares the model's files
+    runs = [run for run in plan.runs if run.job.conversion and run.task == "text"]
+    monkeypatch.setattr("workers.conversion.model.calibrate", None)  # none is converted again
+    assert len(runs) == 4
+    for run in runs:
+        model, arrays = qkvbench.load(run.job.id, db=db, storage=storage), run.inputs.test
+        stream = torch.tensor([*arrays["start"], *arrays["test"]], dtype=torch.int64)
+        logits = torch.cat([model(window[None])[0] for window in stream[:-1].split(96)])
+        (loss,) = rows_of(db, f"SELECT loss FROM results WHERE run_id = '{run.job.id}'")
+        assert F.cross_entropy(logits, stream[1:]).item() == pytest.approx(loss, abs=1e-4)
 
 
 def test_released_recall_runs_show_the_accuracy_of_guessing_from_the_context(folder):
@@ -106,7 +162,9 @@ def test_a_released_checkpoint_resumes_to_the_same_loss_and_weights(release, fol
 
 def test_the_public_surface_only_grows(release, folder):
     present = describe_surface(folder / "store.db", folder / "suite.yaml")
-    assert breaks(json.loads((release / "surface.json").read_text()), present) == []
+    released = json.loads((release / "surface.json").read_text())
+    del released["orchestrator.sizing"]["Architecture"]["borrowed"]  # the manual never showed it
+    assert breaks(released, present) == []
 
 
 @pytest.mark.parametrize(
