@@ -24,7 +24,7 @@ from workers.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from orchestrator.executors.ray.jobs import Submission
-    from workers.model.language_model import LanguageModel
+    from workers.scoring.generation import LanguageModel
 
 Location = str | os.PathLike[str]
 # SQLite stores these as numbers.

@@ -17,6 +17,7 @@ from orchestrator.store.connection import locate
 from orchestrator.store.reader import Reader
 from orchestrator.store.tables import jobs, planned_runs, plans, runs
 from orchestrator.suite.settings import split_task_label
+from workers.backends.native import NativeBackend
 from workers.data.arrays import MANIFEST, Prepared, cache_root, is_prepared
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import Request
@@ -24,10 +25,10 @@ from workers.data.tokens import load_tokenizer
 from workers.devices.hardware import local_hardware
 from workers.errors import InputError, located
 from workers.model.decoder import Decoder
-from workers.model.language_model import LanguageModel
 from workers.released.saving import expressed, require_new_folder, save_model
+from workers.scoring.generation import LanguageModel
 from workers.spec.data import LanguageData
-from workers.spec.jobs import ReleasedWeights, RunJob, TrainJob
+from workers.spec.jobs import ReleasedWeights, RunJob
 from workers.spec.plugin import PluginSpec
 from workers.storage import SavedWeights, StorageError, find_weights
 from workers.tasks.base import Watched
@@ -95,15 +96,12 @@ class StoredModel:
             builder = ModelBuilder(job, local_hardware(device).device, files)
             if job.training or job.conversion:
                 saved = self._saved_weights(storage) or self._converted_again(builder)
-            module = (
-                builder.with_weights(saved.tensors) if saved else builder.as_released(job.model)
-            )
+                module = builder.with_weights(saved.tensors)
+            else:
+                module = builder.as_released(job.model)
             assert isinstance(module, Decoder)
-            if files:
-                return LanguageModel(module, ModelTokenizer.of_arrays(files))
-            assert job.training
-            assert saved
-            return LanguageModel(module, self._tokenizer(job.training, saved, tokenizer))
+            words = ModelTokenizer.of_arrays(files) if files else self._tokenizer(saved, tokenizer)
+            return LanguageModel(NativeBackend(module), words)
 
     def _allow_plugins(self, trust_code: bool) -> None:
         for mixer in self.job.model.pattern:
@@ -149,8 +147,8 @@ class StoredModel:
             f"{command}"
         )
 
-    def _tokenizer(self, job: TrainJob, saved: SavedWeights, name: str | None) -> ModelTokenizer:
-        if saved.tokenizer:
+    def _tokenizer(self, saved: SavedWeights | None, name: str | None) -> ModelTokenizer:
+        if saved and saved.tokenizer:
             return ModelTokenizer.model_validate_json(saved.tokenizer)
         # Weights of format 0002 come without it, so it is read again from where the suite names it.
         tasks = self.row.settings["tasks"]
@@ -159,7 +157,8 @@ class StoredModel:
             "its weights were stored without their tokenizer, so name it with --tokenizer"
         ):
             tokenizer, _ = load_tokenizer(name, Request())
-            if not isinstance(job.data, LanguageData) or tokenizer.name != job.data.tokenizer:
+            data = self.job.training and self.job.training.data
+            if not isinstance(data, LanguageData) or tokenizer.name != data.tokenizer:
                 raise InputError(f"{name} is not the one that it was trained with")
         return ModelTokenizer.of_trained(
             tokenizer, tokenizer.separator if tokenizer.description else ord("\n")
@@ -174,6 +173,7 @@ class StoredModel:
             written = expressed(model)
         require_new_folder(folder)
         loaded = self.load(storage, "cpu", tokenizer)
+        assert isinstance(loaded.module, Decoder)
         save_model(loaded.module, loaded.tokenizer, folder)
         ours, theirs = (each.cache_layout().stored_bytes(context) for each in (model, written))
         if theirs == ours:

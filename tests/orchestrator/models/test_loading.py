@@ -20,8 +20,8 @@ from tests.released_models import (
 )
 from tests.suites import cli, run_here, select
 from tests.support import model_spec, prose
-from workers.model.language_model import Sampling
 from workers.released.saving import expressed
+from workers.scoring.generation import Sampling
 from workers.storage import Storage
 
 VARIANTS = """[mha, gqa-2, mqa, q=k-v, q-k=v, q=k=v, q-mqa, mla, local-global, swa,
