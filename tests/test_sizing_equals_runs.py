@@ -1,7 +1,6 @@
 """`size` gives the bytes that a run allocates, for every built-in variant and format."""
 
 import json
-from typing import get_args
 
 import pytest
 import torch
@@ -9,9 +8,9 @@ import torch
 from orchestrator.resolution.released_config import read_config
 from tests.released_models import LLAMA
 from tests.suites import cli
+from workers.cache import formats
 from workers.errors import InputError
 from workers.model.cache import Cache
-from workers.spec.cache import FormatName
 from workers.spec.shape import Shape
 from workers.spec.variants import CAUSAL_NAMES, Catalogue
 
@@ -29,7 +28,7 @@ CONFIGS = {
 SHAPE = Shape(
     layers=8, width=48, heads=4, head_dim=16, ffn=8, context=CONTEXT, vocab=8, style="llama"
 )
-FORMATS = [None, *get_args(FormatName)]
+FORMATS = [None, *formats.FORMATS]
 NAMED = [{"kind": name} for name in ("released", *CAUSAL_NAMES)]
 WRITTEN = [{"window": 12, "sinks": 2}, {"window": 30}, {"kind": "low-rank", "rank": 10}]
 
@@ -46,8 +45,8 @@ def allocated(spec):
     return Cache(spec.cache_layout(), 1, CONTEXT, torch.bfloat16).measured_bytes()
 
 
-def in_every_format(variants, formats=FORMATS):
-    entries = [each | {"cache": form} if form else each for each in variants for form in formats]
+def in_every_format(variants):
+    entries = [each | {"cache": form} if form else each for each in variants for form in FORMATS]
     return [each | {"name": f"v{number}"} for number, each in enumerate(entries)]
 
 

@@ -91,15 +91,6 @@ class CacheLayout(Spec):
         """The slots that are stored, without those that a layer only reads."""
         return [slot for layer in self.layers for slot in layer if not slot.layers_back]
 
-    def packed(self, form: FormatName | None) -> Self:
-        """Return the layout with every row of a token in this format. State stays as it is."""
-        if form is None:
-            return self
-        layers = (
-            (s.replace(format=form) if s.can_be_packed else s for s in own) for own in self.layers
-        )
-        return self.replace(layers=tuple(map(tuple, layers)))
-
     def borrowings(self) -> Iterator[tuple[int, int, str]]:
         """Yield the reading layer, the storing layer and the name of each slot that is shared."""
         for layer, slots in enumerate(self.layers):

@@ -59,6 +59,14 @@ def test_a_name_is_read_in_any_letter_case_and_an_unknown_one_is_an_error():
         slot.replace(format="int5").row_bytes(2)
 
 
+def test_a_format_does_not_inherit_its_parent_s_kernels():
+    class Changed(type(FORMATS["int8"])):
+        name = "changed"
+
+    assert FORMATS["int8"].kernels
+    assert not Changed.kernels
+
+
 def test_the_bytes_of_a_format_are_known_without_torch():
     program = (
         "import sys; from workers.cache.formats import FORMATS; "

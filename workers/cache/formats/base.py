@@ -29,6 +29,9 @@ class CacheFormat(ABC):
     kernels: ClassVar[tuple[str, ...]] = ()
     """The fast kernels that read it: "numba", "triton" or both. Elsewhere it decodes as `plain`."""
 
+    def __init_subclass__(cls) -> None:
+        cls.kernels = vars(cls).get("kernels", ())  # A parent's kernels would read other bytes.
+
     @abstractmethod
     def row_bytes(self, width: int) -> int:
         """Return the bytes of a row of `width` numbers, with its scales and offsets."""

@@ -28,6 +28,7 @@ class Float16(CacheFormat):
 
 class BFloat16(Float16):
     name = "bfloat16"
+    kernels = ("numba", "triton")
 
     def encode(self, rows: Tensor) -> Tensor:
         return as_bytes(rows.bfloat16())
