@@ -106,7 +106,7 @@ def size(
     with located("--variant"):
         catalogue, entries = None, [*map(_variant, variant or ())]
     if plugin:
-        from orchestrator.resolution.validation import load_catalogue
+        from orchestrator.resolution.plugins import load_catalogue
 
         catalogue = load_catalogue([expand_home(str(each)) for each in plugin])
         entries = entries or [*catalogue.plugins]
