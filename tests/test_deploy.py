@@ -64,6 +64,7 @@ def test_the_image_has_every_library_that_a_user_s_extra_would_install():
     assert set(libraries(extras.split(","))) == set(libraries(for_users))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("group", GROUPS, ids=lambda group: group.get("groupName", "head"))
 def test_ray_starts_with_a_pod_s_flags_and_its_data_goes_to_a_volume(group, monkeypatch):
     from ray.scripts.scripts import start

@@ -2,35 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from importlib.util import decode_source
-from pathlib import Path
 
-from orchestrator.suite.loading import SuiteFile, read_limited
+from orchestrator.resolution.plugins import load_catalogue as load_catalogue
+from orchestrator.resolution.plugins import suite_catalogue
+from orchestrator.suite.loading import SuiteFile
 from orchestrator.suite.settings import Scale, Suite, check_label
-from workers.data.paths import expand_home
 from workers.errors import InputError, UnsuitedError, located, suggest
 from workers.spec.data import BYTES_VOCAB
 from workers.spec.variants import Catalogue, canonical_name, variant_name
 
 PLACEHOLDER_CONTEXT = 128  # for a scale with no context, until its task sets one
-
-
-def load_catalogue(plugins: list[Path]) -> Catalogue:
-    catalogue = Catalogue()
-    for path in plugins:
-        with located(path):
-            try:
-                source = decode_source(read_limited(path))
-            except (SyntaxError, UnicodeDecodeError) as error:
-                raise InputError(f"{error}; save it as UTF-8") from None
-            catalogue.add_plugin(source, path.name)
-    return catalogue
-
-
-def suite_catalogue(file: SuiteFile) -> Catalogue:
-    with located("plugins"):
-        names = file.suite.plugins or ()
-        return load_catalogue([file.path.parent / expand_home(name) for name in names])
 
 
 def check_variants(file: SuiteFile) -> tuple[Catalogue, str]:

@@ -23,9 +23,8 @@ def _quality(best: VariantResult) -> str:
     if best.change is None:
         return ""
     interval = format_interval(best.change, PERPLEXITY.change_form)
-    change = PERPLEXITY.change_in_words(best.change.mean) + f" (95% interval {interval})" * bool(
-        interval
-    )
+    change = PERPLEXITY.change_in_words(best.change.mean)
+    change += f" (95% interval {interval})" if interval else ""
     same = 100 * (best.means["top_agreement"] or 0)
     return f"It changes perplexity by {change}, and keeps the top choice for {same:.1f}% of tokens."
 

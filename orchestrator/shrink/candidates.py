@@ -6,9 +6,9 @@ from typing import Any
 
 from orchestrator.analysis.display import format_bytes
 from orchestrator.units import BYTE_UNITS, read_amount
+from workers.cache.formats.base import GROUP
 from workers.errors import InputError
 from workers.spec.attention import AttentionSpec
-from workers.spec.cache import GROUP
 from workers.spec.model import ModelSpec
 from workers.spec.variants import RELEASED, Catalogue
 
