@@ -19,9 +19,9 @@ from benchmarks.setups import TINY, interleaved, model, show, train_job, trainer
 from orchestrator.driver.launch import local_plan, run_suite
 from orchestrator.driver.loop import Driver
 from orchestrator.driver.options import Options
+from orchestrator.driver.saving import save_plan
 from orchestrator.executors.ray.cluster import embedded_cluster
 from orchestrator.plan.jobs import Plan
-from orchestrator.plan.saving import save_plan
 from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store.query import run_query
 from orchestrator.store.schema import exclusive_transaction

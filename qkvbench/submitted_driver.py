@@ -8,16 +8,16 @@ from pathlib import Path
 from orchestrator.driver.bundle import open_bundle
 from orchestrator.store.connection import locate
 from qkvbench.cli.options import as_a_command
-from qkvbench.cli.run import run_and_show
+from qkvbench.cli.run import show_run
 from qkvbench.output.formats import Format, say
 
 
 def main() -> int:
     """Run the suite. Nobody is there to start it again, so it waits if the store is down."""
     file, options = open_bundle(Path())
-    run = partial(run_and_show, file, options, Format.TABLE)
+    run = partial(show_run, file, options, Format.TABLE)
     with suppress(KeyboardInterrupt):
-        return locate(options.db).wait_out_outages(run, say)
+        return locate(options.db).wait_out_outages(run, say).status
     return 130
 
 

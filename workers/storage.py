@@ -27,8 +27,13 @@ OUR_FILES = re.compile(
     r"(weights-[0-9a-f]{12}|checkpoint-(cpu|cuda)(-[0-9a-f]{16})?)\.safetensors"
     r"|partial-[0-9a-f]{16}"
 )
+JOB_FOLDER = re.compile(r"[0-9a-f]{20}")
+LISTS = "stores"  # the folder in which each store that uses the storage lists what it needs
 TRIES = 3
 PAUSE_SECONDS = 1.0
+
+File = tuple[str, str]
+"""The id of a job, and the name of a file in its folder."""
 
 
 class StorageError(Exception):
@@ -42,6 +47,25 @@ def redacted(url: str) -> str:
 
 def _last_part(path: str) -> str:
     return path.rstrip("/").rpartition("/")[2]
+
+
+def file_at(location: str) -> File:
+    _, job_id, name = location.rsplit("/", 2)
+    return job_id, name
+
+
+def _make_folder(files: Any, path: str) -> None:
+    """Object stores, whose paths start with a bucket, have no folders and would make the bucket."""
+    if path.startswith("/"):
+        files.makedirs(path, exist_ok=True)
+
+
+def _entries(files: Any, folder: str) -> dict[str, Any]:
+    """Return the details of a folder's entries by their names. A missing folder has none."""
+    try:
+        return {_last_part(each["name"]): each for each in files.ls(folder, detail=True)}
+    except FileNotFoundError:
+        return {}
 
 
 def _weights_name(file: Path) -> str:
@@ -70,6 +94,8 @@ class SavedWeights:
 @dataclass(frozen=True)
 class Storage:
     url: str = field(repr=False)
+    has_checkpoints: bool = True
+    """Whether jobs write checkpoints here, and go on from those that they find."""
 
     def __str__(self) -> str:
         return redacted(self.url)
@@ -87,9 +113,9 @@ class Storage:
     @contextmanager
     def marker_file(self) -> Iterator[str]:
         """Write a temporary marker file, and yield its name so that other nodes can look for it."""
-        name = f"probe-{secrets.token_hex(8)}"
+        name = f"{LISTS}/probe-{secrets.token_hex(8)}"
         with self._open() as (files, root):
-            files.makedirs(root, exist_ok=True)
+            _make_folder(files, f"{root}/{LISTS}")
             files.pipe_file(f"{root}/{name}", b"probe")
         try:
             yield name
@@ -138,17 +164,32 @@ class Storage:
                 tensors = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
                 return SavedWeights(tensors, (opened.metadata() or {}).get(TOKENIZER))
 
-    def files_of(self, job_ids: Collection[str]) -> dict[tuple[str, str], int]:
-        """Return the size of each file that we wrote for these jobs, by its job and its name."""
+    def files_of(self, job_ids: Collection[str] | None) -> dict[File, int]:
+        """Return the size of each file that we wrote for these jobs, or for any job."""
         with self._open() as (files, root):
-            folders = files.ls(root, detail=False) if files.exists(root) else []
             return {
-                (job_id, _last_part(each["name"])): each["size"]
-                for folder in folders
-                if (job_id := _last_part(folder)) in job_ids
-                for each in files.ls(folder, detail=True)
-                if each["type"] == "file" and OUR_FILES.fullmatch(_last_part(each["name"]))
+                (job_id, name): entry["size"]
+                for job_id in _entries(files, root)
+                if (JOB_FOLDER.fullmatch(job_id) if job_ids is None else job_id in job_ids)
+                for name, entry in _entries(files, f"{root}/{job_id}").items()
+                if entry["type"] == "file" and OUR_FILES.fullmatch(name)
             }
+
+    def lists(self) -> set[str]:
+        """Return the names of the lists in which stores say what they need."""
+        with self._open(LISTS) as (files, folder):
+            return {name for name in _entries(files, folder) if name.endswith(".txt")}
+
+    def read_list(self, name: str) -> tuple[str, list[str]]:
+        """Return a list's location and its lines."""
+        with self._open(LISTS, name) as (files, path):
+            return self.location(LISTS, name), os.fsdecode(files.cat_file(path)).split("\n")
+
+    def write_list(self, name: str, lines: list[str]) -> None:
+        with self._open(LISTS) as (files, folder):
+            _make_folder(files, folder)
+            files.pipe_file(f"{folder}/{name}.partial", os.fsencode("\n".join(lines)))
+            files.mv(f"{folder}/{name}.partial", f"{folder}/{name}")
 
     def delete(self, job_id: str, name: str) -> None:
         """Delete one of a job's files, and its folder too if nothing else is in it."""
@@ -160,11 +201,9 @@ class Storage:
     def drop_checkpoints(self, job_id: str) -> None:
         """Delete the job's checkpoints, and any files that killed workers left half written."""
         with self._open(job_id) as (files, folder):
-            for path in files.ls(folder, detail=False) if files.exists(folder) else ():
-                if OUR_FILES.fullmatch(name := _last_part(path)) and not name.startswith(
-                    "weights-"
-                ):
-                    files.rm_file(path)
+            for name in _entries(files, folder):
+                if OUR_FILES.fullmatch(name) and not name.startswith("weights-"):
+                    files.rm_file(f"{folder}/{name}")
 
     def save(
         self,
@@ -191,7 +230,7 @@ class Storage:
         from safetensors.torch import save_file
 
         with self._open(job_id) as (files, folder), tempfile.TemporaryDirectory() as scratch:
-            files.makedirs(folder, exist_ok=True)
+            _make_folder(files, folder)
             partial = f"{folder}/partial-{secrets.token_hex(8)}"
             direct = isinstance(files, LocalFileSystem)
             local = Path(partial) if direct else Path(scratch, "tensors")

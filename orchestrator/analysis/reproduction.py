@@ -4,7 +4,7 @@ The command writes a suite for that one run. Its `repeats` key lets `qkvbench ru
 data, a plug-in or the numerics have changed, which the dashboard cannot see.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from orchestrator.suite.settings import Suite, split_task_label
 from orchestrator.suite.stored_run import StoredRun
 from orchestrator.suite.writing import suite_text
 from workers.spec.base import digest
+from workers.spec.events import Finished, Score, Status
 from workers.spec.variants import variant_name
 
 Keys = Mapping[str, Any]
@@ -32,10 +33,22 @@ def plugins_fingerprint(spec: Keys) -> str | None:
     return digest(sources) if sources else None
 
 
-def _result_in_words(run: Run) -> str | None:
-    """Return the result with all of its digits, so that equal words mean equal bits."""
-    name = run.scores[0].metric if run.loss is None and run.scores else "loss"
-    return {"done": f"test {name} {run.value(name)!r}", "diverged": "diverged"}.get(run.status)
+def _in_words(status: Status, loss: float | None, scores: Sequence[Score]) -> str | None:
+    """Return a result with all of its digits, so that equal words mean equal bits."""
+    figures = {each.metric: each.value for each in scores}
+    name, value = "loss", figures.get("loss", loss)
+    if value is None and scores:
+        name, value = scores[0].metric, scores[0].value
+    return {"done": f"test {name} {value!r}", "diverged": "diverged"}.get(status)
+
+
+def stored_result(run: Run) -> str | None:
+    return _in_words(run.status, run.loss, run.scores)
+
+
+def new_result(outcome: Finished) -> str | None:
+    loss = outcome.result.loss if outcome.result else None
+    return _in_words(outcome.status, loss, outcome.details.run_scores if outcome.details else ())
 
 
 def _stored_run(run: Run, record: JobRecord) -> StoredRun:
@@ -44,7 +57,7 @@ def _stored_run(run: Run, record: JobRecord) -> StoredRun:
         run=run.run_id,
         data=data_fingerprint(record.spec),
         plugins=plugins_fingerprint(record.spec),
-        result=_result_in_words(run),
+        result=stored_result(run),
         machine=torch and f"{run.device_name} with torch {torch}",
     )
 
@@ -138,9 +151,9 @@ def reproducing_command(run: Run, settings: Keys, record: JobRecord) -> str:
     )
 
 
-def compare_with_stored(run: Run, stored: StoredRun) -> str:
-    """Return a sentence that says whether a repeated run gave the result of the stored one."""
-    result = _result_in_words(run)
+def compare_with_stored(outcome: Finished | None, stored: StoredRun) -> str:
+    """Return a sentence that says whether the run that was just made gave the stored result."""
+    result = new_result(outcome) if outcome else None
     if result is None or stored.result is None:
         which = "the stored run" if result else "this run"
         return f"run {stored.run} cannot be compared, since {which} has no result"

@@ -1,15 +1,17 @@
 """Runs a suite: validates it, plans it, starts Ray if that is needed, and drives its jobs."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from orchestrator.analysis.reproduction import compare_with_stored
+from orchestrator.analysis.reproduction import compare_with_stored, new_result, stored_result
 from orchestrator.driver.loop import Driver, Listener
+from orchestrator.driver.missing_weights import runs_to_rebuild
 from orchestrator.driver.options import Options
 from orchestrator.driver.rounds import Rounds
-from orchestrator.driver.storage_location import choose_storage, require_writable
+from orchestrator.driver.storage_location import NONE, choose_storage, require_writable
 from orchestrator.executors import Executor
 from orchestrator.executors.in_process import InProcessExecutor
 from orchestrator.executors.nodes import Demand, choose_device, require_room, this_machine
@@ -21,17 +23,18 @@ from orchestrator.resolution.entries import Resolution
 from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store.connection import locate
 from orchestrator.store.reader import Reader
+from orchestrator.store.schema import exclusive_transaction
 from orchestrator.store.writer import open_for_writing
 from orchestrator.suite.loading import SuiteFile
 from workers.devices.hardware import cpu_count, gpu_count, local_hardware
 from workers.errors import InputError, located
 from workers.released.loading import require_fit
-from workers.spec.events import FAILURES, RESULTS
+from workers.spec.events import FAILURES, RESULTS, Finished
 from workers.spec.jobs import Hardware
 from workers.spec.model import ModelSpec
 from workers.spec.resources import Resources
 from workers.spec.settings import TrainSettings
-from workers.storage import Storage
+from workers.storage import Storage, StorageError
 
 if TYPE_CHECKING:
     from orchestrator.executors.ray.nodes import Cluster
@@ -51,6 +54,13 @@ class Outcome:
     """The reason why the driver stopped before the last job, if it did."""
     search_unfinished: bool
     """Whether a search still waits for results, which means that it halted or that jobs failed."""
+    has_no_figures: bool
+    """Whether none of its runs has figures or, if it has no runs, none of its timed cells."""
+
+    @property
+    def status(self) -> int:
+        """The exit status of the command."""
+        return int(bool(self.failures or self.halted or self.has_no_figures))
 
 
 def planning_probe(device: str | None = None) -> HardwareProbe:
@@ -124,6 +134,8 @@ def _require_possible(options: Options) -> None:
         raise InputError("--wait-for-nodes needs a cluster; give its --address")
     if not options.in_process and not find_spec("ray"):
         raise InputError("Ray is not installed; run `pip install ray`, or pass --in-process")
+    if options.rebuild_weights and (options.storage or "").lower() == NONE:
+        raise InputError("--rebuild-weights needs a storage; drop `--storage none`")
     locate(options.db).revision()
 
 
@@ -149,14 +161,69 @@ def _announce(plan: Plan, listener: Listener) -> None:
         listener.note(f"{label}: skipped, since {each.reason}")
 
 
+def _lost_weights(
+    plan: Plan, storage: Storage | None, options: Options, listener: Listener
+) -> set[str]:
+    try:
+        lost = runs_to_rebuild(plan, storage, options)
+    except StorageError as error:
+        raise InputError(f"--storage {error}") from None
+    if lost:
+        listener.note(
+            f"{storage} lacks the weights of {len(lost):,} of the finished runs, so they are made "
+            "again; their results stay, and --no-rebuild-weights skips this"
+        )
+    return lost
+
+
+def _compare_fresh(
+    plan: Plan, fresh: Mapping[str, Finished], reader: Reader, listener: Listener
+) -> None:
+    """Compare the runs that were made again with their stored results."""
+    if repeated := plan.suite.repeats:
+        listener.note(compare_with_stored(fresh.get(repeated.run), repeated))
+        return
+    labels = plan.labels()
+    for run in reader.runs(plan.suite.name) if fresh else ():
+        result = new_result(fresh[run.run_id]) if run.run_id in fresh else None
+        if result not in (None, stored_result(run)):
+            listener.note(
+                f"warning: {labels[run.run_id]}: its new weights give {result}, where the store "
+                f"has {stored_result(run)}; another device, or other threads, can cause that"
+            )
+
+
+def _outcome(plan: Plan, reader: Reader, driver: Driver | None) -> Outcome:
+    assert reader.plan_id is not None
+    statuses, errors, name = reader.statuses(), reader.errors(), plan.suite.name
+    for job_id, outcome in driver.fresh.items() if driver else ():
+        if outcome.status in FAILURES or (outcome.status, statuses[job_id]) == ("diverged", "done"):
+            statuses[job_id], errors[job_id] = "failed", outcome.error or outcome.status
+    ended = {statuses[run_id] for run_id in plan.run_ids}
+    ended = ended or {cell.status for cell in (*reader.cells(name), *reader.serving(name))}
+    return Outcome(
+        reader.plan_id,
+        planned=len(plan.job_ids),
+        ran=driver.ran if driver else 0,
+        failures={
+            label: errors[key] for key, label in plan.labels().items() if statuses[key] in FAILURES
+        },
+        halted=driver.halted if driver else None,
+        search_unfinished=any(search.is_open for search in plan.searches.values()),
+        has_no_figures=bool(ended) and "done" not in ended,
+    )
+
+
 def run_suite(file: SuiteFile, options: Options, listener: Listener) -> Outcome:
     _require_possible(options)
-    storage = choose_storage(options.storage, locate(options.db))
+    storage, repeats = choose_storage(options.storage, locate(options.db)), file.suite.repeats
+    if storage and repeats:  # a checkpoint would spare it some of its training, or all
+        storage = replace(storage, has_checkpoints=False)
     if storage and options.storage:
         require_writable(storage)
     # On a cluster, the node that gets a released model checks that it fits.
     fit_here = None if options.address else _require_fit_here
-    entries, ran, halted = resolve_entries(file, False, listener.note, fit_here), 0, None
+    entries = resolve_entries(file, False, listener.note, fit_here)
     with ExitStack() as stack:
         cluster = None
         if options.address:  # the plan depends on the cluster's devices
@@ -175,21 +242,20 @@ def run_suite(file: SuiteFile, options: Options, listener: Listener) -> Outcome:
         store.sweep()
         if options.retime:
             store.reopen(plan.timing_ids, RESULTS + FAILURES)
-        rounds = Rounds(plan, store, options, listener.note)
+        rounds = stack.enter_context(closing(Rounds(plan, store, options, listener.note, storage)))
         plan, left = rounds.advance()
-        if left:
+        lost = set() if repeats else _lost_weights(plan, storage, options, listener)
+        driver = None
+        if left or lost or repeats:
             executor = stack.enter_context(closing(_executor(stack, options, cluster)))
             driver = Driver(plan, executor, store, listener, storage)
+            driver.rerun(lost, storage)  # first, since the jobs that are left may load them
             driver.run(left, rounds.advance if plan.is_search else None)
-            ran, halted = driver.ran, driver.halted
-
-    plan, reader = rounds.plan, Reader(options.db, rounds.plan_id)
-    if stored := file.suite.repeats:
-        for run in reader.runs(file.suite.name):
-            listener.note(compare_with_stored(run, stored))
-    statuses, errors = reader.statuses(), reader.errors()
-    failures = {
-        label: errors[key] for key, label in plan.labels().items() if statuses[key] in FAILURES
-    }
-    unfinished = any(search.is_open for search in plan.searches.values())
-    return Outcome(rounds.plan_id, len(plan.job_ids), ran, failures, halted, unfinished)
+            if repeats:  # the store had its result already, or another driver has made it
+                driver.rerun(plan.run_ids - driver.fresh.keys(), None)
+        with exclusive_transaction(store.store) as connection:
+            store.require_suite(connection)
+        reader = Reader(options.db, rounds.plan_id)
+        if driver:
+            _compare_fresh(rounds.plan, driver.fresh, reader, listener)
+        return _outcome(rounds.plan, reader, driver)

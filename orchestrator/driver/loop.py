@@ -13,9 +13,10 @@ from orchestrator.executors import Assignment, Executor, Lost
 from orchestrator.plan.jobs import Plan
 from orchestrator.pricing.memory import after_out_of_memory
 from orchestrator.store.connection import StoreDownError, StoreError
+from orchestrator.store.needs import SharedStorage, is_needed
 from orchestrator.store.text import storable
 from orchestrator.store.writer import OPEN, JobUpdate, Writer
-from workers.spec.events import RESULTS, Event, Finished, Notice, Progress, Started
+from workers.spec.events import RESULTS, Details, Event, Finished, Notice, Progress, Started
 from workers.spec.jobs import TimingJob
 from workers.storage import Storage, StorageError
 
@@ -45,7 +46,7 @@ class Listener(Protocol):
 @dataclass
 class _Attempt:
     assignment: Assignment
-    number: int
+    number: int | None
     started: float | None = None
     """When its worker started, on the monotonic clock."""
     advanced: bool = False
@@ -70,6 +71,10 @@ class Driver:
         self.ran = 0
         self.halted: str | None = None
         """The reason why no more jobs were started, if the run stopped early."""
+        self.fresh: dict[str, Finished] = {}
+        """The outcomes of the runs that this driver made without any stored weights, on purpose."""
+        self._is_rerun = False
+        self._shared = SharedStorage(store.store, storage) if storage else None
         self._sharing = WeightSharing(store.store)
         self._next_jobs: list[Assignment] = []
         self._waiting: dict[object, deque[Assignment]] = defaultdict(deque)
@@ -99,10 +104,20 @@ class Driver:
                     self._write()
                 self.store.release()
 
+    def rerun(self, wanted: Collection[str], storage: Storage | None) -> None:
+        """Run these finished runs again, training included. Their stored results do not change."""
+        self.labels, self._is_rerun = self.plan.labels(), True
+        self._drain(assignments.runs(self.plan, wanted, self.executor, storage))
+        self._is_rerun = False
+
+    @property
+    def _afresh(self) -> bool:
+        return self._is_rerun or bool(self.plan.suite.repeats)
+
     def _drain(self, jobs: Sequence[Assignment]) -> None:
         if not jobs or self.halted:
             return
-        ready, work = self._sharing.add(jobs)
+        ready, work = self._sharing.add(jobs, self._afresh)
         phase = "training" if any(map(has_to_train, ready)) else "scoring"
         self.listener.phase("timing" if isinstance(jobs[0].job, TimingJob) else phase, work)
         self._queue(ready)
@@ -157,8 +172,9 @@ class Driver:
         for queue in self._waiting.values():
             while queue and self.executor.has_room(queue[0]):
                 job_id = queue[0].job.id
-                attempt, assignment = self.store.claim(job_id), queue.popleft()
-                if attempt is None:
+                attempt = None if self._is_rerun else self.store.claim(job_id)
+                assignment = queue.popleft()
+                if attempt is None and not self._is_rerun:
                     self._leave_to_other_driver(assignment)
                 else:
                     self._running[job_id] = _Attempt(assignment, attempt)
@@ -255,13 +271,18 @@ class Driver:
             self._has_new_results = True
             self.listener.finished(job_id, self.labels[job_id], outcome)
             self._sharing.ended(assignment)
+            if self._afresh:  # the other details are large
+                scores = outcome.details.run_scores if outcome.details else ()
+                self.fresh[job_id] = replace(outcome, details=Details(run_scores=scores))
             if outcome.status in RESULTS:
                 self._drop_checkpoints(assignment)
 
     def _drop_checkpoints(self, assignment: Assignment) -> None:
         job, storage = assignment.job, assignment.storage
-        if storage and not isinstance(job, TimingJob) and job.training:
+        if storage and self._shared and not isinstance(job, TimingJob) and job.training:
             try:
-                storage.drop_checkpoints(job.id)
+                others = self._shared.needs_of_others().values()
+                if not any(is_needed((job.id, "checkpoint"), needs) for needs in others):
+                    storage.drop_checkpoints(job.id)
             except StorageError as error:
                 self.listener.note(f"warning: a checkpoint was not removed: {error}")

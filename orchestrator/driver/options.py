@@ -14,3 +14,5 @@ class Options:
     retry_failed: bool = False
     retime: bool = False
     wait_for_nodes: bool = False
+    rebuild_weights: bool | None = None
+    """Whether to make all the weights that the storage lacks. By default, only those it lost."""

@@ -6,12 +6,15 @@ The others wait until it has ended, and are then told where the weights are.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from orchestrator.executors import Assignment
-from orchestrator.plan.stored_trainings import WeightsKey, is_reusable, stored_trainings
 from orchestrator.store.connection import Store
+from orchestrator.store.trainings import WeightsKey, is_reusable, stored_trainings
+from workers.spec.events import StoredTraining
 from workers.spec.jobs import TimingJob, TrainJob
+from workers.storage import Storage, StorageError, file_at
 
 SCORING_SHARE = 0.05  # roughly what scoring costs beside training, for the time that is left
 
@@ -34,6 +37,16 @@ def _key(assignment: Assignment) -> WeightsKey:
     return _weights_id(assignment), assignment.placement.device
 
 
+def _is_gone(training: StoredTraining, storage: Storage | None) -> bool:
+    if not (location := training.result.weights):
+        return False
+    for place in filter(None, (storage, Storage(location.rsplit("/", 2)[0]))):
+        with suppress(StorageError):
+            if place.holds(*file_at(location)):
+                return False
+    return True
+
+
 def has_to_train(assignment: Assignment) -> bool:
     return bool(_training(assignment)) and not is_reusable(assignment.inputs.stored)
 
@@ -49,10 +62,15 @@ class WeightSharing:
     def has_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def add(self, jobs: Sequence[Assignment]) -> tuple[list[Assignment], dict[str, float]]:
-        """Return the jobs that may start now, and the expected work of all of them by their ids."""
+    def add(
+        self, jobs: Sequence[Assignment], afresh: bool = False
+    ) -> tuple[list[Assignment], dict[str, float]]:
+        """Return the jobs that may start now, and the expected work of all of them by their ids.
+
+        With `afresh`, they do not use the weights that are stored.
+        """
         ready, work = list[Assignment](), {}
-        for each in self._with_stored(jobs):
+        for each in jobs if afresh else self._with_stored(jobs):
             first = self._first.setdefault(_key(each), each.job.id) if _weights_id(each) else None
             follows = first not in (None, each.job.id)
             only_scores = is_reusable(each.inputs.stored) or (follows and each.storage)
@@ -82,7 +100,10 @@ class WeightSharing:
             stored = stored_trainings(connection, wanted)
         found = []
         for each in jobs:
-            each = replace(each, inputs=replace(each.inputs, stored=stored.get(_key(each))))
+            training = stored.get(_key(each))
+            if training and each.placement.ranks > 1 and _is_gone(training, each.storage):
+                training = None  # so that it trains on all of its ranks
+            each = replace(each, inputs=replace(each.inputs, stored=training))
             if is_reusable(each.inputs.stored):  # scoring takes one rank
                 placement = each.placement.replace(ranks=1, shard=False)
                 each = replace(each, placement=placement, resources=each.resources.on_one_device())

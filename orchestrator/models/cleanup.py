@@ -1,103 +1,77 @@
-"""Finds and frees what no suite needs any more: the rows of a removed suite, and files.
+"""Finds and frees what is no longer needed: the rows of a removed suite, and files.
 
-A file is deleted only if it is in the storage, in the folder of a job that this store knows, under
-a name that we write. So the files of other stores and of other programs are never touched.
+A file is deleted only if it lies in the folder of a job that this store has known, has a name that
+we write, and is needed neither by this store nor by another that shares the storage.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import Connection, func, select
 
 from orchestrator.store import tables
 from orchestrator.store.connection import Store
+from orchestrator.store.needs import (
+    SharedStorage,
+    active_jobs,
+    is_needed,
+    listed_jobs,
+    needs_of,
+    read_runs,
+)
 from orchestrator.store.schema import exclusive_transaction, migrate
-from orchestrator.store.tables import DETAILS, LABELS, in_chunks, jobs, plans, runs
+from orchestrator.store.tables import DETAILS, LABELS, drivers, in_chunks, jobs, plans, runs
 from orchestrator.store.writer import Writer
 from workers.errors import InputError, suggest
 from workers.spec.events import RESULTS
-from workers.storage import Storage, StorageError
-
-File = tuple[str, str]
-"""The id of a job, and the name of a file in its folder."""
+from workers.storage import File, Storage, StorageError, file_at
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cleanup:
     """What a command would free."""
 
-    files: dict[File, int]
+    files: dict[File, int] = field(default_factory=dict)
     """The size of each file, in bytes."""
+    shared_files: set[File] = field(default_factory=set)
+    """The files that this store gives up, and that stay because other stores need them."""
+    other_stores: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """How many of those each store needs, by its description and the location of its list."""
     jobs: set[str] = field(default_factory=set)
     results: int = 0
     """How many of the jobs have a result."""
     shared_jobs: int = 0
-    """The number of the suite's jobs that stay, because another suite has them too."""
+    """The number of the suite's jobs that stay, because another suite needs them too."""
 
 
-def _listed(connection: Connection, which_plans: ColumnElement[bool]) -> set[str]:
-    """Return the ids of the jobs that these plans list."""
-    queries = (select(key).join(plans).where(which_plans) for key in LABELS)
-    return {job_id for query in queries for job_id in connection.scalars(query)}
+def _awaited(rows: Sequence[Any], kept: set[str]) -> set[str]:
+    """Return the finished runs whose weights an unfinished run among `kept` is going to load."""
+    unfinished = [row for row in rows if row.id in kept and row.status not in RESULTS]
+    ids = {row.weights_id for row in unfinished}
+    trainings = {(row.seed, row.lr, row.train_tokens) for row in unfinished}
+
+    def is_awaited(row: Any) -> bool:
+        if row.weights_id is None:  # in format 0002, so any that may be the same are kept
+            return (row.seed, row.lr, row.train_tokens) in trainings
+        return row.weights_id in ids
+
+    return {row.id for row in rows if row.weights and is_awaited(row)}
 
 
-def _file_at(location: str) -> File:
-    _, job_id, name = location.rsplit("/", 2)
-    return job_id, name
-
-
-def _unneeded_files(
-    connection: Connection, storage: Storage | None, needed: set[str], among: set[str] | None
-) -> dict[File, int]:
-    """Return the files that no `needed` or running job needs, and that `among` wrote or names."""
-    facts = runs.c.id, runs.c.weights, runs.c.weights_id, jobs.c.status
-    rows = connection.execute(select(*facts).select_from(runs.join(jobs))).all()
-    kept = [row for row in rows if row.id in needed or row.status == "running"]
-    unfinished = {row.weights_id or row.id for row in kept if row.status not in RESULTS}
-    # A run that is still to come may load the weights of any other run with the same weights.
-    kept += [row for row in rows if row.weights_id in unfinished]
-    in_use = {_file_at(row.weights) for row in kept if row.weights}
-    still_written = {
-        row.id for row in kept if row.status not in RESULTS or row.weights_id in unfinished
-    }
-    own = [row for row in rows if among is None or row.id in among]
-    named = {_file_at(row.weights) for row in own if row.weights}
-    folders = {row.id for row in own}
-    found = storage.files_of(folders | {job_id for job_id, _ in named}) if storage else {}
-    return {
-        file: size
-        for file, size in found.items()
-        if (file in named or file[0] in folders) and file not in in_use
-        if file[0] not in still_written
-    }
-
-
-def _removal(connection: Connection, suite: str, storage: Storage | None) -> Cleanup:
+def _require_removable(connection: Connection, suite: str) -> None:
     suites = list(connection.scalars(select(plans.c.suite).distinct()))
     if suite not in suites:
         way_out = suggest(suite, suites) if suites else "it is empty"
         raise InputError(f'the store has no suite "{suite}"; {way_out}')
-    own, others = (
-        _listed(connection, plans.c.suite == suite),
-        _listed(connection, plans.c.suite != suite),
-    )
-    statuses = dict(connection.execute(select(jobs.c.id, jobs.c.status)).all())
-    removed = own - others
-    if running := sum(statuses[job_id] == "running" for job_id in removed):
+    living = select(drivers.c.name).filter_by(suite=suite).where(drivers.c.lease_until.is_not(None))
+    if driver := connection.scalar(living):
+        host, pid, _ = driver.rsplit(":", 2)
         raise InputError(
-            f'"{suite}" is running {running} of its jobs; stop it, or wait until it has ended'
+            f'"{suite}" is running, in process {pid} on {host}; stop it, or wait until it has ended'
         )
-    files = _unneeded_files(connection, storage, others, removed)
-    results = sum(statuses[job_id] in RESULTS for job_id in removed)
-    return Cleanup(files, removed, results, len(own & others))
-
-
-def _pruning(connection: Connection, storage: Storage | None) -> Cleanup:
-    latest = plans.c.id.in_(
-        select(func.max(plans.c.id)).group_by(plans.c.suite).scalar_subquery().correlate(None)
-    )
-    return Cleanup(_unneeded_files(connection, storage, _listed(connection, latest), None))
 
 
 @dataclass(frozen=True)
@@ -106,50 +80,102 @@ class Cleaner:
 
     store: Store
     storage: Storage | None
+    note: Callable[[str], None]
     suite: str | None = None
+    history: bool = False
+    """Whether to prune the files that only earlier plans need."""
 
-    @contextmanager
-    def _deciding(self) -> Iterator[tuple[Connection, Cleanup]]:
-        """Decide what to free, in a transaction during which no driver can plan a job."""
+    def preview(self) -> Cleanup:
         if self.store.revision() is None:
             self.store.require_readable()
         migrate(self.store)
-        Writer(self.store).sweep()  # so that the jobs of a dead driver do not count as running
-        try:
-            with exclusive_transaction(self.store) as connection:
-                if self.suite is None:
-                    yield connection, _pruning(connection, self.storage)
-                else:
-                    yield connection, _removal(connection, self.suite, self.storage)
-        except StorageError as error:
-            raise InputError(f"--storage {error}") from None
-
-    def preview(self) -> Cleanup:
+        Writer(self.store).outwait_silent_drivers(self.note)
         with self._deciding() as (_, cleanup):
             return cleanup
 
     def free(self, shown: Cleanup) -> Cleanup:
-        """Free what `preview` has shown, except what has come to be needed since then."""
+        """Free what `preview` has shown, except what has come to be needed since then.
+
+        The store forgets the files before any is deleted. So if this is killed, no row names a
+        deleted file, and `prune` frees the rest.
+        """
         with self._deciding() as (connection, now):
             if now.jobs - shown.jobs or now.results > shown.results:
                 raise InputError(f'"{self.suite}" has been run since; repeat the command')
-            files = {file: size for file, size in now.files.items() if file in shown.files}
+            given_up = {*now.files, *now.shared_files} & {*shown.files, *shown.shared_files}
+            _forget_files(connection, given_up, now.jobs)
             if self.suite is not None:
                 _delete_suite(connection, self.suite, now.jobs)
-            for row in connection.execute(select(runs.c.id, runs.c.weights)).all():
-                if row.weights and _file_at(row.weights) in files:
-                    connection.execute(runs.update().filter_by(id=row.id).values(weights=None))
-            for file in files if self.storage else ():
-                assert self.storage
-                self.storage.delete(*file)
-        return Cleanup(files, now.jobs, now.results, now.shared_jobs)
+        with replace(self, suite=None)._deciding() as (_, left):
+            files = {file: size for file, size in left.files.items() if file in shown.files}
+            if self.storage:
+                for file in files:
+                    self.storage.delete(*file)
+        return replace(now, files=files)
+
+    @contextmanager
+    def _deciding(self) -> Iterator[tuple[Connection, Cleanup]]:
+        """Decide what to free, in a transaction during which no driver can plan a job."""
+        try:
+            with exclusive_transaction(self.store) as connection:
+                yield connection, self._decide(connection)
+        except StorageError as error:
+            raise InputError(f"--storage {error}") from None
+
+    def _decide(self, connection: Connection) -> Cleanup:
+        active, rows = active_jobs(connection), read_runs(connection)
+        statuses = dict(connection.execute(select(jobs.c.id, jobs.c.status)).all())
+        if self.suite is not None:
+            _require_removable(connection, self.suite)
+            kept = active | listed_jobs(connection, plans.c.suite != self.suite)
+        elif self.history:
+            latest = select(func.max(plans.c.id)).group_by(plans.c.suite).correlate(None)
+            kept = active | listed_jobs(connection, plans.c.id.in_(latest))
+        else:
+            kept = set(statuses)
+        kept |= _awaited(rows, kept)
+        needs, cleanup = needs_of((row for row in rows if row.id in kept), active), Cleanup()
+        if self.suite is None:
+            folders = set(connection.scalars(select(tables.former_folders.c.name)))
+        else:
+            folders, rows = set(), [row for row in rows if row.id not in kept]
+            cleanup.jobs = statuses.keys() - kept
+            cleanup.results = sum(statuses[job_id] in RESULTS for job_id in cleanup.jobs)
+            cleanup.shared_jobs = len(listed_jobs(connection, plans.c.suite == self.suite) & kept)
+        if self.storage:
+            shared = SharedStorage(self.store, self.storage)
+            shared.write_needs(connection)
+            folders |= {row.id for row in rows}
+            folders |= {file_at(row.weights)[0] for row in rows if row.weights}
+            # The lists are read last, since a store writes its list before its files.
+            found, others = self.storage.files_of(folders), shared.needs_of_others()
+            for file, size in found.items():
+                if is_needed(file, needs):
+                    continue
+                if owners := [key for key, theirs in others.items() if is_needed(file, theirs)]:
+                    cleanup.shared_files.add(file)
+                    cleanup.other_stores.update(owners)
+                else:
+                    cleanup.files[file] = size
+        return cleanup
+
+
+def _forget_files(connection: Connection, files: set[File], removed_jobs: set[str]) -> None:
+    """Clear the rows that name these files, and note the folders that they may be left in."""
+    folders = removed_jobs | {job_id for job_id, _ in files}
+    folders -= set(connection.scalars(select(tables.former_folders.c.name)))
+    tables.insert_rows(connection, tables.former_folders, ({"name": name} for name in folders))
+    naming = [r.id for r in read_runs(connection) if r.weights and file_at(r.weights) in files]
+    for ids in in_chunks(naming):
+        connection.execute(runs.update().where(runs.c.id.in_(ids)).values(weights=None))
 
 
 def _delete_suite(connection: Connection, suite: str, job_ids: set[str]) -> None:
     own_plans = select(plans.c.id).filter_by(suite=suite)
     for key in LABELS:
         connection.execute(key.table.delete().where(key.table.c.plan_id.in_(own_plans)))
-    connection.execute(plans.delete().filter_by(suite=suite))
+    for table in (plans, drivers):
+        connection.execute(table.delete().filter_by(suite=suite))
     for ids in in_chunks(job_ids):
         for key in (*DETAILS, runs.c.id, tables.rounds.c.id, jobs.c.id):
             connection.execute(key.table.delete().where(key.in_(ids)))

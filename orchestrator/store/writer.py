@@ -2,7 +2,8 @@
 
 A lease marks a job as one driver's for a limited time, and is renewed while that driver lives. Each
 claim raises the job's attempt number, and only the latest attempt is written, so a driver that was
-cut off cannot overwrite its successor.
+cut off cannot overwrite its successor. The driver itself has a lease too, which shows that its
+suite is running even while none of its jobs is.
 """
 
 import math
@@ -10,7 +11,8 @@ import os
 import platform
 import secrets
 import threading
-from collections.abc import Collection, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
@@ -24,7 +26,7 @@ from sqlalchemy.exc import DBAPIError
 from orchestrator.store import tables
 from orchestrator.store.connection import RETRY_SECONDS, Store, StoreError, cause, locate
 from orchestrator.store.schema import migrate
-from orchestrator.store.tables import in_chunks, insert_rows, jobs
+from orchestrator.store.tables import drivers, in_chunks, insert_rows, jobs, runs
 from orchestrator.store.text import storable
 from workers.errors import InputError
 from workers.spec.events import (
@@ -53,7 +55,8 @@ class JobUpdate:
     """What one attempt of a job has reported since the last write."""
 
     job_id: str
-    attempt: int
+    attempt: int | None
+    """None for a finished job that runs again. Only the location of its new weights is stored."""
     progress: float | None = None
     events: list[Event] = field(default_factory=list)
     seconds: float | None = None
@@ -74,9 +77,11 @@ class Writer:
         self._connection: Connection | None = None
         self._earlier_seconds: dict[str, float] = {}  # by job: the time of its earlier attempts
         self._watching_since = self._last_sweep = -math.inf  # on the store's clock
+        self._in_doubt: set[str] = set()  # the drivers that may yet prove to be dead
         self._now = literal_column(NOW[self._engine.name], Double)
         self._lease = {"status": "running", "lease_until": self._now + self.lease_seconds}
         self._mine = jobs.c.driver == self.name
+        self._own_row = drivers.c.name == self.name
         self._available = (jobs.c.status != "running") | jobs.c.driver.is_(None) | self._mine
         self._claim = (
             jobs.update()
@@ -115,6 +120,22 @@ class Writer:
         with self._transaction() as connection:
             connection.execute(statement)
 
+    def enter(self, connection: Connection, suite: str) -> None:
+        """Record that this driver runs the suite, in the transaction that saves its plan."""
+        own = {"name": self.name, "suite": suite, "lease_until": self._lease["lease_until"]}
+        connection.execute(drivers.insert().values(own))
+
+    def leave(self, connection: Connection) -> None:
+        connection.execute(drivers.delete().where(self._own_row))
+
+    def require_suite(self, connection: Connection) -> None:
+        """A suite can be removed if its driver is suspended or cut off for longer than a lease."""
+        if not connection.scalar(select(drivers.c.name).where(self._own_row)):
+            raise self._removed()
+
+    def _removed(self) -> InputError:
+        return InputError(f"{self.store}: the suite was removed while it ran; run it again")
+
     def claim(self, job_id: str) -> int | None:
         """Return the new attempt's number, or None if the job has ended or is another's."""
         with self._transaction() as connection:
@@ -134,7 +155,7 @@ class Writer:
                 for row in connection.execute(found.where(jobs.c.id.in_(some)))
             ]
         if len(rows) < len(ids):
-            raise InputError(f"{self.store}: the suite was removed while it ran; run it again")
+            raise self._removed()
         return {row.id: row.status for row in rows if row.available}
 
     def reopen(self, ids: Collection[str], statuses: Collection[Status]) -> None:
@@ -147,10 +168,13 @@ class Writer:
     def renew(self) -> None:
         """Extend this driver's leases. It uses its own connection, so any thread may call it."""
         with self._explained(), self._engine.begin() as connection:
+            until = self._lease["lease_until"]
+            connection.execute(drivers.update().where(self._own_row).values(lease_until=until))
+        with self._explained(), self._engine.begin() as connection:
             connection.execute(jobs.update().where(self._mine).values(self._lease))
 
     def sweep(self) -> None:
-        """Mark the jobs of dead drivers as cancelled, so that they can be claimed again.
+        """End the leases of dead drivers, and cancel their jobs so that they can be claimed again.
 
         An expired lease does not prove that its driver is dead, since an outage of the store
         expires every lease. So a driver counts as dead only if its process is known to be gone, or
@@ -162,13 +186,33 @@ class Writer:
             if now - self._last_sweep > self.lease_seconds / 2:
                 self._watching_since = now
             watched = now - self._watching_since >= self.lease_seconds
-            expired = (jobs.c.status == "running") & (jobs.c.lease_until < now) & ~self._mine
-            drivers = connection.scalars(select(jobs.c.driver).where(expired).distinct())
-            dead = [driver for driver in drivers if watched or _has_exited(driver)]
-            unleased = (jobs.c.status == "running") & jobs.c.driver.is_(None)
-            abandoned = (expired & jobs.c.driver.in_(dead)) | unleased
-            connection.execute(jobs.update().where(abandoned).values(status="cancelled"))
-        self._last_sweep = now
+            running = jobs.c.status == "running"
+            leases = select(jobs.c.driver, jobs.c.lease_until).where(running)
+            leases_of_all = leases.union(select(drivers.c.name, drivers.c.lease_until))
+            dead, in_doubt = set(), set()
+            for driver, until in connection.execute(leases_of_all):
+                if driver in (None, self.name) or until is None:
+                    continue
+                if until < now and (watched or _has_exited(driver)):
+                    dead.add(driver)
+                elif until < now or _has_exited(driver):
+                    in_doubt.add(driver)
+            expired = jobs.c.driver.in_(dead) & (jobs.c.lease_until < now)
+            abandoned = jobs.update().where(running, expired | jobs.c.driver.is_(None))
+            connection.execute(abandoned.values(status="cancelled"))
+            ended = drivers.update().where(drivers.c.name.in_(dead), drivers.c.lease_until < now)
+            connection.execute(ended.values(lease_until=None))
+        self._last_sweep, self._in_doubt = now, in_doubt
+
+    def outwait_silent_drivers(self, note: Callable[[str], None]) -> None:
+        """Sweep until each driver has either renewed its lease or proved to be dead."""
+        for sweeps in range(RENEWALS_PER_LEASE + 2):
+            self.sweep()
+            if not self._in_doubt:
+                return
+            if sweeps == 0:
+                note(f"A driver may have died. Waiting up to {self.lease_seconds:g} s to be sure.")
+            time.sleep(self.lease_seconds / RENEWALS_PER_LEASE)
 
     def keep_leases(self, until: threading.Event) -> None:
         """Renew and sweep regularly. It is left to the driver's loop to report an outage."""
@@ -193,6 +237,9 @@ class Writer:
             return [update for update in updates if not self._write(connection, update)]
 
     def _write(self, connection: Connection, update: JobUpdate) -> bool:
+        if update.attempt is None:
+            _write_new_weights(connection, update)
+            return True
         own = jobs.update().filter_by(id=update.job_id, attempt=update.attempt, driver=self.name)
         values: dict[str, Any] = {
             "progress": jobs.c.progress if update.progress is None else update.progress
@@ -209,6 +256,18 @@ class Writer:
             insert = dialect.insert(tables.curve_points).on_conflict_do_nothing()
             connection.execute(insert, [point | {"run_id": update.job_id} for point in points])
         return True
+
+
+def _write_new_weights(connection: Connection, update: JobUpdate) -> None:
+    """Give the weights that a job has made again to all finished runs that scored the same."""
+    for event in update.events:
+        if isinstance(event, Finished) and event.result and event.result.weights:
+            done = select(runs.c.id).join(jobs).where(jobs.c.status == "done").correlate(None)
+            weights_id = connection.scalar(select(runs.c.weights_id).filter_by(id=update.job_id))
+            device = connection.scalar(select(jobs.c.device).filter_by(id=update.job_id))
+            same = done.where(runs.c.weights_id == weights_id, jobs.c.device == device)
+            sharing = runs.update().where(runs.c.id.in_(same))
+            connection.execute(sharing.values(weights=event.result.weights))
 
 
 def _write_event(connection: Connection, job_id: str, event: Event) -> None:
@@ -231,7 +290,7 @@ def _write_event(connection: Connection, job_id: str, event: Event) -> None:
             ended = job.values(status=status, error=storable(error), finished_at=now)
             connection.execute(ended.values(driver=None, lease_until=None))
             if result:
-                connection.execute(tables.runs.update().filter_by(id=job_id).values(asdict(result)))
+                connection.execute(runs.update().filter_by(id=job_id).values(asdict(result)))
             for name, rows in (asdict(details) if details else {}).items():
                 table = tables.metadata.tables[name]
                 insert_rows(connection, table, (row | {"run_id": job_id} for row in rows))

@@ -27,6 +27,10 @@ Address = Annotated[str | None, typer.Option(help="A running Ray cluster: HOST:P
 InProcess = Annotated[bool, typer.Option("--in-process", help="Run without Ray.")]
 RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Rerun failed jobs.")]
 Retime = Annotated[bool, typer.Option("--retime", help="Replace stored timings.")]
+RebuildWeights = Annotated[
+    bool | None,
+    typer.Option(help="Make all weights that the storage lacks. Default: only those it has lost."),
+]
 WaitForNodes = Annotated[bool, typer.Option("--wait-for-nodes", help="Wait for an autoscaler.")]
 Db = Annotated[
     str, typer.Option(envvar="QKVBENCH_DB", help="The store: a file or a SQLAlchemy URL.")

@@ -3,7 +3,6 @@
 import shlex
 import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,20 +15,12 @@ from qkvbench.output.formats import Format, say
 from workers.errors import headline
 
 if TYPE_CHECKING:
-    from orchestrator.store.reader import Reader
+    from orchestrator.driver.launch import Outcome
     from orchestrator.suite.loading import SuiteFile
 
 
-def run_and_show(
-    file: "SuiteFile",
-    options: Options,
-    form: Format,
-    conclude: Callable[["Reader"], None] | None = None,
-) -> int:
-    """Run a suite, print its results and its failures, and return the exit status.
-
-    `conclude` is called last, with a reader of the plan that ran, unless the run was interrupted.
-    """
+def show_run(file: "SuiteFile", options: Options, form: Format) -> "Outcome":
+    """Run a suite, and print its results and its failures. An interrupt ends the command."""
     from orchestrator.store.reader import Reader
     from qkvbench.output.results import print_results
     from qkvbench.subprocess import run_here
@@ -39,7 +30,7 @@ def run_and_show(
         outcome = run_here(file, options)
     except KeyboardInterrupt:
         say("Interrupted. Finished jobs are stored; the same command runs the rest.")
-        return 130
+        sys.exit(130)
     reader = Reader(options.db, outcome.plan_id)
     print_results(reader, [file.suite.name], form, decode=False)
     sys.stdout.flush()
@@ -55,9 +46,13 @@ def run_and_show(
         say("The search is not finished: it cannot go on until the failed jobs have a result.")
     if outcome.halted:
         say(f"Stopped early: {outcome.halted}. Fix that, and run the same command to continue.")
-    if conclude:
-        conclude(reader)
-    return int(bool(outcome.failures or outcome.halted))
+    elif outcome.has_no_figures and not outcome.failures:
+        say("Failed: every run diverged, or every timing failed, so there is nothing to compare.")
+    return outcome
+
+
+def run_and_show(file: "SuiteFile", options: Options, form: Format) -> int:
+    return show_run(file, options, form).status
 
 
 def run(
@@ -71,14 +66,17 @@ def run(
     form: flags.Form = Format.TABLE,
     storage: flags.Storage = None,
     wait_for_nodes: flags.WaitForNodes = False,
+    rebuild_weights: flags.RebuildWeights = None,
 ) -> None:
     """Run the jobs of a suite that the store lacks, and show the comparison."""
     from orchestrator.store.connection import locate
     from orchestrator.suite.loading import load_suite
 
     file = load_suite(suite, overrides or ())
-    options = Options(db, storage, address, in_process, retry_failed, retime, wait_for_nodes)
-    if status := run_and_show(file, options, form):
+    options = Options(
+        db, storage, address, in_process, retry_failed, retime, wait_for_nodes, rebuild_weights
+    )
+    if status := show_run(file, options, form).status:
         raise typer.Exit(status)
     program = sys.argv[0] if Path(sys.argv[0]).name == "qkvbench" else "qkvbench"
     store = [] if db == DEFAULT_STORE else ["--db", str(locate(db))]

@@ -12,8 +12,8 @@ from qkvbench.output.formats import Format, print_records, say
 from workers.errors import InputError
 
 
-def open_cleaner(db: str, storage: str | None, suite: str | None) -> Cleaner:
-    return Cleaner(store := locate(db), choose_storage(storage, store), suite)
+def open_cleaner(db: str, storage: str | None, suite: str | None, history: bool = False) -> Cleaner:
+    return Cleaner(store := locate(db), choose_storage(storage, store), say, suite, history)
 
 
 def file_records(cleaner: Cleaner, cleanup: Cleanup) -> list[dict[str, object]]:
@@ -25,7 +25,7 @@ def file_records(cleaner: Cleaner, cleanup: Cleanup) -> list[dict[str, object]]:
 def _files_in_words(cleaner: Cleaner, cleanup: Cleanup) -> str:
     count, size = len(cleanup.files), format_bytes(sum(cleanup.files.values()))
     place = f" in {cleaner.storage}" if cleaner.storage else ""
-    return f"{count:,} file{'s' * (count != 1)} ({size}){place}"
+    return f"{count:,} {'file' if count == 1 else 'files'} ({size}){place}"
 
 
 def _confirmed() -> bool:
@@ -42,21 +42,29 @@ def show_and_free(cleaner: Cleaner, yes: bool, dry_run: bool) -> None:
     if cleanup.files:
         print_records(file_records(cleaner, cleanup), Format.TABLE)
     files = _files_in_words(cleaner, cleanup)
+    for (store, its_list), count in cleanup.other_stores.items():
+        say(
+            f"Of the files that this store can give up, {store} still needs {count:,}. If that "
+            f"store is gone, delete {its_list}, and `qkvbench prune` frees them."
+        )
     if cleaner.suite is not None:
-        shared = f" {cleanup.shared_jobs:,} more stay, since another suite has them too."
+        shared = f" {cleanup.shared_jobs:,} more stay, since another suite needs them too."
         say(
             f'Removing "{cleaner.suite}" frees {files}, and forgets {len(cleanup.jobs):,} jobs, '
-            f"of which {cleanup.results:,} have a result.{shared * bool(cleanup.shared_jobs)}"
+            f"of which {cleanup.results:,} have a result.{shared if cleanup.shared_jobs else ''}"
         )
-    elif cleanup.files:
+    elif cleaner.history and (cleanup.files or cleanup.shared_files):
         say(f"No suite's latest plan needs these {files}. Their results stay in the store.")
+    elif cleanup.files:
+        say(f"No stored run refers to these {files}.")
     else:
-        say(f"There is nothing to free in {cleaner.storage or 'the storage'}.")
+        more = "" if cleaner.history else " With --history, the files of earlier plans go too."
+        say(f"There is nothing to free in {cleaner.storage or 'the storage'}.{more}")
         return
     if dry_run:
         return
     if not (yes or _confirmed()):
         say("Nothing was freed.")
         raise typer.Exit(1)
-    removed = f'Removed "{cleaner.suite}". ' * (cleaner.suite is not None)
+    removed = f'Removed "{cleaner.suite}". ' if cleaner.suite is not None else ""
     say(f"{removed}Freed {_files_in_words(cleaner, cleaner.free(cleanup))}.")

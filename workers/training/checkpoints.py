@@ -72,6 +72,8 @@ class Checkpoints:
     def save(self, tensors: Mapping[str, Tensor], state: dict[str, Any]) -> None:
         """Sharded ranks must all call this. Otherwise only the first does."""
         storage, written = self._storage, []
+        if not storage.has_checkpoints:
+            return
         shards = {name: own_part(each) for name, each in tensors.items() if is_sharded(each)}
         if shards:
             stem = f"{self._stem}-{secrets.token_hex(8)}"
@@ -92,7 +94,7 @@ class Checkpoints:
         """Yield the checkpoint, or None unless every rank sees the same one with all its parts."""
         storage, name, found = self._storage, f"{self._stem}.safetensors", None
         with ExitStack() as held:
-            if storage.holds(self._run_id, name):
+            if storage.has_checkpoints and storage.holds(self._run_id, name):
                 found = Checkpoint(storage, self._run_id, name, held)
                 self._outdated = found.parts if self._ranks.rank == 0 else []
                 if not all(storage.holds(self._run_id, part) for part in found.parts):

@@ -13,6 +13,7 @@ from orchestrator.store.reader import Reader
 from tests.dashboard.stores import VARIANT, change
 from tests.gate import EXAMPLE
 from tests.suites import cli, rows_of, run_here
+from workers.training.trainer import Trainer
 
 TINY = "{layers: 1, width: 32, heads: 4, context: 32"
 PLUGIN = {"plugins": "[mine.py]", "variants": "[smeared-keys]", "seeds": "[0]"}
@@ -114,3 +115,33 @@ def test_a_result_that_differs_under_the_same_id_is_warned_of():
     change("r.db", "UPDATE runs SET loss = loss + 1e-9")
     said = " ".join(cli(*write_command()[1]).err.split())
     assert f"another result: test loss {loss!r} now, and test loss {loss + 1e-9!r} on " in said
+
+
+@pytest.mark.parametrize("into", ["its own store", "the original store", "the original storage"])
+def test_the_command_trains_every_step_each_time_and_judges_what_it_made(into, monkeypatch):
+    with monkeypatch.context() as killed:  # which leaves a checkpoint after the last step
+        killed.setattr("workers.storage.Storage.drop_checkpoints", lambda *_: None)
+        store(variants="[mha]", seeds="[0]")
+    run, words = write_command()
+    words += {
+        "the original store": ["--db", "r.db"],
+        "the original storage": ["--storage", "r.db.storage"],
+    }.get(into, [])
+    steps, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda self, n: steps.append(n) or step(self, n))
+    for times in (1, 2):
+        assert "gave exactly the stored result" in cli(*words).err
+        assert steps == [0, 1, 2, 3] * times
+    monkeypatch.setattr(Trainer, "step", lambda self, n: step(self, 0))
+    assert "gave another result" in cli(*words).err
+    assert rows_of("r.db", "SELECT DISTINCT loss FROM results") == [run.loss]
+
+
+def test_a_run_that_shares_stored_weights_trains_them_itself(monkeypatch):
+    Path("test.txt").write_text("other words " * 20)
+    store(variants="[mha]", seeds="[0]", tasks="{t: {corpus: corpus.txt, tests: {a: test.txt}}}")
+    (_, main), (_, further) = write_command(task="t"), write_command(task="t/a")
+    cli(*main, "--db", "both.db")
+    step = Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda self, n: step(self, 0))
+    assert "gave another result" in cli(*further, "--db", "both.db").err

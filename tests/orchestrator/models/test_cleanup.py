@@ -1,36 +1,15 @@
 """`remove` and `prune` free only what nobody needs, and only when told to."""
 
 import io
-from pathlib import Path
 
 import pytest
 
 import qkvbench
 from orchestrator.store.writer import open_for_writing
 from qkvbench.output.cleanup import open_cleaner
-from tests.suites import DECODE, cli, rows_of, write_suite
+from tests.project import Project
+from tests.suites import DECODE, cli, rows_of
 from tests.support import prose
-
-
-class Project:
-    def __init__(self, folder, db):
-        self.folder, self.db, self.storage = folder, str(db), folder / "storage"
-        (folder / "test.txt").write_text(prose(90))
-
-    def cli(self, *arguments):
-        return cli(*arguments, "--db", self.db, "--storage", self.storage)
-
-    def run(self, **keys):
-        keys = {"seeds": "0", "tasks": "{text: {corpus: corpus.txt, test: test.txt}}"} | keys
-        done = self.cli("run", write_suite(self.folder, **keys), "--in-process")
-        assert done.status == 0, done.err
-        return done
-
-    def files(self):
-        return {path for path in self.storage.rglob("*") if path.is_file()}
-
-    def weights(self):
-        return set(map(Path, rows_of(self.db, "SELECT weights FROM results")))
 
 
 @pytest.fixture
@@ -74,21 +53,23 @@ def test_nothing_is_freed_without_a_yes(project, monkeypatch, typed, flags, stat
     project.run()
     project.run(variants="mha")
     before = project.files()
-    for command in (("remove", "small"), ("prune",)):
+    for command in (("remove", "small"), ("prune", "--history")):
         monkeypatch.setattr("sys.stdin", io.StringIO(typed))
         done = project.cli(*command, *flags)
         assert (done.status, "weights-" in done.out) == (status, True)
-    assert len(qkvbench.prune(db=project.db, storage=project.storage)) == 1
+    assert len(qkvbench.prune(db=project.db, storage=project.storage, history=True)) == 1
     assert (project.files(), len(qkvbench.results(db=project.db))) == (before, 1)
 
 
-def test_prune_frees_the_weights_of_earlier_plans_and_keeps_their_results(project, monkeypatch):
+def test_prune_frees_the_weights_of_earlier_plans_only_on_request(project, monkeypatch):
     project.run()
     project.run(variants="mha")
     (kept,) = project.weights()
     (kept.parent / f"partial-{'0' * 16}").write_text("left by a killed worker")
     monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
-    assert "Freed 2 files" in project.cli("prune").err
+    assert "Freed 1 file" in project.cli("prune").err
+    assert (len(project.files()), project.files()) == (2, project.weights("results_history"))
+    assert "Freed 1 file" in project.cli("prune", "--history", "--yes").err
     assert project.files() == {kept}
     assert rows_of(
         project.db, "SELECT status, weights FROM results_history WHERE variant = 'q-mqa'"
@@ -97,19 +78,27 @@ def test_prune_frees_the_weights_of_earlier_plans_and_keeps_their_results(projec
     assert "Ran 0 of 2" in project.run().err
 
 
-def test_a_running_job_keeps_its_files_and_its_suite(project):
+def test_prune_keeps_the_weights_when_a_newer_suite_of_that_name_is_imported(tmp_path, new_store):
+    ours, theirs = Project(tmp_path, new_store()), Project(tmp_path, tmp_path / "other.db")
+    ours.run(variants="mha")
+    cli("run", theirs.suite(variants="mqa"), "--in-process", "--db", theirs.db, "--storage", "none")
+    cli("export", tmp_path / "e.db", "--db", theirs.db)
+    cli("import", tmp_path / "e.db", "--db", ours.db)
+    assert ours.select("SELECT variant FROM results") == ["mqa"]
+    assert (ours.cli("prune", "--yes").status, len(ours.files())) == (0, 1)
+
+
+def test_a_job_that_starts_during_the_question_keeps_its_files(project):
     project.run()
     (running,) = rows_of(project.db, "SELECT run_id FROM results WHERE variant = 'q-mqa'")
     project.run(variants="mha")
     (project.storage / running / "checkpoint-cpu.safetensors").write_text("in use")
-    before, cleaner = project.files(), open_cleaner(project.db, str(project.storage), None)
+    before, cleaner = project.files(), open_cleaner(project.db, str(project.storage), None, True)
     shown = cleaner.preview()
     with open_for_writing(project.db) as driver:  # it starts while the user reads the question
         driver.reopen([running], ["done"])
         assert driver.claim(running)
         assert (len(shown.files), cleaner.free(shown).files) == (2, {})
-        done = project.cli("remove", "small", "--yes")
-    assert (done.status, "is running 1 of its jobs" in done.err) == (2, True)
     assert project.files() == before
 
 

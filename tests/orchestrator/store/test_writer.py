@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from orchestrator.driver.launch import local_plan
-from orchestrator.plan.saving import save_plan
+from orchestrator.driver.saving import save_plan
 from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store.connection import locate
 from orchestrator.store.schema import exclusive_transaction, migrate

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from orchestrator.driver.loop import Driver
+from orchestrator.driver.saving import save_plan
 from orchestrator.executors.ray.cluster import embedded_cluster
 from orchestrator.plan.jobs import make_plan
-from orchestrator.plan.saving import save_plan
 from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store.schema import exclusive_transaction
 from orchestrator.store.writer import open_for_writing
