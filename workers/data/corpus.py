@@ -1,101 +1,31 @@
 """Splits and tokenizes a language task's corpus, or a text that is only scored."""
 
 import math
-from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
-from itertools import chain, combinations, groupby, islice
+from itertools import chain, combinations, groupby
 
 import numpy as np
 
-from workers.data import hub, model_tokenizer
+from workers.data import model_tokenizer
 from workers.data.arrays import Draft, Facts
-from workers.data.files import find_files, is_costly
+from workers.data.files import BUILTIN, is_costly, read_blocks
+from workers.data.leaks import leak_error, require_distinct_files, unseen, with_unseen_end
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import SPLITS, NotHereError, Request, Source
-from workers.data.splits import KEYS, held_out_bytes, leak_error, require_disjoint
+from workers.data.splits import KEYS, held_out_bytes, split_corpus
 from workers.data.texts import Text, open_text, pieces
 from workers.data.tokenizer import Tokenizer, token_dtype
 from workers.data.tokens import KNOWN_VOCABS, load_tokenizer
 from workers.errors import InputError, located
 from workers.spec.base import digest
 from workers.spec.data import LanguageData
-from workers.spec.jobs import Holdout
 from workers.spec.settings import LanguageSettings, TextTest
 
 BATCH_CHARACTERS = 2**20
+COMPARED_CHARACTERS = 2**26
 LOSSY = "its tokenizer loses detail of the text, so bits per byte is too low"
-
-Parts = Iterator[tuple[str, str]]  # Each part is a split's name and some of its text.
-
-
-def _size_for_holdout(texts: Iterable[str], holdout: Holdout) -> tuple[int, int]:
-    """Count texts and their bytes, until more of them would not enlarge the held-out splits."""
-    count = total = 0
-    for text in texts:
-        count, total = count + 1, total + len(text.encode())
-        if total * holdout.fraction > holdout.max_bytes:
-            break
-    return count, total
-
-
-def _hold_out_end(blocks: Iterable[str], total: int, missing: list[str], holdout: Holdout) -> Parts:
-    """Hold out the end of `total` bytes of running text: test last, and validation before it."""
-    held, position, ending = held_out_bytes(total, holdout), 0, bytearray()
-    for block in blocks:
-        encoded = block.encode()
-        position += len(encoded)
-        if position < total - len(missing) * (held + 4):
-            yield "train", block
-        else:
-            ending += encoded
-    parts: deque[tuple[str, str]] = deque()
-    for split in reversed(missing):
-        cut = max(0, len(ending) - held)
-        while cut > 0 and ending[cut] & 0xC0 == 0x80:  # Never cut inside a character.
-            cut -= 1
-        parts.appendleft((split, ending[cut:].decode()))
-        del ending[cut:]
-    yield from [("train", ending.decode()), *parts]
-
-
-def _hold_out_of_stream(text: Text, missing: list[str], holdout: Holdout) -> Parts:
-    """Hold out running text from the hub, whose end may be too far away to fetch.
-
-    The held-out text is the end of the stream's first part. A short stream has no other part, so
-    it is split as the same local files would be.
-    """
-    count, total = _size_for_holdout(text.read(), holdout)
-    parts = _hold_out_end(islice(text.read(), count), total, missing, holdout)
-    yield from (part for part in parts if part[0] != "train")
-    blocks = text.read()
-    parts = _hold_out_end(islice(blocks, count), total, missing, holdout)
-    yield from (part for part in parts if part[0] == "train")
-    yield from (("train", block) for block in blocks)
-
-
-def _hold_out_start(text: Text, missing: list[str], holdout: Holdout) -> Parts:
-    """Hold out the first documents, so that the held-out text does not depend on the budget."""
-    _, total = _size_for_holdout(text.read(), holdout)
-    documents, held = text.read(), held_out_bytes(total, holdout)
-    for split in reversed(missing):
-        taken = 0
-        while taken < held and (each := next(documents, None)) is not None:
-            taken += len(each.encode())
-            yield split, each
-    yield from (("train", document) for document in documents)
-
-
-def _split(corpus: Text, missing: list[str], holdout: Holdout) -> Parts:
-    """Divide the corpus between the training split and the splits that the suite does not give."""
-    if not missing:
-        return (("train", text) for text in corpus.read())
-    if corpus.has_documents():
-        return _hold_out_start(corpus, missing, holdout)
-    if not corpus.files:
-        return _hold_out_of_stream(corpus, missing, holdout)
-    total = sum(len(block.encode()) for block in corpus.read())
-    return _hold_out_end(corpus.read(), total, missing, holdout)
 
 
 def _batches(texts: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
@@ -146,6 +76,30 @@ def _write_split(
     return 0 if blank else text_bytes, lossy
 
 
+def _compared(corpus: Text, tokens: int | None) -> Iterator[str]:
+    """Yield the text that a named split is compared with. A hub stream may have no useful end."""
+    left = math.inf if corpus.files else max(COMPARED_CHARACTERS, 8 * (tokens or 0))
+    for block in corpus.read():
+        yield block
+        if (left := left - len(block)) < 0:
+            return
+
+
+def _without_leaks(texts: dict[str, Text], tokens: int | None) -> dict[str, Text]:
+    """Take out of each named split what the corpus has. The notes say only what that changed."""
+    plain = {split: text.files for split, text in texts.items() if not text.has_documents()}
+    require_distinct_files(plain, lambda split, file: read_blocks(file, texts[split].encoding))
+    found = {split: replace(text, notes=()) for split, text in texts.items()}
+    for earlier, later in combinations(texts, 2):
+        text = unseen(found[later], _compared(texts[earlier], tokens), earlier, later)
+        found[later] = replace(text, notes=found[later].notes + text.notes)
+    return found
+
+
+def _notes(texts: dict[str, Text], lossy: bool) -> list[str]:
+    return [note for text in texts.values() for note in text.notes] + ([LOSSY] if lossy else [])
+
+
 def _write(
     texts: dict[str, Text],
     settings: LanguageSettings,
@@ -153,8 +107,14 @@ def _write(
     limit: int | None,
     draft: Draft,
 ) -> Facts:
+    texts, holdout = _without_leaks(texts, limit), settings.holdout
     corpus, missing = texts["train"], [split for split in SPLITS if split not in texts]
-    parts = _split(corpus, missing, settings.holdout)
+    # The built-in corpus is a fixed benchmark, whose results must stay comparable.
+    if missing and corpus.files[1:] and not corpus.has_documents() and corpus.name != BUILTIN:
+        corpus = texts["train"] = with_unseen_end(
+            corpus, lambda total: len(missing) * held_out_bytes(total, holdout)
+        )
+    parts = split_corpus(corpus, missing, holdout)
     given = ((split, texts[split].read()) for split in texts if split != "train")
     cut = ((split, (text for _, text in run)) for split, run in groupby(parts, lambda p: p[0]))
     sizes, lossy = dict.fromkeys(SPLITS, 0), dict.fromkeys(SPLITS, False)
@@ -181,7 +141,7 @@ def _write(
     return {
         "fingerprint": digest(*draft.hashes(*SPLITS)),
         "training_fingerprint": draft.training_fingerprint(),
-        "lossy": any(lossy.values()),
+        "notes": _notes(texts, any(lossy.values())),
     }
 
 
@@ -191,18 +151,21 @@ def _open_texts(settings: LanguageSettings, request: Request) -> dict[str, Text]
         if (source := getattr(settings, key)) is not None:
             with located(key):
                 texts[split] = open_text(source, split, settings, request.folder)
-    require_disjoint({split: text.files for split, text in texts.items()})
     for earlier, later in combinations(texts, 2):
         if not texts[later].files and texts[later].key == texts[earlier].key:
             raise leak_error(getattr(settings, later), earlier, later)
     return texts
 
 
+def _is_costly(texts: dict[str, Text]) -> bool:
+    files = [text.files for text in texts.values()]
+    return not all(files) or is_costly(list(chain(*files)))
+
+
 def language_source(settings: LanguageSettings, request: Request) -> Source:
     if settings.corpus is None:
         raise InputError("corpus: a model that is trained from scratch needs one; add it")
     texts = _open_texts(settings, request)
-    streamed = any(not text.files for text in texts.values())
     limit = settings.max_tokens
     if not (texts["train"].files or limit):
         if request.tokens is None:
@@ -223,65 +186,58 @@ def language_source(settings: LanguageSettings, request: Request) -> Source:
         data = data.replace(tokenizer=tokenizer.name, vocab=(vocab := tokenizer.vocab))
         options = settings.field, settings.encoding, settings.holdout, limit, tokenizer.name
         key = digest({split: text.key for split, text in texts.items()}, *options)
-        costly = streamed or is_costly([file for text in texts.values() for file in text.files])
-        arrays = request.prepare(key, partial(_write, texts, settings, tokenizer, limit), costly)
+        write = partial(_write, texts, settings, tokenizer, limit)
+        arrays = request.prepare(key, write, _is_costly(texts))
     except NotHereError:
         return Source(data, unknown="content" if vocab else "sizes")
-    notes += tuple(note for text in texts.values() for note in text.notes)
-    if arrays.facts["lossy"]:
-        notes += (LOSSY,)
+    notes += (*_notes(texts, lossy=False), *arrays.facts["notes"])
     data = data.replace(
         **{key: arrays.facts[key] for key in ("fingerprint", "training_fingerprint")}
     )
     return Source(data, arrays, notes, origin=f"corpus: {settings.corpus}")
 
 
-def _write_test(text: Text, name: str, tokenizer: ModelTokenizer, draft: Draft) -> Facts:
+def _write_test(texts: dict[str, Text], request: Request, draft: Draft) -> Facts:
+    assert request.tokenizer
+    texts = _without_leaks(texts, request.tokens)
+    text, tokenizer = texts["test"], request.tokenizer
     documents = text.has_documents()
     size, lossy = _write_split(draft, "test", text.read(), documents, tokenizer.plain, math.inf)
     if not size:
-        raise InputError(f"test: {name} is empty; add text")
+        raise InputError(f"test: {text.name} is empty; add text")
     draft.append("start", [tokenizer.start], np.int64)
     draft.append("text_bytes", [size * (split == "test") for split in SPLITS], np.int64)
-    return {"fingerprint": digest(*draft.hashes("test", "start", "text_bytes")), "lossy": lossy}
+    fingerprint = digest(*draft.hashes("test", "start", "text_bytes"))
+    return {"fingerprint": fingerprint, "notes": _notes(texts, lossy)}
 
 
 def scored_text_source(
-    settings: LanguageSettings, request: Request, test: TextTest | None = None
+    task: LanguageSettings, request: Request, test: TextTest | None = None
 ) -> Source:
-    """Prepare `settings.test` alone, for the model whose tokenizer the request holds.
+    """Prepare a further test, or else the task's `test`, for the request's tokenizer.
 
-    The `corpus` is not prepared, but must not hold the same text.
+    The `corpus` is not prepared, but what it has is taken out of the test.
     """
-    if test:
-        own = {
-            "field": test.field or settings.field,
-            "encoding": test.encoding or settings.encoding,
-        }
-        settings = settings.replace(test=test.test, long_contexts=None, **own)
-    assert settings.test
     assert request.tokenizer
-    with located("test"):
-        text, tokenizer = (
-            open_text(settings.test, "test", settings, request.folder),
-            request.tokenizer.plain,
-        )
-    if settings.corpus and not settings.corpus.startswith(hub.PREFIX):
-        with located("corpus"):
-            corpus = find_files(settings.corpus, request.folder)
-        require_disjoint({"train": corpus, "test": text.files})
+    own, tokenizer = task, request.tokenizer.plain
+    if test:
+        field, encoding = test.field or task.field, test.encoding or task.encoding
+        own = task.replace(test=test.test, field=field, encoding=encoding, long_contexts=None)
+    texts = _open_texts(task.replace(validation=None, test=None), request)
+    texts |= _open_texts(own.replace(corpus=None, validation=None), request)
     data = LanguageData(
         tokenizer=tokenizer.name,
         vocab=tokenizer.vocab,
         fingerprint="",
-        long_contexts=tuple(sorted(settings.long_contexts or ())),
+        long_contexts=tuple(sorted(own.long_contexts or ())),
     )
-    options = settings.field, settings.encoding, tokenizer.name, request.tokenizer.start
-    write = partial(_write_test, text, settings.test, request.tokenizer)
-    costly = not text.files or is_costly(text.files)
+    streamed_tokens = None if all(text.files for text in texts.values()) else request.tokens
+    options = task.field, task.encoding, own.field, own.encoding, streamed_tokens
+    keys = [text.key for text in texts.values()]
+    key = digest("test", keys, *options, tokenizer.name, request.tokenizer.start)
     try:
-        arrays = request.prepare(digest("test", text.key, *options), write, costly)
+        arrays = request.prepare(key, partial(_write_test, texts, request), _is_costly(texts))
     except NotHereError:
         return Source(data, unknown="content")
-    notes = (*text.notes, *[LOSSY] * arrays.facts["lossy"])
+    notes = (*texts["test"].notes, *arrays.facts["notes"])
     return Source(data.replace(fingerprint=arrays.facts["fingerprint"]), arrays, notes)

@@ -4,6 +4,7 @@ import codecs
 import glob
 import io
 import json
+import re
 import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -38,8 +39,18 @@ COMPRESSIONS = {  # A file's suffix gives fsspec's name for its compression.
 }
 # Files made with `zstd --long=31` need a window of 2**31 bytes. 100 is ZSTD_d_windowLogMax.
 ZSTD_LONG_WINDOW = {100: 31}
-ARCHIVES = {".tar", ".tgz", ".7z", ".rar"}
-SPREADSHEETS = {".xlsx", ".xls", ".ods"}
+NOT_TEXT = {
+    **dict.fromkeys((".tar", ".tgz", ".7z", ".rar"), "an archive; unpack it, and name the folder"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), 'a spreadsheet; save it as "CSV UTF-8"'),
+}
+# The files that describe a data set. A usual word such as "authors" counts only in capitals.
+_DOCUMENTATION = re.compile(
+    r"(?i:(readme([._-][\w-]+)?|(un)?licen[cs]e|copying|copyright|notice|citation|changelog|"
+    r"checksums|(md5|sha\d+)sums?|_success)(\.(md|markdown|txt|rst|cff|bib|html))?|"
+    r".*\.(md5|sha\d+)|dataset_(infos?|dict)\.json|thumbs\.db|desktop\.ini)|"
+    r"(LICEN[CS]E|COPYING)[._-].*|"
+    r"(AUTHORS|CONTRIBUTORS|CONTRIBUTING|CODE_OF_CONDUCT|CHANGES|DATASHEET)(\.(md|txt|rst))?"
+)
 
 # Text never contains NUL. Undecodable bytes become NUL, so that one check finds the line of either.
 codecs.register_error("qkvbench.nul", lambda error: ("\0", getattr(error, "end", 0)))
@@ -82,6 +93,21 @@ def find_files(source: str, folder: Path) -> list[Path]:
             f"no file at {path}; name a file, a folder or a glob, relative to the suite file"
         )
     return files
+
+
+def is_documentation(file: Path) -> bool:
+    if file.name == "state.json":  # `Dataset.save_to_disk` writes both.
+        return file.with_name("dataset_info.json").exists()
+    return bool(_DOCUMENTATION.fullmatch(uncompressed_path(file).name))
+
+
+def documentation(files: Sequence[Path]) -> list[Path]:
+    """Return the files that describe the others. If there are no others, all are data."""
+    return [] if all(map(is_documentation, files)) else list(filter(is_documentation, files))
+
+
+def and_others(names: Sequence[object]) -> str:
+    return f"{names[0]} (and {len(names) - 1:,} more)" if names[1:] else str(names[0])
 
 
 def uncompressed_path(path: Path) -> Path:
@@ -169,48 +195,33 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             yield file
 
 
-def _not_text_error(path: Path, line: int, encoding: str) -> InputError:
-    if format_suffix(path) in ARCHIVES:
-        return InputError(f"{path} is an archive; unpack it, and name the folder")
-    if format_suffix(path) in SPREADSHEETS:
-        return InputError(f'{path} is a spreadsheet; save it as "CSV UTF-8"')
-    return InputError(
-        f"{path}, line {line}: not {encoding} text, but binary or in another encoding; save it as "
-        "UTF-8, set the task's `encoding`, or leave it out with a glob. If it is compressed or "
-        "a table, give it the suffix of its format"
-    )
-
-
 def read_blocks(path: Path, encoding: str) -> Iterator[str]:
-    """Yield a file's text in blocks, with Unix line endings and without a byte-order mark."""
+    """Yield a file's text in blocks of whole lines, with Unix line endings and without a BOM."""
+    if problem := NOT_TEXT.get(format_suffix(path)):
+        raise InputError(f"{path} is {problem}")
     line, mark = 1, "\ufeff"
     with open_bytes(path) as file, io.TextIOWrapper(file, encoding, "qkvbench.nul") as text:
         try:
-            while block := text.read(BLOCK):
+            while block := text.read(BLOCK) + text.readline(MAX_LINE):
+                line += block.partition("\0")[0].count("\n")
                 if "\0" in block:
-                    line += block.count("\n", 0, block.index("\0"))
-                    raise _not_text_error(path, line, encoding)
-                line += block.count("\n")
+                    raise UnicodeError
                 yield block.removeprefix(mark)
                 mark = ""
         except UnicodeError:
-            raise _not_text_error(path, line, encoding) from None
+            raise InputError(
+                f"{path}, line {line}: not {encoding} text, but binary or in another encoding; "
+                "save it as UTF-8, set the task's `encoding`, or leave it out with a glob. If it "
+                "is compressed or a table, give it the suffix of its format"
+            ) from None
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    """Yield each line's number and text. Unicode's other line separators do not end a line."""
-    number, unfinished = 0, list[str]()
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Yield each line's text. Unicode's other line separators do not end a line."""
     for block in read_blocks(path, encoding):
-        *ends, rest = block.split("\n")
-        for end in ends:
-            number += 1
-            yield number, "".join((*unfinished, end))
-            unfinished.clear()
-        unfinished.append(rest)
-        if len(unfinished) * BLOCK > MAX_LINE:
-            raise InputError(f"{path}, line {number + 1}: over {MAX_LINE:,} characters; split it")
-    if any(unfinished):
-        yield number + 1, "".join(unfinished)
+        if len(block) >= MAX_LINE:
+            raise InputError(f"{path} has a line of over {MAX_LINE:,} characters; split it")
+        yield from block.removesuffix("\n").split("\n")
 
 
 def read_object(path: Path) -> dict[str, Any]:

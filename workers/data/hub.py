@@ -20,7 +20,7 @@ from huggingface_hub.errors import (
     RevisionResolutionError,
 )
 
-from workers.data.files import content_key, find_files
+from workers.data.files import content_key, documentation, find_files
 from workers.data.source import NotHereError, Request
 from workers.errors import InputError, require_extra
 from workers.spec.base import digest
@@ -143,9 +143,13 @@ class DataSet:
         datasets = require_extra("datasets", "hub")
         if not Path(self.name).is_dir():
             _require_answer(self.name, "dataset", self.revision)
-        return datasets.load_dataset_builder(
+        builder = datasets.load_dataset_builder(
             self.name, self.subset, revision=self.revision, **options
         )
+        for files in builder.config.data_files.values():  # `datasets` skips only a README.md.
+            ignored = documentation(list(map(Path, files)))
+            files[:] = [file for file in files if Path(file) not in ignored]
+        return builder
 
     def loader(self) -> str:
         """Return the name of the loader that `datasets` chooses, such as `text` or `parquet`."""

@@ -1,5 +1,6 @@
 """Prepares labelled images as one array of pixels, with a list of rows for each split."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -108,6 +109,20 @@ def _split_rows(names: list[str]) -> dict[str, NDArray[np.int64]]:
     return rows | {"train": train}
 
 
+def _without_copies(
+    rows: dict[str, NDArray[np.int64]], images: NDArray[np.uint8]
+) -> dict[str, NDArray[np.int64]]:
+    """Keep an image that is in several splits only in the last of them."""
+    kept, later = {}, set[bytes]()
+    for split in reversed(SPLITS):
+        hashes = [hashlib.sha256(images[row].data).digest() for row in rows[split]]
+        kept[split] = rows[split][[each not in later for each in hashes]]
+        later.update(hashes)
+        if not len(kept[split]):
+            raise InputError(f"every {split} image is also in a later split; remove the copies")
+    return kept
+
+
 def _write(readers: Readers, size: int | None, draft: Draft) -> Facts:
     splits, labels = _write_pixels(draft, readers, size)
     classes, numbers = np.unique(labels, return_inverse=True)
@@ -117,28 +132,32 @@ def _write(readers: Readers, size: int | None, draft: Draft) -> Facts:
     if len(classes) < 2:
         raise InputError("there is only one class; name the folder that holds all the classes")
     draft.append("labels", numbers, np.int64)
-    rows = _split_rows(splits)
+    images = draft.read("images")
+    rows = _without_copies(_split_rows(splits), images)
+    copies = len(images) - sum(map(len, rows.values()))
+    notes = [f"{copies:,} images are copies of held-out ones, and are left out"] if copies else []
     for split in SPLITS:
         draft.append(split, rows[split], np.int64)
-    fingerprint, images = digest(*draft.hashes("images", "labels", *SPLITS)), draft.read("images")
     sample = images[rows["train"][: max(1, BLOCK_BYTES // images[0].size)]].astype(np.float64)
     std = np.maximum(sample.std((0, 1, 2)), 1)
     draft.append("mean_and_spread", [sample.mean((0, 1, 2)), std], np.float32)
     sizes = dict(zip(("height", "width", "channels"), images.shape[1:], strict=True))
-    return {"fingerprint": fingerprint, "classes": len(classes), **sizes}
+    fingerprint = digest(*draft.hashes("images", "labels", *SPLITS))
+    return {"fingerprint": fingerprint, "classes": len(classes), "notes": notes, **sizes}
 
 
-def _from_hub(name: str, settings: ImageSourceSettings, request: Request) -> tuple[Prepared, Notes]:
+def _from_hub(name: str, settings: ImageSourceSettings, request: Request) -> Prepared:
     dataset = hub.DataSet.parse(name, "")
     if dataset.split:
         raise InputError(f"images are read from all the splits of {name}; drop #{dataset.split}")
 
     def write(draft: Draft) -> Facts:
         readers, unread = hub_readers(dataset, settings)
-        return _write(readers, settings.size, draft) | {"unread": unread}
+        facts = _write(readers, settings.size, draft)
+        facts["notes"] += [f'its split "{name}" is not read' for name in unread]
+        return facts
 
-    arrays = request.prepare(digest(dataset.key(), *_options(settings)), write, costly=True)
-    return arrays, tuple(f'its split "{x}" is not read' for x in arrays.facts.get("unread", ()))
+    return request.prepare(digest(dataset.key(), *_options(settings)), write, costly=True)
 
 
 def _from_files(settings: ImageSourceSettings, request: Request) -> tuple[Prepared, Notes]:
@@ -166,8 +185,10 @@ def prepare_images(settings: ImageSourceSettings, request: Request) -> tuple[Pre
     name = hub.PREFIX + known.repo if known else settings.dataset
     with located("dataset"):
         if name.startswith(hub.PREFIX):
-            return _from_hub(name, settings, request)
-        return _from_files(settings, request)
+            arrays, notes = _from_hub(name, settings, request), Notes()
+        else:
+            arrays, notes = _from_files(settings, request)
+    return arrays, (*notes, *arrays.facts["notes"])
 
 
 def image_source(settings: ImageSettings, request: Request) -> Source:
@@ -196,4 +217,4 @@ def _with_patch(facts: Facts, patch: int | None) -> ImageData:
         raise InputError(
             f"patch: {patch} does not tile {height}×{width} pixels; use {fitting}, or set `size`"
         )
-    return ImageData(**{key: facts[key] for key in facts.keys() - {"unread"}}, patch=patch)
+    return ImageData(**{key: facts[key] for key in facts.keys() - {"notes"}}, patch=patch)

@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, groupby, islice
+from itertools import chain, combinations, islice
 from pathlib import Path
 
 import numpy as np
 
 from workers.data.arrays import Draft, Facts
 from workers.data.files import content_key, format_suffix, is_costly, read_lines
+from workers.data.leaks import leak_error, require_distinct_files
 from workers.data.source import SPLITS, NotHereError, Request, Source
-from workers.data.splits import KEYS, held_out_bytes, require_disjoint
+from workers.data.splits import KEYS, held_out_bytes
 from workers.data.tables import TABLES, read_rows
 from workers.data.texts import DEFAULT_FIELD, documents
 from workers.data.tokenizer import Tokenizer, token_dtype
@@ -25,26 +26,40 @@ SIDES = ("source", "target")
 BATCH_LINES = 4096
 BPE_LINES = 1_000_000  # The BPE is trained on at most this many lines of each language.
 
+Pair = tuple[str, ...]
+
 
 def _sentences(path: Path, encoding: str) -> Iterator[str]:
     """Yield each line of a text file, or the text of each row of a table as one line."""
     if format_suffix(path) not in TABLES:
-        return (line.strip() for _, line in read_lines(path, encoding))
+        return (line.strip() for line in read_lines(path, encoding))
     texts = documents(read_rows(path, encoding, [DEFAULT_FIELD]), DEFAULT_FIELD, "rename a column")
     return (" ".join(text.strip().splitlines()) for text in texts)
 
 
 @dataclass(frozen=True)
 class Lines:
-    """A range of lines in two aligned files."""
+    """A range of lines in two aligned files, without the pairs that belong to another split."""
 
     files: tuple[Path, ...]
     encoding: str
     start: int
     stop: int
+    left_out: frozenset[Pair] = frozenset()
+
+    def numbered(self) -> Iterator[tuple[int, Pair]]:
+        pairs = zip(*(_sentences(file, self.encoding) for file in self.files), strict=False)
+        own = islice(enumerate(pairs, 1), self.start, self.stop)
+        return ((number, pair) for number, pair in own if pair not in self.left_out)
+
+    def pairs(self) -> Iterator[Pair]:
+        return (pair for _, pair in self.numbered())
 
     def side(self, index: int) -> Iterator[str]:
-        return islice(_sentences(self.files[index], self.encoding), self.start, self.stop)
+        return (pair[index] for pair in self.pairs())
+
+    def without(self, pairs: Iterable[Pair]) -> "Lines":
+        return replace(self, left_out=self.left_out.union(filter(any, pairs)))
 
 
 def _all_lines(files: tuple[Path, ...], encoding: str) -> Lines:
@@ -66,38 +81,45 @@ def _all_lines(files: tuple[Path, ...], encoding: str) -> Lines:
     return Lines(files, encoding, 0, counts[0])
 
 
-def _splits(files: dict[str, tuple[Path, ...]], settings: TranslationSettings) -> dict[str, Lines]:
-    splits = {}
+def _splits(
+    files: dict[str, tuple[Path, ...]], settings: TranslationSettings
+) -> tuple[dict[str, Lines], list[str]]:
+    """Return the splits, which share no pair, and warnings."""
+    splits, notes = {}, []
     for split, pair in files.items():
         with located(KEYS[split]):
             splits[split] = _all_lines(pair, settings.encoding)
+    require_distinct_files(files, lambda _, file: _sentences(file, settings.encoding))
+    for earlier, later in combinations(files, 2):
+        own, name = set(splits[later].pairs()), files[later][0]
+        if shared := set(filter(any, own.intersection(splits[earlier].pairs()))):
+            if len(shared) > len(own) / 2:
+                raise leak_error(name, earlier, later)
+            splits[later] = splits[later].without(shared)
+            notes.append(
+                f"{len(shared):,} pairs of `{later}` are also in `{KEYS[earlier]}`, and left out"
+            )
     corpus = splits["train"]
     size = max(1, sum(len(line.encode()) for line in corpus.side(1)))
     held = max(1, round(corpus.stop * held_out_bytes(size, settings.holdout) / size))
     for split in ("test", "validation"):
         if split not in splits:
-            stop = splits["train"].stop
-            splits[split] = Lines(corpus.files, corpus.encoding, stop - held, stop)
-            splits["train"] = Lines(corpus.files, corpus.encoding, 0, stop - held)
-            if stop <= held:
-                raise InputError("corpus: too few lines to hold some out; add sentences")
-    return splits
-
-
-def _batches(lines: Iterable[str]) -> Iterator[list[str]]:
-    runs = groupby(enumerate(lines), lambda line: line[0] // BATCH_LINES)
-    return ([text for _, text in run] for _, run in runs)
+            stop = max(0, corpus.stop - held)
+            splits[split] = replace(corpus, start=stop)
+            corpus = splits["train"] = replace(corpus, stop=stop).without(splits[split].pairs())
+    if not all(next(lines.pairs(), None) for lines in splits.values()):
+        raise InputError("corpus: too few different lines to hold some out; add sentences")
+    return splits, notes
 
 
 def _write_split(
     draft: Draft, split: str, lines: Lines, tokenizer: Tokenizer, context: int, skip: bool
 ) -> int:
     """Write each sentence followed by the separator, and return how many pairs were too long."""
-    number, skipped, dtype = lines.start, 0, token_dtype(tokenizer)
-    for batch in zip(_batches(lines.side(0)), _batches(lines.side(1)), strict=True):
-        kept = []
-        for pair in zip(*map(tokenizer.encode, batch), strict=True):
-            number += 1
+    numbered, skipped, dtype = lines.numbered(), 0, token_dtype(tokenizer)
+    while batch := dict(islice(numbered, BATCH_LINES)):
+        kept, sides = [], map(tokenizer.encode, zip(*batch.values(), strict=True))
+        for number, *pair in zip(batch, *sides, strict=True):
             side = int(len(pair[1]) > len(pair[0]))
             if len(pair[side]) < context:
                 kept.append([np.append(ids, tokenizer.separator) for ids in pair])
@@ -123,13 +145,17 @@ def _write(
     context: int,
     draft: Draft,
 ) -> Facts:
-    splits = _splits(files, settings)
+    splits, notes = _splits(files, settings)
     sample = chain(*(islice(splits["train"].side(index), BPE_LINES) for index in (0, 1)))
     tokenizer = tokenizer or train_bpe(sample, settings.bpe_size)
-    skipped = 0
     for split in SPLITS:
         skip = split == "train" and settings.too_long == "skip"
-        skipped += _write_split(draft, split, splits[split], tokenizer, context, skip)
+        if skipped := _write_split(draft, split, splits[split], tokenizer, context, skip):
+            notes.append(
+                f"{skipped:,} training pairs are longer than {context} tokens, and skipped"
+            )
+    if tokenizer.is_lossy(list(splits["test"].side(1))):
+        notes.append("its tokenizer loses detail of the references, so BLEU is too low")
     if not len(lengths := draft.read("train_target_lengths")):
         raise InputError(
             f"corpus: no pair fits a context of {context}; raise the scale's `context`"
@@ -143,8 +169,7 @@ def _write(
         "training_fingerprint": draft.training_fingerprint(),
         "vocab": tokenizer.vocab,
         "mean_target_tokens": float(lengths.mean()),
-        "skipped": skipped,
-        "lossy": tokenizer.is_lossy(list(splits["test"].side(1))),
+        "notes": notes,
     }
 
 
@@ -170,7 +195,6 @@ def translation_source(settings: TranslationSettings, request: Request) -> Sourc
             return replace(placeholder, notes=(problem,))
         raise InputError(problem)
     keys = {split: content_key(pair) for split, pair in files.items()}
-    require_disjoint(files)
     try:
         with located("tokenizer"):
             tokenizer, notes = (
@@ -183,8 +207,5 @@ def translation_source(settings: TranslationSettings, request: Request) -> Sourc
     except NotHereError:
         return placeholder
     facts = dict(arrays.facts)
-    if skipped := facts.pop("skipped"):
-        notes += (f"{skipped:,} training pairs are longer than {context} tokens, and skipped",)
-    if facts.pop("lossy"):
-        notes += ("its tokenizer loses detail of the references, so BLEU is too low",)
+    notes += tuple(facts.pop("notes"))
     return Source(data.replace(**facts), arrays, notes)

@@ -1,56 +1,92 @@
-"""The splits of text tasks: their suite keys, their size, and the check that they are disjoint."""
+"""Holds validation and test text out of a corpus."""
 
-import hashlib
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import combinations
-from pathlib import Path
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
-from workers.data.files import BLOCK, open_bytes
-from workers.errors import InputError
+from workers.data.leaks import lines, whole_documents
+from workers.data.texts import Text
 from workers.spec.jobs import Holdout
 
 KEYS = {"train": "corpus", "validation": "validation", "test": "test"}
+
+Parts = Iterator[tuple[str, str]]  # Each part is a split's name and some of its text.
 
 
 def held_out_bytes(total: int, holdout: Holdout) -> int:
     return max(1, min(round(total * holdout.fraction), holdout.max_bytes))
 
 
-def leak_error(name: object, earlier: str, later: str) -> InputError:
-    """Return the error for text that is in two splits."""
-    problem = (
-        f"the corpus, so it would be trained on; take it out of the corpus, or drop `{later}`"
-        if earlier == "train"
-        else "`validation`, so learning rates would be chosen on it; drop `validation`"
-    )
-    return InputError(f"{later}: {name} is also in {problem} to hold out some of the corpus")
+def _size_for_holdout(texts: Iterable[str], holdout: Holdout) -> tuple[int, int]:
+    """Count texts and their bytes, until more of them would not enlarge the held-out splits."""
+    count = total = 0
+    for text in texts:
+        count, total = count + 1, total + len(text.encode())
+        if total * holdout.fraction > holdout.max_bytes:
+            break
+    return count, total
 
 
-def _hash(file: Path, whole: bool) -> bytes | None:
-    """Return a hash of the decompressed file or of its start, or None if it is empty."""
-    with open_bytes(file) as stream:
-        start = stream.read(BLOCK)
-        hashed = hashlib.sha256(start)
-        while whole and (block := stream.read(BLOCK)):
-            hashed.update(block)
-    return hashed.digest() if start else None
+def _hold_out_end(blocks: Iterable[str], total: int, missing: list[str], holdout: Holdout) -> Parts:
+    """Hold out the end of `total` bytes of running text: test last, and validation before it."""
+    held, position, ending = held_out_bytes(total, holdout), 0, bytearray()
+    for block in blocks:
+        encoded = block.encode()
+        position += len(encoded)
+        if position < total - len(missing) * (held + 4):
+            yield "train", block
+        else:
+            ending += encoded
+    parts: deque[tuple[str, str]] = deque()
+    for split in reversed(missing):
+        cut = max(0, len(ending) - held)
+        while cut > 0 and ending[cut] & 0xC0 == 0x80:  # Never cut inside a character.
+            cut -= 1
+        parts.appendleft((split, ending[cut:].decode()))
+        del ending[cut:]
+    yield from [("train", ending.decode()), *parts]
 
 
-def _first_copy(files: Iterable[Path], originals: Iterable[Path]) -> Path | None:
-    """Return the first of `files` that has the same content as one of `originals`."""
-    by_start = defaultdict(list)
-    for original in originals:
-        by_start[_hash(original, whole=False)].append(original)
-    for file in files:
-        similar = by_start[start] if (start := _hash(file, whole=False)) else []
-        if similar and _hash(file, whole=True) in (_hash(each, whole=True) for each in similar):
-            return file
-    return None
+def _hold_out_of_stream(text: Text, missing: list[str], holdout: Holdout) -> Parts:
+    """Hold out running text from the hub, whose end may be too far away to fetch.
+
+    The held-out text is the end of the stream's first part. A short stream has no other part, so
+    it is split as the same local files would be.
+    """
+    count, total = _size_for_holdout(text.read(), holdout)
+    parts = _hold_out_end(islice(text.read(), count), total, missing, holdout)
+    yield from (part for part in parts if part[0] != "train")
+    blocks = text.read()
+    parts = _hold_out_end(islice(blocks, count), total, missing, holdout)
+    yield from (part for part in parts if part[0] == "train")
+    yield from (("train", block) for block in blocks)
 
 
-def require_disjoint(files: Mapping[str, Sequence[Path]]) -> None:
-    """Refuse a file that is in two splits, under any name. Pass the splits in `KEYS` order."""
-    for earlier, later in combinations(files, 2):
-        if copy := _first_copy(files[later], files[earlier]):
-            raise leak_error(copy, earlier, later)
+def _hold_out_start(text: Text, missing: list[str], holdout: Holdout) -> Parts:
+    """Hold out the first documents, so that the held-out text does not depend on the budget.
+
+    Their copies further on are left out.
+    """
+    _, total = _size_for_holdout(text.read(), holdout)
+    documents, copies = text.read(), set[tuple[str, ...]]()
+    rest = (document for document in documents if lines(document) not in copies)
+    for split in reversed(missing):
+        taken, left = [], held_out_bytes(total, holdout)
+        while left > 0 and (each := next(rest, None)) is not None:
+            taken.append(each)
+            left -= len(each.encode())
+            yield split, each
+        copies |= whole_documents(taken)
+    yield from (("train", document) for document in rest)
+
+
+def split_corpus(corpus: Text, missing: list[str], holdout: Holdout) -> Parts:
+    """Divide the corpus between the training split and the splits that the suite does not give."""
+    if not missing:
+        return (("train", text) for text in corpus.read())
+    if corpus.has_documents():
+        return _hold_out_start(corpus, missing, holdout)
+    if not corpus.files:
+        return _hold_out_of_stream(corpus, missing, holdout)
+    total = sum(len(block.encode()) for block in corpus.read())
+    return _hold_out_end(corpus.read(), total, missing, holdout)

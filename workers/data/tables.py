@@ -5,9 +5,8 @@ Each row comes with its place, which is the file and the line or row that an err
 
 import csv
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,27 +25,22 @@ from workers.errors import InputError
 
 Rows = Iterator[tuple[str, Mapping[str, Any]]]
 
-JSON_LINES = {".jsonl", ".ndjson", ".jsonlines"}
 DELIMITED = {".csv", ".tsv"}
 COLUMNAR = {".parquet": "Parquet", ".pq": "Parquet", ".arrow": "Arrow", ".feather": "Arrow"}
-TABLES = {".json", *JSON_LINES, *DELIMITED, *COLUMNAR}
+TABLES = {".json", ".jsonl", ".ndjson", ".jsonlines", *DELIMITED, *COLUMNAR}
 
-MAX_TITLE_LINES = 10  # A spreadsheet may have a title above its header.
 BATCH_ROWS = 256
-_NO_DELIMITER = "\0"  # `read_blocks` refuses text that contains it.
-_SPACE = re.compile(r"\s*")
+_NO_DELIMITER = "\0"  # for a file of one column; `read_blocks` refuses text that contains it
 
 
 def read_rows(path: Path, encoding: str, fields: Sequence[str]) -> Rows:
-    """Yield a table's rows. The header of a CSV file is the line that has one of `fields`."""
+    """Yield a table's rows. The header of a CSV file must have one of `fields`."""
     suffix = format_suffix(path)
     if suffix in COLUMNAR:
         return _columnar_rows(path, COLUMNAR[suffix])
     if suffix in DELIMITED:
         return _delimited_rows(path, encoding, fields)
-    if suffix == ".json" and not _starts_as_json_lines(path, encoding):
-        return _json_rows(path, encoding)
-    return _json_lines_rows(path, encoding)
+    return _json_rows(path, encoding)
 
 
 def matching(columns: Sequence[str], fields: Sequence[str]) -> list[str]:
@@ -62,47 +56,24 @@ def field_value(place: str, row: Mapping[str, Any], fields: Sequence[str], fix: 
     raise InputError(f'{place}: no field "{fields[0]}"; {fix}. The row has {found:.200}')
 
 
-def _starts_as_json_lines(path: Path, encoding: str) -> bool:
-    """Return whether a `.json` file has an object on its first line, as the shards of C4 do."""
-    if not next(read_blocks(path, encoding), "").lstrip().startswith("{"):
-        return False
-    first = next(line for _, line in read_lines(path, encoding) if line.strip())
-    return first.rstrip().endswith("}")
-
-
-def _json_lines_rows(path: Path, encoding: str) -> Rows:
-    for number, line in read_lines(path, encoding):
-        if not line.strip():
-            continue
-        place, fix = f"{path}, line {number}", "put one whole JSON object on each line"
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = str(error).replace("line 1 ", "")  # The parser counts from this line.
-            raise InputError(f"{place}: not JSON ({reason}); {fix}") from None
-        if not isinstance(row, dict):
-            raise InputError(f"{place}: not a JSON object; {fix}")
-        yield place, row
-
-
-def _json_values(path: Path, encoding: str) -> Iterator[Any]:
-    """Yield each top-level value. Programs such as `jq` write several, one after another."""
-    text, decoder, end = "".join(read_blocks(path, encoding)), json.JSONDecoder(), 0
-    while (gap := _SPACE.match(text, end)) and gap.end() < len(text):
-        try:
-            value, end = decoder.raw_decode(text, gap.end())
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}: not JSON ({error}); fix it, or fetch it again") from None
-        yield value
-
-
 def _json_rows(path: Path, encoding: str) -> Rows:
-    lists = (each if isinstance(each, list) else [each] for each in _json_values(path, encoding))
-    for number, row in enumerate(chain.from_iterable(lists), 1):
-        place = f"{path}, item {number}"
-        if not isinstance(row, dict):
-            raise InputError(f"{place}: not a JSON object; save the file as a list of objects")
-        yield place, row
+    """Yield JSON Lines. A `.json` file is one value instead, unless a line holds a whole object."""
+    fix = "put one whole JSON object on each line, or a list of them in a .json file"
+    lines = enumerate(read_lines(path, encoding), 1)
+    texts = ((f"{path}, line {number}", line) for number, line in lines if line.strip())
+    start = next(read_blocks(path, encoding), "").lstrip().partition("\n")[0].rstrip()
+    whole = format_suffix(path) == ".json" and start and start[0] + start[-1] != "{}"
+    for place, text in [(str(path), "".join(read_blocks(path, encoding)))] if whole else texts:
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            reason = str(error) if whole else str(error).replace("line 1 ", "")
+            raise InputError(f"{place}: not JSON ({reason}); {fix}") from None
+        for number, row in enumerate(value if whole and isinstance(value, list) else [value], 1):
+            own = f"{place}, item {number}" if whole else place
+            if not isinstance(row, dict):
+                raise InputError(f"{own}: not a JSON object; {fix}")
+            yield own, row
 
 
 def find_delimiter(line: str, fields: Sequence[str]) -> str | None:
@@ -113,51 +84,33 @@ def find_delimiter(line: str, fields: Sequence[str]) -> str | None:
     return None
 
 
-def _is_under_a_header(line: str, above: Sequence[str], delimiter: str) -> bool:
-    """Return whether an earlier line is the real header, so that this one is a row of data."""
-    cells, *earlier = (next(csv.reader([each], delimiter=delimiter)) for each in (line, *above))
-    return any(len(row) >= len(cells) and sum(map(bool, row)) > 1 for row in earlier)
-
-
-def _find_header(
-    path: Path, lines: Iterator[tuple[int, str]], fields: Sequence[str]
-) -> tuple[int, str, str]:
-    """Return the header's line number, text and delimiter, and leave `lines` just after it."""
-    above: list[str] = []
-    for number, line in islice(lines, MAX_TITLE_LINES + 1):
-        delimiter = find_delimiter(line, fields)
-        if delimiter and not _is_under_a_header(line, above, delimiter):
-            return number, line, delimiter
-        above.append(line)
-    first = next(filter(None, above), "")
-    raise InputError(
-        f'{path}: no header with a column "{fields[0]}"; add a header, or name the column in the '
-        f"task's settings. The file starts with {first!r:.200}"
-    )
-
-
 def _delimited_rows(path: Path, encoding: str, fields: Sequence[str]) -> Rows:
     """Yield the rows of a CSV or TSV file, with every cell as a string.
 
     pyarrow's reader is not used here: after a stray quote, it silently merges the following rows.
     """
     lines = read_lines(path, encoding)
+    first, header = next(((n, line) for n, line in enumerate(lines, 1) if line.strip()), (1, ""))
+    place = f"{path}, line {first}"
+    if not (delimiter := find_delimiter(header, fields)):
+        raise InputError(
+            f'{place}: no header with a column "{fields[0]}", but {header!r:.200}; delete any '
+            "title above the header, add a header, or name the column in the task's settings"
+        )
     csv.field_size_limit(MAX_LINE)
-    header_number, header, delimiter = _find_header(path, lines, fields)
     reader = csv.reader(
-        chain([header], (f"{line}\n" for _, line in lines)),
+        (f"{line}\n" for line in chain([header], lines)),
         delimiter=delimiter,
         skipinitialspace=f"{delimiter} " in header,
         strict=True,
     )
-    place = f"{path}, line {header_number}"
     fix = "put each text in double quotes, and double the quotes inside it"
     try:
         columns = next(reader)
         if len(set(named := matching(columns, fields))) < len(named):
             raise InputError(f'{place}: two columns are named "{named[0]}"; rename one')
         while True:
-            place = f"{path}, line {header_number + reader.line_num}"
+            place = f"{path}, line {first + reader.line_num}"
             if (cells := next(reader, None)) is None:
                 return
             if not any(cells) or (len(cells) < len(columns) and "".join(cells).isspace()):
@@ -176,9 +129,8 @@ def _delimited_rows(path: Path, encoding: str, fields: Sequence[str]) -> Rows:
 
 def _record_batches(file: IO[bytes], kind: str) -> Iterator[pa.RecordBatch]:
     if kind == "Parquet":
-        yield from pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(
-            BATCH_ROWS
-        )
+        table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        yield from table.iter_batches(BATCH_ROWS)
         return
     # Feather is Arrow's file format. The `datasets` library saves Arrow's streaming format.
     is_feather = file.read(6) == b"ARROW1"

@@ -1,33 +1,31 @@
 """Opens a corpus as running text, from plain files, or as documents, from the rows of tables."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 
 from workers.data import hub
 from workers.data.files import (
     BLOCK,
+    and_others,
     content_key,
+    documentation,
     find_files,
     format_suffix,
+    is_documentation,
     read_blocks,
     uncompressed_path,
 )
+from workers.data.paths import expand_home
 from workers.data.tables import TABLES, Rows, field_value, find_delimiter, read_rows
 from workers.errors import InputError
+from workers.spec.base import digest
 from workers.spec.settings import LanguageSettings
 
 DEFAULT_FIELD = "text"
-# The files that describe a data set, and are no part of it.
-_DOCUMENTATION = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog|checksums|(md5|sha\d+)sums|_success)"
-    r"(\.(md|txt|rst|cff))?|dataset_(infos?|dict)\.json|thumbs\.db|desktop\.ini",
-    re.IGNORECASE,
-)
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
 _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 _LAST_LINE = re.compile(r".*\S\n(?=\S)", re.DOTALL)
@@ -37,23 +35,30 @@ _LAST_LINE = re.compile(r".*\S\n(?=\S)", re.DOTALL)
 class Text:
     """The text of one split, which can be read more than once."""
 
+    name: str
+    """As the suite names it."""
     read: Callable[[], Iterator[str]]
-    """Yields whole documents, or blocks of one running text."""
+    """Yields whole documents, or one running text in blocks of whole lines."""
     has_documents: Callable[[], bool]
     """This is a function because it may have to ask the hub."""
     key: str
+    encoding: str
     files: tuple[Path, ...] = ()
     """Empty for a stream from the hub."""
     notes: tuple[str, ...] = ()
 
 
-def _running_text(files: Iterable[Path], encoding: str) -> Iterator[str]:
-    """Yield the files' text in blocks. Each file starts on a new line."""
+def joined(files: Iterable[Iterable[str]]) -> Iterator[tuple[int, str]]:
+    """Yield the blocks of several files, with the file's index. Each file starts on a new line."""
     last = "\n"
-    for file in files:
-        for index, block in enumerate(filter(None, read_blocks(file, encoding))):
-            yield block if index or last == "\n" else f"\n{block}"
+    for index, blocks in enumerate(files):
+        for number, block in enumerate(filter(None, blocks)):
+            yield index, block if number or last == "\n" else f"\n{block}"
             last = block[-1]
+
+
+def running_text(files: Iterable[Iterable[str]]) -> Iterator[str]:
+    return (block for _, block in joined(files))
 
 
 def documents(rows: Rows, field: str, fix: str = "set `field`") -> Iterator[str]:
@@ -73,30 +78,21 @@ def documents(rows: Rows, field: str, fix: str = "set `field`") -> Iterator[str]
         yield text
 
 
-def _hub_text(dataset: hub.DataSet, field: str, encoding: str) -> Text:
+def _hub_text(source: str, split: str, field: str, encoding: str) -> Text:
+    dataset = hub.DataSet.parse(source, split)
     loader = cache(dataset.loader)
 
     def read() -> Iterator[str]:
         if loader() == "csv":  # By default, a text such as "NA" or "007" would not stay text.
             as_text = {"converters": {field: str}, "keep_default_na": False, "na_values": [""]}
-            yield from documents(dataset.rows(encoding=encoding, **as_text), field)
-        elif loader() != "text":
-            yield from documents(dataset.rows(), field)
-        else:
-            # The rows are the lines of plain files, so they are joined again as running text.
-            last = "\n"
-            for line in documents(dataset.rows(keep_linebreaks=True, encoding=encoding), field):
-                if line := line.removeprefix("\ufeff"):
-                    yield line if last == "\n" else f"\n{line}"
-                    last = line[-1]
+            return documents(dataset.rows(encoding=encoding, **as_text), field)
+        if loader() != "text":
+            return documents(dataset.rows(), field)
+        # The rows are the lines of plain files, so they are joined again as running text.
+        lines = documents(dataset.rows(keep_linebreaks=True, encoding=encoding), field)
+        return running_text([line.removeprefix("\ufeff")] for line in lines)
 
-    return Text(read, lambda: loader() != "text", dataset.key())
-
-
-def _is_documentation(file: Path) -> bool:
-    if file.name == "state.json":  # `Dataset.save_to_disk` writes both.
-        return file.with_name("dataset_info.json").exists()
-    return bool(_DOCUMENTATION.fullmatch(file.name))
+    return Text(source, read, lambda: loader() != "text", dataset.key(), encoding)
 
 
 def _holds_records(file: Path, field: str, encoding: str) -> bool:
@@ -111,59 +107,52 @@ def _holds_records(file: Path, field: str, encoding: str) -> bool:
 
 
 def _looks_like_table(file: Path, field: str, encoding: str) -> bool:
-    start = next(read_blocks(file, encoding), "")
+    start = next(read_blocks(file, encoding), "")[:BLOCK]
     return bool(_JSON_START.match(start) or find_delimiter(start.partition("\n")[0], [field]))
-
-
-def _require_no_copies(files: Sequence[Path]) -> None:
-    """Refuse a file beside its own archive, since held-out text would then be trained on."""
-    name, count = Counter(map(uncompressed_path, files)).most_common(1)[0]
-    if count > 1:
-        first, second, *_ = (file for file in files if uncompressed_path(file) == name)
-        raise InputError(
-            f"{first} and {second.name} would give the same text twice; remove one, or use a glob"
-        )
-
-
-def _and_others(files: Sequence[Path]) -> str:
-    return f"{files[0]} (and {len(files) - 1:,} more)" if files[1:] else str(files[0])
 
 
 def open_text(source: str, split: str, settings: LanguageSettings, folder: Path) -> Text:
     field, encoding = settings.field or DEFAULT_FIELD, settings.encoding
     if source.startswith(hub.PREFIX):
-        return _hub_text(hub.DataSet.parse(source, split), field, encoding)
-    files = tuple(find_files(source, folder))
-    _require_no_copies(files)
-    ignored = [file for file in files if _is_documentation(file)]
-    data = tuple(file for file in files if file not in ignored)
-    others = [file for file in data if format_suffix(file) not in TABLES]
-    if data and not others:
+        return _hub_text(source, split, field, encoding)
+    found = find_files(source, folder)
+    if (folder / expand_home(source)).is_dir() and all(map(is_documentation, found)):
+        raise InputError(f"{source} holds only documentation, such as {found[0].name}; add text")
+    ignored = documentation(found)
+    files = tuple(file for file in found if file not in ignored)
+    notes = (f"{and_others(ignored)} is documentation, and is left out",) if ignored else ()
+    if not (plain := [file for file in files if format_suffix(file) not in TABLES]):
 
-        def read() -> Iterator[str]:
-            rows = chain.from_iterable(read_rows(file, encoding, [field]) for file in data)
+        def read_documents() -> Iterator[str]:
+            rows = chain.from_iterable(read_rows(file, encoding, [field]) for file in files)
             return documents(rows, field)
 
-        notes = (f"{_and_others(ignored)} is not a table, and is left out",) if ignored else ()
-        return Text(read, lambda: True, content_key(data), data, notes)
-    key = content_key(files)
+        key = content_key(files)
+        return Text(source, read_documents, lambda: True, key, encoding, files, notes)
+    if split == "train":  # `with_unseen_end` keeps its documentation out of the other splits.
+        files, notes = tuple(found), ()
+    key = digest(content_key(files), [file.name for file in files])
+    data = (file for file in files if file not in ignored)
     if table := next((file for file in data if _holds_records(file, field, encoding)), None):
         suffixes = table.name.removeprefix(uncompressed_path(table).stem)
         raise InputError(
-            f"{source} mixes records, such as {table}, with other files, such as {others[0]}; "
+            f"{source} mixes records, such as {table}, with other files, such as {plain[0]}; "
             f"name one kind with a glob, such as *{suffixes}"
         )
     if settings.field and split == "train":
         raise InputError(
             f"{source} is plain text; drop `field`, or give the files a suffix such as .jsonl"
         )
-    suspects = [file for file in files if _looks_like_table(file, field, encoding)]
-    note = (
-        "looks like JSON or a table, but is read as plain text; to read only its text field, "
-        "give it a suffix such as .jsonl or .tsv, and name it alone"
-    )
-    notes = (f"{_and_others(suspects)} {note}",) if suspects else ()
-    return Text(partial(_running_text, files, encoding), lambda: False, key, files, notes)
+    if suspects := [file for file in files if _looks_like_table(file, field, encoding)]:
+        notes += (
+            f"{and_others(suspects)} looks like JSON or a table, but is read as plain text; to "
+            "read only its text field, give it a suffix such as .jsonl or .tsv, and name it alone",
+        )
+
+    def read() -> Iterator[str]:
+        return running_text(read_blocks(file, encoding) for file in files)
+
+    return Text(source, read, lambda: False, key, encoding, files, notes)
 
 
 def pieces(blocks: Iterable[str]) -> Iterator[str]:

@@ -6,10 +6,9 @@ never shown again, so a model that cannot reach a pair can only guess.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -22,15 +21,14 @@ from workers.tasks.base import (
     UNSCORED,
     Batch,
     HeldOut,
-    Scores,
     Task,
-    binned,
     in_batches,
     integers,
 )
+from workers.tasks.partition import draw_from
 
 HELD_OUT = {"validation": 512, "test": 2048}
-DISTANCE_BINS = 16
+FEWEST_SEQUENCES = 100
 
 
 class RecallTask(Task):
@@ -51,6 +49,11 @@ class RecallTask(Task):
             raise InputError(
                 f"pairs: {most} need {2 * most} `symbols`, half of them keys; add some"
             )
+        if (count := sum(data.sequences(context))) < FEWEST_SEQUENCES:
+            raise InputError(
+                f"pairs: only {count} sequences are possible, too few to hold some out; "
+                "add `symbols`, or lengthen the context"
+            )
 
     def _generate(self, random: np.random.Generator, size: int) -> Batch:
         tokens, distances = np.zeros((2, size, self.context), np.int64)
@@ -66,12 +69,16 @@ class RecallTask(Task):
             targets[rows, asked], distances[rows, asked] = values, asked - opening - 1
         return integers(tokens), integers(targets), integers(distances)
 
+    def _draw(self, split: str, random: np.random.Generator, size: int) -> Batch:
+        draw = partial(self._generate, random, size)
+        return draw_from(split, draw) if self.data.is_partitioned(self.context) else draw()
+
     def batch(self, step: int, size: int) -> Batch:
-        return self._generate(np.random.default_rng([self.seed, step]), size)
+        return self._draw("train", np.random.default_rng([self.seed, step]), size)
 
     def held_out(self, split: HeldOut, size: int) -> Iterator[Batch]:
         random = np.random.default_rng([HELD_OUT_STREAMS[split], 2**40])
-        return in_batches(self._generate(random, HELD_OUT[split]), size)
+        return in_batches(self._draw(split, random, HELD_OUT[split]), size)
 
     def weight(self, batch: Batch) -> int:
         return int((batch[1] != UNSCORED).sum())
@@ -81,18 +88,3 @@ class RecallTask(Task):
         asked = targets != UNSCORED
         hidden = model.hidden(tokens, model.steps(tokens))
         return F.cross_entropy(model.logits(hidden[asked]).float(), targets[asked])
-
-    def evaluate(self, model: Any, split: HeldOut, size: int) -> Scores:
-        scores, found = Scores(metrics={"chance": 1 / self.values}), []
-        for (_, targets, distances), *predicted in self.predictions(model, split, size):
-            asked, hits = targets != UNSCORED, scores.add(*predicted)[1]
-            pairs = asked.sum(1, keepdim=True).expand_as(asked)
-            found.append(torch.stack((hits, distances, pairs))[:, asked])
-        hits, distances, pairs = torch.cat(found, dim=1)
-        for name, numbers, stride in (
-            ("accuracy_by_distance", distances, max(1, self.context // DISTANCE_BINS)),
-            ("accuracy_by_pairs", pairs, 1),
-        ):
-            sums, counts = numbers.bincount(hits.double()), numbers.bincount()
-            scores.breakdowns += binned(name, list(range(0, len(counts), stride)), sums, counts)
-        return scores

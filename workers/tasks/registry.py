@@ -16,12 +16,13 @@ from workers.tasks.images import ImageTask
 from workers.tasks.language import LanguageTask
 from workers.tasks.recall import RecallTask
 from workers.tasks.sets import SetTask
-from workers.tasks.synthetic import SyntheticTask
+from workers.tasks.synthetic import SyntheticTask, with_disjoint_splits
 from workers.tasks.translation import TranslationTask
 
 
 def _synthetic(settings: SyntheticSettings, _: Request) -> Source:
-    return Source(SyntheticData(**settings.model_dump(exclude={"train", "resources"})))
+    data = SyntheticData(**settings.model_dump(exclude={"train", "resources"}))
+    return Source(with_disjoint_splits(data))
 
 
 def _recall(settings: RecallSettings, _: Request) -> Source:

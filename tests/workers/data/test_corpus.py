@@ -202,6 +202,8 @@ def test_long_text_is_tokenised_as_in_one_piece_and_nothing_in_it_is_a_command(t
         ("a.csv", b"id,body\n0,a\n", 'no header with a column "text".*id,body'),
         ("a.csv", b"id,type,body\n" + b'0,text,"a, b"\n' * 40, "no header with a .*id,type,body"),
         ("a.tsv", b"\ttype\tbody\n" + b"0\tText\ta\n" * 40, 'no header with a column "text"'),
+        ("a.csv", b"Speeches,\nid,text\n0,a\n", "line 1: .*'Speeches,'; delete any title"),
+        ("a.json", b'{\n"text": "a"\n}\n{\n"text": "b"\n}', "Extra data.*object on each line"),
         ("a.csv", b"text,text\na,b\n", 'two columns are named "text"'),
         ("a.arrow", b"ARROW1 and no more", "not a complete Arrow file"),
         ("a.xlsx", b"PK\3\4\0", 'is a spreadsheet; save it as "CSV UTF-8"'),
@@ -251,11 +253,11 @@ def test_an_unreachable_hub_fails_once_and_plan_never_asks_it(tmp_path, monkeypa
 
 
 def test_an_entry_that_the_released_version_prepared_is_not_served(tmp_path, monkeypatch):
-    """That version gave a CSV file the same key, but read its ids and commas as text."""
+    """That version could give the same key to arrays that leaked."""
     monkeypatch.setenv("QKVBENCH_DATA", str(tmp_path / "first"))
-    (tmp_path / "a.csv").write_text("id,text\n" + "0,a\n" * 20)
-    entry = load(tmp_path, "a.csv").arrays.folder
-    (tmp_path / "old/1").mkdir(parents=True)
-    (entry.rename(tmp_path / "old/1" / entry.name) / "train").write_text("0," * 18)
+    (tmp_path / "a.txt").write_text("t" * 90 + "v" * 5 + "x" * 5)
+    entry = load(tmp_path).arrays.folder
+    (tmp_path / "old/2").mkdir(parents=True)
+    (entry.rename(tmp_path / "old/2" / entry.name) / "test").write_text("t" * 5)
     monkeypatch.setenv("QKVBENCH_DATA", str(tmp_path / "old"))
-    assert texts(load(tmp_path, "a.csv"))[0] == "a|" * 18
+    assert texts(load(tmp_path))[2] == "x" * 5

@@ -16,7 +16,7 @@ def test_documentation_beside_records_is_left_out_with_a_warning(tmp_path, sourc
     write_files(tmp_path / "set", {"part-0.json.gz": gzip.compress(RECORDS), name: NOTES})
     found = load(tmp_path, source)
     assert found.data == reference(tmp_path)
-    assert found.notes == (f"{tmp_path}/set/{name} is not a table, and is left out",)
+    assert found.notes == (f"{tmp_path}/set/{name} is documentation, and is left out",)
 
 
 @pytest.mark.parametrize(
@@ -42,12 +42,6 @@ def test_a_table_without_its_suffix_gets_a_warning(tmp_path, content):
     write_files(tmp_path, {"a.txt": content})
     (note,) = load(tmp_path).notes
     assert "a.txt looks like JSON or a table, but is read as plain text" in note
-
-
-def test_a_file_beside_its_own_compressed_copy_is_refused(tmp_path):
-    write_files(tmp_path / "set", {"a.jsonl": RECORDS, "a.jsonl.gz": gzip.compress(RECORDS)})
-    with pytest.raises(InputError, match=r"a\.jsonl and a\.jsonl\.gz would give the same text"):
-        load(tmp_path, "set")
 
 
 def test_text_files_on_the_hub_are_running_text_like_local_ones(tmp_path):

@@ -17,7 +17,8 @@ from workers.tasks import translation
 from workers.tasks.base import UNSCORED
 from workers.tasks.registry import make_task
 
-SOURCE = [" ".join(line.split()[: 1 + n % 9]) for n, line in enumerate(prose(1800).splitlines())]
+LINES = prose(1800).splitlines()
+SOURCE = [" ".join([*line.split()[: 1 + n % 9], str(n)]) for n, line in enumerate(LINES)]
 TARGET = [f"{line.upper()} ü" for line in SOURCE]
 
 
@@ -98,10 +99,15 @@ def test_bad_files_are_refused_by_line(tmp_path, keys, message):
 
 
 def test_pairs_in_two_splits_are_refused_under_any_name(tmp_path):
-    for name, lines in {"b.en": SOURCE[:9], "b.de": TARGET[:9], "copy.de": TARGET}.items():
+    for name, lines in {
+        "b.en": SOURCE[:9],
+        "b.de": TARGET[:9],
+        "c.en": LINES,
+        "copy.de": TARGET,
+    }.items():
         (tmp_path / name).write_bytes("\n".join(lines).encode())
     with pytest.raises(InputError, match=r"test: .*copy.de is also in the corpus"):
-        load(tmp_path, test=("b.en", "copy.de"))
+        load(tmp_path, test=("c.en", "copy.de"))
     with pytest.raises(InputError, match=r"test: .*b.en is also in `validation`"):
         load(tmp_path, validation=("b.en", "b.de"), test=("b.en", "b.de"))
 
