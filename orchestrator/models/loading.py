@@ -1,6 +1,5 @@
 """Loads the model of a stored run, with its tokenizer."""
 
-import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from orchestrator.store.reader import Reader
 from orchestrator.store.tables import jobs, planned_runs, plans, runs
 from orchestrator.suite.settings import split_task_label
 from workers.backends.native import NativeBackend
-from workers.data.arrays import MANIFEST, Prepared, cache_root, is_prepared
+from workers.data.arrays import Prepared, cache_root, is_prepared
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import Request
 from workers.data.tokens import load_tokenizer
@@ -199,9 +198,10 @@ def _released_files(weights: ReleasedWeights) -> Prepared:
 
 def _cached(corpus: LanguageData) -> Prepared | None:
     """Return the prepared corpus with this training split, if the data cache still has it."""
-    for path in cache_root().glob(f"*/{MANIFEST}"):
-        with suppress(OSError, ValueError):  # another process may be writing or removing it
-            facts = json.loads(path.read_bytes())["facts"]
+    keys = (path.name for path in cache_root().glob("*") if not path.suffix)  # and no drafts
+    for key in filter(is_prepared, keys):
+        with suppress(OSError):  # not every entry holds arrays
+            facts = (entry := Prepared(key)).facts
             if corpus.fingerprint in (facts.get("fingerprint"), facts.get("training_fingerprint")):
-                return Prepared(path.parent.name)
+                return entry
     return None

@@ -49,8 +49,6 @@ def _imports(source: str, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]
             case ast.Constant(str(name)) as given if given is not node:
                 start = package if name.startswith(".") else ()
                 yield (*start, *name.lstrip(".").split("."))
-            case ast.Call(ast.Name("__import__"), lineno=line):
-                raise InputError(f"line {line}: `__import__` cannot be followed; write `import`")
             case ast.expr(lineno=line) as given if given is not node:
                 raise InputError(
                     f"line {line}: a module whose name is computed cannot be sent with the "

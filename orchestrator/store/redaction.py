@@ -27,7 +27,8 @@ LEFT_OUT = "a slim export leaves out"
 def _private_names(store: Connection) -> re.Pattern[str]:
     """Return a pattern for the name of this user, and of any host that ran one of the jobs."""
     hosts = {platform.node(), *store.scalars(select(jobs.c.provenance["host"].as_string()))}
-    names = {name for host in filter(None, hosts) for name in (host, host.partition(".")[0])}
+    names = {*filter(None, hosts)}
+    names |= {name.partition(".")[0] for name in names if not name[0].isdigit()}
     with suppress(KeyError, OSError):  # a container's user may have no name
         names.add(getpass.getuser())
     choices = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
@@ -38,6 +39,10 @@ def _public_source(source: str, private: re.Pattern[str]) -> str:
     note = f"# {LEFT_OUT} this line, since it names a path or a machine or its owner"
     lines = source.split("\n")
     return "\n".join(note if ABSOLUTE.search(x) or private.search(x) else x for x in lines)
+
+
+def _is_private_path(text: str, private: re.Pattern[str]) -> bool:
+    return bool(ABSOLUTE.search(text) or (LIKE_A_FILE.search(text) and private.search(text)))
 
 
 def _public(value: Any, private: re.Pattern[str]) -> Any:
@@ -60,9 +65,7 @@ def _public(value: Any, private: re.Pattern[str]) -> Any:
             return {key: _public(each, private) for key, each in value.items()}
         case list():
             return [_public(each, private) for each in value]
-        case str() if ABSOLUTE.search(value) or (
-            LIKE_A_FILE.search(value) and private.search(value)
-        ):
+        case str() if _is_private_path(value, private):
             return private.sub("private", Path(HOME.sub("home", value.replace("\\", "/"))).name)
     return value
 

@@ -32,10 +32,7 @@ def _named(wanted: str, plugins: list[Path]) -> tuple["Catalogue", list["Variant
     if wanted.endswith(".py"):
         catalogue = load_catalogue([expand_home(wanted)])
         return catalogue, [catalogue.resolve(kind, shape) for kind in catalogue.plugins]
-    catalogue, entry = (
-        load_catalogue([expand_home(str(each)) for each in plugins]),
-        parse_yaml(wanted),
-    )
+    catalogue, entry = load_catalogue(map(expand_home, plugins)), parse_yaml(wanted)
     entry = {"name": "variant"} | entry if isinstance(entry, dict) else entry
     return catalogue, [catalogue.resolve(entry, shape)]
 

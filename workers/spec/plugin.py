@@ -66,22 +66,22 @@ class Plugin:
 
     def classes(self) -> dict[str, type[MixerSpec]]:
         """Run the code, and return the spec classes that its file defines by their `kind`."""
-        return plugin_classes(self.source, self.file, self.modules)
+        self.allow()
+        return _classes(self, self.file)
 
     def parse(self, kind: str, settings: Mapping[str, object]) -> "PluginSpec":
-        return PluginSpec.wrap(
-            self.classes()[kind].parse(settings), self.source, self.file, self.modules
-        )
+        own = self.classes()[kind].parse(settings)
+        return PluginSpec(name=own.kind.lower(), settings=own.model_dump_json(), **vars(self))
 
 
 _allowed: set[Plugin] = set()
 
 
 @cache
-def plugin_classes(source: str, file: str, modules: Modules = ()) -> dict[str, type[MixerSpec]]:
-    Plugin(source, file, modules).allow()
+def _classes(plugin: Plugin, file: str) -> dict[str, type[MixerSpec]]:
+    package = _PREFIX + digest(plugin.fingerprint, file)
     with _users_code():
-        module = import_sources(_PREFIX + digest(source, file, modules), source, file, modules)
+        module = import_sources(package, plugin.source, file, plugin.modules)
     classes = {
         found.model_fields["kind"].default.lower(): found
         for found in vars(module).values()
@@ -106,13 +106,6 @@ class PluginSpec(MixerSpec):
     modules: Modules = ()
     _labels: ClassVar[tuple[str, ...]] = ("file",)
 
-    @classmethod
-    def wrap(cls, spec: MixerSpec, source: str, file: str, modules: Modules = ()) -> Self:
-        settings = spec.model_dump_json()
-        return cls(
-            name=spec.kind.lower(), source=source, file=file, modules=modules, settings=settings
-        )
-
     @property
     def code(self) -> Plugin:
         return Plugin(self.source, self.file, self.modules)
@@ -133,7 +126,7 @@ class PluginSpec(MixerSpec):
 
     def sized(self, shape: Shape) -> Self:
         with _users_code():
-            return self.wrap(self._unwrap().sized(shape), self.source, self.file, self.modules)
+            return self.replace(settings=self._unwrap().sized(shape).model_dump_json())
 
     def unsuited(self, encoder: bool) -> str | None:
         with _users_code():

@@ -18,9 +18,11 @@ Modules = tuple[tuple[str, str], ...]
 
 
 def imported_by_call(node: ast.AST) -> ast.expr | None:
-    """Return the name that a call of `import_module` is given, or None for any other node."""
+    """Return the name that a call of `import_module` or `__import__` is given, or else None."""
     match node:
-        case ast.Call(ast.Name("import_module") | ast.Attribute(attr="import_module")):
+        case ast.Call(
+            ast.Name("import_module" | "__import__") | ast.Attribute(attr="import_module")
+        ):
             return [*node.args, *(k.value for k in node.keywords if k.arg == "name"), None][0]
     return None
 
@@ -72,9 +74,13 @@ class _Package(MetaPathFinder, Loader, ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = imported_by_call(node)
-        if isinstance(name, ast.Constant) and self._is_own(str(name.value)):
-            name.value = f"{self.name}.{name.value!s}"
-        return self.generic_visit(node)
+        if not (isinstance(name, ast.Constant) and self._is_own(given := str(name.value))):
+            return self.generic_visit(node)
+        name.value = f"{self.name}.{given}"
+        # With nothing but a name, `__import__` returns the outermost package.
+        if ast.unparse(node) == f"__import__({name.value!r})":
+            return ast.copy_location(ast.Attribute(node, given.partition(".")[0], ast.Load()), node)
+        return node
 
 
 def import_sources(package: str, source: str, file: str, modules: Modules) -> ModuleType:

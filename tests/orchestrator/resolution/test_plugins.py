@@ -51,6 +51,7 @@ IMPORTS = {
             "ops/a.py": "X = 7",
         },
     ),
+    "by the built-in": ("__import__('os'); value = __import__('ops.a').a.X", {"ops/a.py": "X = 7"}),
     "by name": (
         "import importlib; value = importlib.import_module('helper').X",
         {"helper.py": "X = 7"},
@@ -160,7 +161,6 @@ def test_a_plugin_with_no_module_of_its_own_has_the_hash_that_it_always_had(tmp_
         ("import ops.a", {"ops/a.py": "\n\ndef"}, "ops/a.py, line 3: SyntaxError"),
         ("import fast", {f"fast{EXTENSION_SUFFIXES[0]}": ""}, "is compiled"),
         ("import importlib; importlib.import_module('hel' + 'per')", {}, "name is computed"),
-        ("__import__('helper')", {"helper.py": ""}, "write `import`"),
     ],
 )
 def test_a_module_that_cannot_be_used_is_named(tmp_path, start, files, words):

@@ -23,7 +23,7 @@ def everything(db):
         return {
             name: connection.execute(select(table).order_by(*table.primary_key)).all()
             for name, table in metadata.tables.items()
-            if name not in ("drivers", "former_folders")  # these describe one store, and stay in it
+            if name not in ("drivers", "former_folders", "origin")  # these stay in their store
         }
 
 
