@@ -72,7 +72,7 @@ def make_stand_ins(folder, suite):
             make_model(folder / name, hidden_size=4 * heads, head_dim=64, **sizes)
     (folder / "wikitext-2").mkdir()
     for name, words in ("test.txt", 1000), ("train.txt", 9000), ("wikitext-2/test.txt", 30000):
-        (folder / name).write_text(prose(words))
+        (folder / name).write_text(prose(words)[::-1] if name == "test.txt" else prose(words))
 
 
 def reloaded(folder):

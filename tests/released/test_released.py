@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import qkvbench
+from orchestrator.driver.saving import read_results
 from orchestrator.plan.jobs import jobs_left, make_plan
-from orchestrator.plan.saving import read_results
 from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store.connection import locate
 from orchestrator.store.reader import Reader
