@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from time import perf_counter
 
 from workers.backends.native import NativeBackend
@@ -70,8 +70,7 @@ def _score_downstream(
             f"warning: {adapter.shortened:,} of its requests were longer than the context of "
             f"{job.context:,} tokens, so the model saw only their ends"
         )
-    accuracy = next((each.value for each in scores if each.metric in ("acc", "exact_match")), None)
-    result = RunResult(**asdict(final.trained), accuracy=accuracy)
+    result = RunResult(**asdict(final.trained))
     yield Finished("done", result, details=Details(run_scores=tuple(scores)))
 
 
@@ -86,29 +85,27 @@ def score(
         return
     if isinstance(job.data, PassKeyData):
         assert arrays
-        work = pass_key.evaluate(final.backend(job.dtype), arrays)
+        test = yield from _with_progress(pass_key.evaluate(final.backend(job.dtype), arrays), start)
     else:
         task = make_task(job.data, arrays, job.context, job.training.seed if job.training else 0)
         batch = max(1, placement.micro_batch_of(job) * job.model.shape.context // job.context)
         scorer = Scorer(final.model, task, job.dtype, batch)
         if isinstance(task, LanguageTask):
             work = loss.evaluate(final.backend(job.dtype), task, "test", batch, final.reference)
+            test = yield from _with_progress(work, start)
         else:
-            work = scorer.evaluating("test")
-    test = yield from _with_progress(work, start)
+            test = scorer.evaluate("test")
     if not test.loss < LARGEST_LOSS:
         yield Finished("diverged", error=f"the test loss is {test.loss:.4g}")
         return
-    compared = {s.metric: s.value for s in test.by_item if s.metric in ("kl", "top_agreement")}
-    means = {"loss": test.loss, "accuracy": test.accuracy} | compared
+    # A released model has no seeds, so its intervals need the value on each window or question.
+    by_item = tuple(test.by_item) if job.released else ()
+    means = {} if by_item else {"loss": test.loss, "accuracy": test.accuracy}
     result = RunResult(**asdict(final.trained), **test.metrics, **means, scored_tokens=test.tokens)
-    inspection = final.untrained and scorer.inspect()
-    details = Details(
-        breakdowns=tuple(each for each in test.breakdowns if math.isfinite(each.value)),
-        similarities=inspection.compared_with(final.untrained)
-        if inspection and final.untrained
-        else (),
-        attention_maps=tuple(inspection.maps.values()) if inspection else (),
-        run_scores=tuple(test.by_item) if job.released else (),
-    )
+    breakdowns = tuple(each for each in test.breakdowns if math.isfinite(each.value))
+    details = Details(breakdowns, run_scores=by_item)
+    if final.untrained:
+        inspection = scorer.inspect()
+        similarities, maps = inspection.compared_with(final.untrained), inspection.maps.values()
+        details = replace(details, similarities=similarities, attention_maps=tuple(maps))
     yield Finished("done", result, details=details)

@@ -1,7 +1,7 @@
 """Runs a model over a task's held-out data, without changing the model."""
 
 import math
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -32,12 +32,8 @@ class Scorer:
         return NativeBackend(self.model, self.dtype)
 
     def evaluate(self, split: HeldOut) -> Scores:
-        return Watched(self.evaluating(split)).finish()
-
-    def evaluating(self, split: HeldOut) -> Generator[float, None, Scores]:
-        """Evaluate, and yield the share that is done."""
         if isinstance(self.task, LanguageTask):
-            return (yield from loss.evaluate(self.backend, self.task, split, self.batch))
+            return Watched(loss.evaluate(self.backend, self.task, split, self.batch)).finish()
         if isinstance(self.task, RecallTask):
             return recall.evaluate(self.backend, self.task, split, self.batch)
         with evaluating(self.model, self.dtype):

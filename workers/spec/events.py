@@ -150,7 +150,7 @@ class TrainResult:
 
 @dataclass(frozen=True)
 class RunResult(TrainResult):
-    """A run's figures. Those that its test does not measure are None."""
+    """A run's figures. Those that its test does not measure, or that are a `Score`, are None."""
 
     loss: float | None = None
     perplexity: float | None = None
@@ -160,8 +160,6 @@ class RunResult(TrainResult):
     sequence_accuracy: float | None = None
     bleu: float | None = None
     chance: float | None = None
-    kl: float | None = None
-    top_agreement: float | None = None
 
 
 @dataclass(frozen=True)
