@@ -1,5 +1,6 @@
 """The `shrink` command."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ import typer
 
 from orchestrator.driver.options import Options
 from qkvbench.cli import options as flags
-from qkvbench.cli.run import run_and_show
+from qkvbench.cli.run import show_run
 from qkvbench.defaults import DEFAULT_SHRINK_SUITE, DEFAULT_STORE
 from qkvbench.output.formats import Format, printable, say
 
@@ -30,12 +31,9 @@ def shrink(
     storage: flags.Storage = None,
 ) -> None:
     """Find the best way to fit a released model's cache into a budget."""
-    from orchestrator.shrink.answer import shrinking_answer
-    from orchestrator.shrink.suite_file import write_shrink_suite
-    from orchestrator.store.reader import Reader
+    from orchestrator.shrink.command import run_shrink
 
-    file = write_shrink_suite(model, text, budget, context, output, say)
-    status = run_and_show(file, Options(db, storage, address, in_process), Format.TABLE)
-    if status != 130:
-        print("", *map(printable, shrinking_answer(Reader(db), file.suite.name, budget)), sep="\n")
-    raise typer.Exit(status)
+    options, run = Options(db, storage, address, in_process), partial(show_run, form=Format.TABLE)
+    outcome, answer = run_shrink(model, text, budget, context, output, options, run, say)
+    print("", *map(printable, answer), sep="\n")
+    raise typer.Exit(outcome.status)

@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from orchestrator.driver.saving import cost_columns, read_results
 from orchestrator.plan.jobs import Plan, jobs_left
 from orchestrator.plan.runs import PlannedRun
-from orchestrator.plan.saving import cost_columns, read_results
 from orchestrator.plan.search_report import search_report
-from orchestrator.plan.stored_trainings import is_reusable, stored_trainings
 from orchestrator.pricing.fit import memory_warnings
 from orchestrator.pricing.measured_speeds import measured_speeds
 from orchestrator.pricing.prices import Pricer, ThisMachine
 from orchestrator.resolution.entries import Entry
 from orchestrator.store.connection import EmptyStoreError, open_for_reading
 from orchestrator.store.reader import Reader
+from orchestrator.store.trainings import is_reusable, stored_trainings
 from qkvbench.output.prices import PRICE_COLUMNS, UNKNOWN, Prices, price_columns, price_remarks
 
 Record = dict[str, object]

@@ -132,7 +132,7 @@ def test_a_format_of_a_trained_model_scores_the_same_weights(tmp_path, monkeypat
         ({"variants": "[gqa-3]"}, "does not divide 4 heads"),
         ({"variants": "[{name: x, window: 4, sinks: 5}]"}, "leave no room"),
         ({"variants": "[cla-2]"}, "cannot be converted to cross-layer sharing"),
-        ({"variants": "[gta-2]"}, "cannot be converted to gta-2"),
+        ({"variants": "[gta-2]"}, "gta-2: a released model cannot be converted"),
         ({"variants": "[gated]"}, "gate: a released model cannot be converted"),
         ({"tasks": "{text: {test: test.txt}}"}, "needs text to calibrate on"),
     ],
@@ -150,7 +150,7 @@ def test_shrink_answers_with_the_closest_variant_that_fits_and_leaves_its_suite(
 ):
     monkeypatch.chdir(folder)
     monkeypatch.setattr("workers.timing.cell.BURST_SECONDS", 0)
-    monkeypatch.setattr("orchestrator.shrink.candidates.CALIBRATION_TOKENS", 512)
+    monkeypatch.setattr("orchestrator.shrink.command.CALIBRATION_TOKENS", 512)
     (folder / "book.txt").write_text(prose(2000))
     (folder / "suites").mkdir()
     command = (
