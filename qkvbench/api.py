@@ -10,6 +10,7 @@ from sqlalchemy import Select, column, literal_column, select, table
 
 from orchestrator.analysis.scaling import read_size
 from orchestrator.driver.options import Options
+from orchestrator.models.cleanup import Cleaner
 from orchestrator.store.connection import open_for_reading
 from orchestrator.store.query import run_query
 from orchestrator.store.reader import Reader
@@ -23,6 +24,7 @@ from workers.data.paths import expand_home
 from workers.errors import InputError, suggest
 
 if TYPE_CHECKING:
+    from orchestrator.driver.launch import Outcome
     from orchestrator.executors.ray.jobs import Submission
     from workers.scoring.generation import LanguageModel
 
@@ -39,14 +41,13 @@ def _storage(storage: Location | None) -> str | None:
     return os.fspath(storage) if storage else os.environ.get("QKVBENCH_STORAGE") or None
 
 
-def _run(file: SuiteFile, options: Options) -> Reader:
-    """Run a suite, and return a reader of the plan that ran."""
+def _run(file: SuiteFile, options: Options) -> "Outcome":
     from qkvbench.subprocess import run_here, run_in_subprocess
 
     outcome = (run_here if options.in_process else run_in_subprocess)(file, options)
     if outcome.halted:
         raise RuntimeError(f"stopped early: {outcome.halted}")
-    return Reader(options.db, outcome.plan_id)
+    return outcome
 
 
 def run(
@@ -60,13 +61,13 @@ def run(
     retry_failed: bool = False,
     retime: bool = False,
     wait_for_nodes: bool = False,
+    rebuild_weights: bool | None = None,
 ) -> pd.DataFrame:
     """Run the suite's missing jobs and return its `results`, whose `status` shows any failure."""
     file = load_suite(Path(suite), overrides)
-    options = Options(
-        _db(db), _storage(storage), address, in_process, retry_failed, retime, wait_for_nodes
-    )
-    return _view("results_history", None, _run(file, options))
+    flags = retry_failed, retime, wait_for_nodes, rebuild_weights
+    options = Options(_db(db), _storage(storage), address, in_process, *flags)
+    return _view("results_history", None, Reader(options.db, _run(file, options).plan_id))
 
 
 def shrink(
@@ -82,12 +83,12 @@ def shrink(
     in_process: bool = False,
 ) -> str:
     """Write and run a suite of ways to fit a model's cache into a budget, and return the answer."""
-    from orchestrator.shrink.answer import shrinking_answer
-    from orchestrator.shrink.suite_file import write_shrink_suite
+    from orchestrator.shrink.command import run_shrink
 
-    file = write_shrink_suite(os.fspath(model), os.fspath(text), budget, context, Path(output), say)
-    reader = _run(file, Options(_db(db), _storage(storage), address, in_process))
-    return " ".join(shrinking_answer(reader, file.suite.name, budget))
+    model, text = os.fspath(model), os.fspath(text)
+    options = Options(_db(db), _storage(storage), address, in_process)
+    _, answer = run_shrink(model, text, budget, context, Path(output), options, _run, say)
+    return " ".join(answer)
 
 
 def submit(
@@ -100,14 +101,14 @@ def submit(
     retry_failed: bool = False,
     retime: bool = False,
     wait_for_nodes: bool = False,
+    rebuild_weights: bool | None = None,
     python: str = "python",
 ) -> "Submission":
     """Submit a suite to a cluster. The result has `id`, `status`, `logs`, `wait` and `cancel`."""
     from orchestrator.driver.submission import submit_suite
 
-    options = Options(
-        _db(db), _storage(storage), address, False, retry_failed, retime, wait_for_nodes
-    )
+    flags = retry_failed, retime, wait_for_nodes, rebuild_weights
+    options = Options(_db(db), _storage(storage), address, False, *flags)
     return submit_suite(load_suite(Path(suite), overrides), options, python, say)
 
 
@@ -218,10 +219,7 @@ def save(
         say(f"warning: {warning}")
 
 
-def _free(
-    suite: str | None, db: Location | None, storage: Location | None, yes: bool
-) -> pd.DataFrame:
-    cleaner = open_cleaner(_db(db), _storage(storage), suite)
+def _free(cleaner: Cleaner, yes: bool) -> pd.DataFrame:
     cleanup = cleaner.free(cleaner.preview()) if yes else cleaner.preview()
     if not yes:
         say("Nothing was freed; pass yes=True to do it.")
@@ -232,11 +230,18 @@ def remove(
     suite: str, *, db: Location | None = None, storage: Location | None = None, yes: bool = False
 ) -> pd.DataFrame:
     """Return the files that removing a suite frees. It is removed only with `yes`."""
-    return _free(suite, db, storage, yes)
+    return _free(open_cleaner(_db(db), _storage(storage), suite), yes)
 
 
 def prune(
-    *, db: Location | None = None, storage: Location | None = None, yes: bool = False
+    *,
+    db: Location | None = None,
+    storage: Location | None = None,
+    history: bool = False,
+    yes: bool = False,
 ) -> pd.DataFrame:
-    """Return the files that no suite needs. They are deleted only with `yes`."""
-    return _free(None, db, storage, yes)
+    """Return the files that no stored result refers to. They are deleted only with `yes`.
+
+    With `history`, the files of earlier plans count too.
+    """
+    return _free(open_cleaner(_db(db), _storage(storage), None, history), yes)

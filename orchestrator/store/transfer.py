@@ -14,6 +14,7 @@ from sqlalchemy import Connection
 
 from orchestrator.store.connection import Store, UnusableStoreError, locate
 from orchestrator.store.merging import Added, Selection, merge
+from orchestrator.store.needs import list_imported_weights
 from orchestrator.store.redaction import redact
 from orchestrator.store.schema import exclusive_transaction, migrate
 from workers.errors import InputError
@@ -125,4 +126,6 @@ def import_store(file: Path, db: str) -> Added:
             if isinstance(error, UnusableStoreError):
                 message = f"{error.problem}; {way_out}"
             raise InputError(message.replace(str(path), str(file))) from None
-        return _add(copy, locate(db), Selection())
+        added = _add(copy, target := locate(db), Selection())
+    list_imported_weights(target)
+    return added

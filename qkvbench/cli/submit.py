@@ -9,6 +9,7 @@ from orchestrator.driver.options import Options
 from qkvbench.cli.options import (
     Db,
     Overrides,
+    RebuildWeights,
     Retime,
     RetryFailed,
     Storage,
@@ -29,13 +30,15 @@ def submit(
     retry_failed: RetryFailed = False,
     retime: Retime = False,
     wait_for_nodes: WaitForNodes = False,
+    rebuild_weights: RebuildWeights = None,
     python: Annotated[str, typer.Option(help="The Python interpreter on the head.")] = "python",
 ) -> None:
     """Submit a suite to a cluster, and print its id. It keeps running without this machine."""
     from orchestrator.driver.submission import submit_suite
     from orchestrator.suite.loading import load_suite
 
-    options = Options(db, storage, address, False, retry_failed, retime, wait_for_nodes)
+    flags = retry_failed, retime, wait_for_nodes, rebuild_weights
+    options = Options(db, storage, address, False, *flags)
     submission = submit_suite(load_suite(suite, overrides or ()), options, python, say)
     print(submission.id)
     where = shlex.join([submission.id, "--address", submission.server.url])
