@@ -12,7 +12,7 @@ from dashboard.charts.recovery import recovery
 from dashboard.charts.run import CURVE_TITLES, curves, difference_from_baseline
 from dashboard.charts.sweep import sweep
 from orchestrator.analysis.comparison import Comparison
-from orchestrator.analysis.display import comparison_rows, format_interval
+from orchestrator.analysis.display import comparison_rows, format_interval, interval_form
 from orchestrator.analysis.published import Published, published_for
 from orchestrator.analysis.speed_ratio import format_ratio
 from orchestrator.analysis.tradeoff import TradeOff
@@ -113,17 +113,6 @@ class Gallery:
         return list(filter(None, figures))
 
 
-@dataclass(frozen=True)
-class Undecided(TradeOff):
-    """A trade-off whose budget could not be read. It has a front, but names no best variant."""
-
-    problem: str = ""
-
-    @property
-    def best(self) -> None:
-        return None
-
-
 def tradeoff_rows(tradeoff: TradeOff) -> list[dict[str, str]]:
     """Return the comparison's table, with the chosen cost in place of the usual cost columns."""
     comparison, axis, rows = tradeoff.comparison, tradeoff.axis, []
@@ -144,13 +133,14 @@ def tradeoff_rows(tradeoff: TradeOff) -> list[dict[str, str]]:
             "outside the budget": name in axis.values and not tradeoff.fits(name),
             "front": name in tradeoff.front,
         }
+        form = interval_form(result.quality, metric, metric.form)
         cost = axis.amount(axis.values[name]) if name in axis.values else ""
         rows.append(
             {"variant": name, axis.cost.value: cost.removesuffix(f" {axis.cost}")}
             | ({"speed ratio": format_ratio(axis.ratios.get(name))} if axis.ratios else {})
             | {column: texts.get(name, "") for column, texts in axis.details.items()}
             | {metric.label: row[metric.label]}
-            | {"its 95% interval": format_interval(result.quality, metric.form)}
+            | {"its 95% interval": format_interval(result.quality, form)}
             | {column: text for column, text in row.items() if column not in replaced}
             | {"lr": f"{result.run.lr:g}" if result.samples and result.run.lr else ""}
             | {"place": ", ".join(place for place, holds in places.items() if holds)}

@@ -54,7 +54,7 @@ def grid(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
         texts = [row[index] for row in rows if row[index]]
         return index > 0 and 2 * sum(bool(_NUMBER.match(text)) for text in texts) > len(texts)
 
-    classes = [' class="number"' * is_number(index) for index in range(len(columns))]
+    classes = [' class="number"' if is_number(index) else "" for index in range(len(columns))]
 
     def line(tag: str, texts: Sequence[str]) -> str:
         cells = zip(classes, texts, strict=True)

@@ -63,22 +63,35 @@ def bytes_y(title: str, sizes: Sequence[float]) -> alt.Y:
     return alt.Y("y:Q", scale=scale, axis=bytes_axis(title, (low, high)))
 
 
+def exact_scale(low: float, high: float) -> alt.Scale:
+    """Return a linear scale with exactly these ends."""
+    return alt.Scale(domain=[low, high], nice=False, zero=False)
+
+
+def log_ticks(values: Sequence[float], sparse_from: int) -> list[float]:
+    """Return ticks at 1, 2 and 5 times the powers of ten, or with many powers at those alone."""
+    powers = range(math.floor(math.log10(min(values))), math.ceil(math.log10(max(values))) + 1)
+    steps = (1, 2, 5) if len(powers) < sparse_from else (1,)
+    return [step * 10.0**n for n in powers for step in steps]
+
+
 def y_axis(title: str, zero: bool = False) -> alt.Y:
     """Return a linear y axis."""
-    return alt.Y("y:Q", scale=alt.Scale(zero=zero, padding=0 if zero else 8), axis=_axis(title))
+    return alt.Y(
+        "y:Q", scale=alt.Scale(zero=zero, padding=0 if zero else 8), axis=plain_axis(title)
+    )
 
 
 def auto_log_y_axis(title: str, values: Sequence[float], zero: bool = False) -> alt.Y:
     """Return a y axis that is logarithmic if the values span more than a factor of ten."""
     if not 0 < 10 * min(values) < max(values):
         return y_axis(title, zero)
-    powers = range(math.floor(math.log10(min(values))), math.ceil(math.log10(max(values))) + 1)
-    ticks = [step * 10.0**n for n in powers for step in ((1, 2, 5) if len(powers) < 6 else (1,))]
+    ticks = log_ticks(values, 6)
     axis = alt.Axis(title=f"{title}, log scale", values=ticks, format=",~g", labelOverlap=True)
     return alt.Y("y:Q", scale=alt.Scale(type="log", nice=False, padding=10), axis=axis)
 
 
-def _axis(title: str) -> alt.Axis:
+def plain_axis(title: str) -> alt.Axis:
     return alt.Axis(title=title, tickCount=6)
 
 
@@ -114,7 +127,7 @@ def points(chart: alt.Chart, filled: bool = True, size: int = 70, opacity: float
     return marks
 
 
-def legend(entries: Sequence[Row], plot_width: float, top: float = 0) -> list[alt.Chart]:
+def legend(entries: Sequence[Row], plot_width: float) -> list[alt.Chart]:
     """Return a legend to the right of the plot, for entries with a `label`, colour and shape.
 
     It is drawn mark by mark, because Vega's own legend separates colours from shapes in a layered
@@ -122,7 +135,7 @@ def legend(entries: Sequence[Row], plot_width: float, top: float = 0) -> list[al
     """
     rows = [
         entry
-        | {"left": plot_width + 18, "top": top + LEGEND_LINE * (line + 0.5)}
+        | {"left": plot_width + 18, "top": LEGEND_LINE * (line + 0.5)}
         | {"fill": "transparent" if entry.get("hollow") else entry["colour"]}
         for line, entry in enumerate(entries)
     ]
@@ -134,6 +147,16 @@ def legend(entries: Sequence[Row], plot_width: float, top: float = 0) -> list[al
     )
     texts = base.mark_text(align="left", dx=10, fontSize=12, aria=False)
     return [symbols, texts.encode(text=alt.Text("label:N"), tooltip=alt.Tooltip("variant:N"))]
+
+
+def with_legend(
+    layers: Sequence[Any], rows: Sequence[Row], palette: Palette, **keys: Any
+) -> alt.LayerSpec:
+    """Return the layers as a chart of half width, with a legend of the rows' variants."""
+    labels = short_names((row["variant"] for row in rows), 140)
+    entries = [palette.of(name) | {"label": label} for name, label in labels.items()]
+    height = max(HEIGHT, LEGEND_LINE * len(entries))
+    return layered([*layers, *legend(entries, HALF_WIDTH)], HALF_WIDTH, height, **keys)
 
 
 def intervals(
@@ -182,33 +205,23 @@ def line_chart(
     mark, `sign` for a character beside the mark, and `line` to number a variant's several lines.
     """
     rows = [row | palette.of(row["variant"]) for row in rows]
-    names = list(dict.fromkeys(row["variant"] for row in rows))
     marked = [row for row in rows if not row.get("bare")]
-
-    def placed(own: Sequence[Row]) -> alt.Chart:
-        chart: alt.Chart = source(own).encode(x=x, y=y)
-        return chart
-
     plain = [{key: row.get(key) for key in ("variant", "line", "colour", "x", "y")} for row in rows]
-    lines = placed(plain).mark_line(strokeWidth=1.6, opacity=0.85, aria=False)
+    lines = source(plain).encode(x, y).mark_line(strokeWidth=1.6, opacity=0.85, aria=False)
     layers = [
         lines.encode(color=COLOUR, detail=[alt.Detail("variant:N"), alt.Detail("line:N")]),
         *extras,
     ]
     for hollow in (False, True):
         if own := [row for row in marked if bool(row.get("hollow")) == hollow]:
-            layers.append(points(placed(own), filled=not hollow))
+            layers.append(points(source(own).encode(x, y), filled=not hollow))
     if signed := [row for row in marked if row.get("sign")]:
-        signs = placed(signed).mark_text(align="left", dx=8, dy=-11, fontSize=15, aria=False)
-        layers.append(signs.encode(text=alt.Text("sign:N"), color=COLOUR))
-    labels = short_names(names, 140)
-    layers += legend([palette.of(name) | {"label": labels[name]} for name in names], HALF_WIDTH)
-    return layered(layers, HALF_WIDTH, max(HEIGHT, LEGEND_LINE * len(names)), **keys)
+        signs = source(signed).mark_text(align="left", dx=8, dy=-11, fontSize=15, aria=False)
+        layers.append(signs.encode(x, y, text=alt.Text("sign:N"), color=COLOUR))
+    return with_legend(layers, rows, palette, **keys)
 
 
-def grid_chart(
-    cells: Sequence[Row], x_title: str, y_title: str | None = None, column_width: int = 190
-) -> alt.LayerSpec:
+def grid_chart(cells: Sequence[Row], x_title: str, y_title: str | None = None) -> alt.LayerSpec:
     """Return a heat map.
 
     Each cell has a `column`, `row`, `text`, `tip`, `colour` and a `strength` from 0 to 1. A tab in
@@ -217,7 +230,7 @@ def grid_chart(
     columns = list(dict.fromkeys(cell["column"] for cell in cells))
     head_lines = [line for column in columns for line in column.split("\t")]
     readable = min(max(map(text_width, head_lines)) + 4, 130)
-    step = round(max(64, readable, min(column_width, FULL_WIDTH // len(columns))))
+    step = round(max(64, readable, min(190, FULL_WIDTH // len(columns))))
     short_lines, labels = short_names(head_lines, step - 2), short_names(c["row"] for c in cells)
     heads = {name: "\t".join(short_lines[line] for line in name.split("\t")) for name in columns}
     # The heads are above the map, so that they are on the first screen. Vega hangs their further

@@ -29,12 +29,8 @@ class Measure:
     def of_comparison(cls, comparison: Comparison, paired: bool) -> Self:
         """Return the measure to draw. It is unpaired while the baseline has no result."""
         possible = bool(comparison.baseline and comparison.baseline.samples)
-        return cls(
-            comparison.metric,
-            comparison.setting.baseline,
-            paired and possible,
-            comparison.setting.unit,
-        )
+        run = comparison.setting
+        return cls(comparison.metric, run.baseline, paired and possible, run.unit)
 
     def of(self, result: VariantResult) -> Estimate | None:
         return result.change if self.paired else result.quality
@@ -52,15 +48,13 @@ class Measure:
 
     @property
     def conditions(self) -> str:
-        over = what_varies(self.unit)
-        if self.unit != "seed":
-            over += (
-                f", and are paired {self.unit} by {self.unit} against {self.baseline}" * self.paired
-            )
-        elif self.paired:
+        unit, over = self.unit, what_varies(self.unit)
+        if unit == "seed" and self.paired:
             over += f", of differences from {self.baseline} at the same seed"
-        else:
+        elif unit == "seed":
             over = "the seeds of each variant"
+        elif self.paired:
+            over += f", and are paired {unit} by {unit} against {self.baseline}"
         return (
             f"Bars are 95% intervals over {over}. "
             "An arrowhead marks an interval that continues beyond the plot."
@@ -92,11 +86,6 @@ def far_behind(rows: Sequence[Row]) -> list[Row]:
         if ordered[kept]["mean"] - high > 10 * (high - low):
             return ordered[kept:]
     return []
-
-
-def estimate_columns(estimate: Estimate | None) -> Row:
-    values = (estimate.mean, estimate.low, estimate.high) if estimate else (None,) * 3
-    return dict(zip(("mean", "low", "high"), values, strict=True))
 
 
 def axis_ends(rows: Sequence[Row], others: Sequence[float] = ()) -> tuple[float, float]:

@@ -1,18 +1,20 @@
 """Charts of several comparisons: a heat map over tasks, and one task's trend over scales."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import altair as alt
 
 from dashboard.charts import marks
 from dashboard.charts.figure import Figure, Row
-from dashboard.charts.measure import Measure, axis_ends, estimate_columns
+from dashboard.charts.measure import Measure, axis_ends
 from dashboard.charts.palette import BLUE, VERMILION, Palette
 from dashboard.charts.text import short_names, shortened
 from orchestrator.analysis.comparison import Comparison, VariantResult
-from orchestrator.analysis.display import format_count, listed
+from orchestrator.analysis.display import format_count, listed, lost_notes
 from orchestrator.analysis.number_format import format_number
 from orchestrator.analysis.samples import count_in_words, what_varies
+from orchestrator.analysis.statistics import estimate_columns
 
 SHADES = {"better": BLUE, "worse": VERMILION}
 MOST_COLUMNS = 10  # with more, a heat map shows one scale at a time
@@ -38,7 +40,7 @@ def _conditions(comparisons: Sequence[Comparison], data: Iterable[str]) -> str:
             f"Intervals there are over {what_varies(unit)}."
             for unit in dict.fromkeys(run.unit for run in released)
         ]
-    return " ".join(parts)
+    return " ".join([*parts, *lost_notes(comparisons)])
 
 
 def _training(comparisons: Sequence[Comparison]) -> str:
@@ -50,7 +52,7 @@ def _training(comparisons: Sequence[Comparison]) -> str:
         "Test split, after "
         f"{_span(run.train_tokens for run in runs)} tokens at context "
         f"{_span(run.train_context or run.context for run in runs)} with the {listed(recipes)} "
-        f"recipe{'s' * (len(recipes) > 1)}, in {listed(dtypes)} on {listed(devices)}; "
+        f"{'recipes' if recipes[1:] else 'recipe'}, in {listed(dtypes)} on {listed(devices)}; "
         f"{count_in_words(seeds)}."
     )
 
@@ -65,15 +67,10 @@ def _distinct_names(comparisons: Sequence[Comparison], names: Sequence[str]) -> 
 
 def _record(result: VariantResult, measure: Measure) -> Row:
     run = result.run
-    return (
-        {"variant": run.variant, "task": run.task, "scale": run.scale, "device": run.device}
-        | estimate_columns(measure.of(result))
-        | {
-            "mean_is": measure.title,
-            "seeds": len(result.finished) if run.model else measure.samples(result),
-        }
-        | {"verdict": result.verdict}
-    )
+    labels = {"variant": run.variant, "task": run.task, "scale": run.scale, "device": run.device}
+    seeds = len(result.finished) if run.model else measure.samples(result)
+    facts = {"mean_is": measure.title, "seeds": seeds, "verdict": result.verdict}
+    return labels | estimate_columns(measure.of(result)) | facts
 
 
 def heat_map(comparisons: Sequence[Comparison], data: Iterable[str]) -> Figure:
@@ -86,7 +83,7 @@ def heat_map(comparisons: Sequence[Comparison], data: Iterable[str]) -> Figure:
         measure = Measure(metric, comparison.setting.baseline, paired=True)
         own = [_record(each, measure) for each in comparison.results]
         largest = max((abs(row["mean"]) for row in own if row["verdict"] in SHADES), default=0)
-        for row in own:
+        for row, result in zip(own, comparison.results, strict=True):
             verdict, tip = row["verdict"], f"{row['variant']} on {row['task']} at {row['scale']}"
             tip += f": {verdict}"
             text = verdict
@@ -94,6 +91,8 @@ def heat_map(comparisons: Sequence[Comparison], data: Iterable[str]) -> Figure:
                 change = format_number(row["mean"], metric.change_form)
                 text = change if verdict in SHADES else f"({change})"
                 tip += f", {measure.in_words(row)}"
+            if result.lost and result.samples:
+                text, tip = f"{text} *", f"{tip}; {result.lost}"
             cells.append(
                 {"row": row["variant"], "column": f"{task}\t{metric.noun} ({metric.change_unit})"}
                 | {"text": text, "tip": tip, "colour": SHADES.get(verdict, "#888")}
@@ -118,15 +117,9 @@ def trend(
     comparisons: Sequence[Comparison], paired: bool, palette: Palette, data: str
 ) -> Figure | None:
     """Return one task's quality at each scale, or None with results at fewer than two scales."""
-
-    def size(comparison: Comparison) -> int:
-        return (comparison.baseline or comparison.results[0]).run.parameters
-
-    ordered = sorted(comparisons, key=size)
+    ordered = sorted(comparisons, key=lambda each: each.parameters)
     paired = any(Measure.of_comparison(each, paired).paired for each in ordered)
-    measure = Measure(
-        ordered[0].metric, ordered[0].setting.baseline, paired, ordered[0].setting.unit
-    )
+    measure = replace(Measure.of_comparison(ordered[0], paired), paired=paired)
     names = _distinct_names(ordered, [each.setting.scale for each in ordered])
     variants = list(dict.fromkeys(name for each in ordered for name in each.variants))
     rows, drawn = list[Row](), list[Row]()
@@ -140,17 +133,12 @@ def trend(
     if len({row["scale"] for row in rows}) < 2:
         return None
     low, high = axis_ends(rows)
-    ends = [-0.4, len(names) - 0.6]
-    x = alt.X("x:Q", scale=alt.Scale(domain=ends, nice=False, zero=False), axis=None)
-    y = alt.Y(
-        "y:Q",
-        scale=alt.Scale(domain=[low, high], nice=False, zero=False),
-        axis=alt.Axis(title=measure.title, tickCount=6),
-    )
+    x = alt.X("x:Q", scale=marks.exact_scale(-0.4, len(names) - 0.6), axis=None)
+    y = alt.Y("y:Q", scale=marks.exact_scale(low, high), axis=marks.plain_axis(measure.title))
     slanted = len(names) > 4
     short = short_names(names, 130 if slanted else marks.HALF_WIDTH / len(names))
     scales = [
-        {"scale": f"{short[name]}\t({format_count(size(each))})"}
+        {"scale": f"{short[name]}\t({format_count(each.parameters)})"}
         for name, each in zip(names, ordered, strict=True)
     ]
     labels = alt.X(

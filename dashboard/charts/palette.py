@@ -1,7 +1,6 @@
 """One colour and shape for each variant, on every page and in every figure."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 INK = "currentColor"  # the colour of the text, which follows the light or dark theme
 # Okabe and Ito's colours, which colour-blind readers can tell apart. `INK` is their black.
@@ -25,12 +24,6 @@ FIXED = tuple(
 )
 
 
-@dataclass(frozen=True)
-class Style:
-    colour: str
-    shape: str
-
-
 class Palette:
     """The style of each variant. Six colours and eleven shapes give 66 different styles."""
 
@@ -39,13 +32,10 @@ class Palette:
         order = dict.fromkeys(name for name in (*FIXED, *names) if name not in BASELINES)
         self._places = {name: place for place, name in enumerate(order)}
 
-    def __getitem__(self, name: str) -> Style:
-        if name in BASELINES:
-            return Style(INK, BASELINES[name])
-        place = self._places.setdefault(name, len(self._places))
-        return Style(COLOURS[place % len(COLOURS)], SHAPES[place % len(SHAPES)])
-
     def of(self, name: str) -> dict[str, str]:
         """Return the name, colour and shape as the fields of a chart's row."""
-        style = self[name]
-        return {"variant": name, "colour": style.colour, "shape": style.shape}
+        if name in BASELINES:
+            return {"variant": name, "colour": INK, "shape": BASELINES[name]}
+        place = self._places.setdefault(name, len(self._places))
+        colour, shape = COLOURS[place % len(COLOURS)], SHAPES[place % len(SHAPES)]
+        return {"variant": name, "colour": colour, "shape": shape}

@@ -9,11 +9,11 @@ import altair as alt
 
 from dashboard.charts import guessing, marks
 from dashboard.charts.figure import Figure, Row
-from dashboard.charts.measure import Measure, axis_ends, estimate_columns
+from dashboard.charts.measure import Measure, axis_ends
 from dashboard.charts.palette import Palette
 from dashboard.charts.text import short_names, shortened
 from orchestrator.analysis.comparison import Comparison
-from orchestrator.analysis.statistics import paired_difference
+from orchestrator.analysis.statistics import estimate_columns, paired_difference
 from workers.spec.events import Breakdown
 
 
@@ -21,30 +21,23 @@ def samples(comparison: Comparison, paired: bool, palette: Palette, data: str) -
     """Return each variant's mean and interval, with its seeds if it has any, or None."""
     labels = short_names(comparison.variants, 150)
     measure, metric = Measure.of_comparison(comparison, paired), comparison.metric
-    base = comparison.baseline.values if comparison.baseline else {}
     has_seeds = measure.unit == "seed"
     rows, means = list[Row](), list[Row]()
     for result in comparison.results:
-        name = result.run.variant
+        name, base = result.run.variant, result.baseline_values
         for seed, value in result.values.items() if has_seeds else ():
-            if seed in base or not measure.paired:
-                shown = (
-                    metric.shown_change(value - base[seed])
-                    if measure.paired
-                    else metric.shown(value)
-                )
-                rows.append({"variant": name, "seed": seed, "value": shown})
+            if not measure.paired:
+                rows.append({"variant": name, "seed": seed, "value": metric.shown(value)})
+            elif seed in base:
+                change = metric.shown_change(value - base[seed])
+                rows.append({"variant": name, "seed": seed, "value": change})
         if estimate := measure.of(result):
             means.append(palette.of(name) | {"label": labels[name]} | estimate_columns(estimate))
     if not means:
         return None
     levels = guessing.nearby_levels(comparison, measure.paired)
     low, high = axis_ends(means, [*(row["value"] for row in rows), *levels.values()])
-    x = alt.X(
-        "x:Q",
-        scale=alt.Scale(domain=[low, high], nice=False, zero=False),
-        axis=alt.Axis(title=measure.title, tickCount=6),
-    )
+    x = alt.X("x:Q", scale=marks.exact_scale(low, high), axis=marks.plain_axis(measure.title))
     y = marks.names_y(labels.values())
     dots = [
         palette.of(row["variant"])
@@ -129,16 +122,12 @@ def _breakdown(
             del levels[guessing.FROM_CONTEXT]
             extras = guessing.line_by_pairs(recall, recall.pairs, x, y)
         extras += guessing.lines("y", levels)
-    what = "Means over seeds" + f" of differences from {baseline} at the same seed" * paired
-    if comparison.setting.model:
-        what = (
-            f"Means over the {comparison.setting.unit}s"
-            + f" of differences from {baseline}" * paired
-        )
-    caption = (
-        f"{what}, drawn at the middle of each bin. "
-        f"Data: {data}. {comparison.conditions}{guessing.in_words(comparison) * (not kind.is_loss)}"
-    )
+    what = f"Means over the {run.unit}s" if run.model else "Means over seeds"
+    if paired:
+        what += f" of differences from {baseline}{'' if run.model else ' at the same seed'}"
+    caption = f"{what}, drawn at the middle of each bin. Data: {data}. {comparison.conditions}"
+    if not kind.is_loss:
+        caption += guessing.in_words(comparison)
     return Figure(kind.title, marks.line_chart(drawn, palette, x, y, extras), rows, caption)
 
 
@@ -161,18 +150,13 @@ def breakdowns(
         if not (kind := BREAKDOWN_KINDS.get(name)):
             continue
         row: Row = {"variant": variant, "low": low + kind.first, "high": high + kind.first}
+        base, mean = values.get((name, measure.baseline, low, high), {}), fmean(own.values())
         if not kind.is_loss:
-            rows[name].append(
-                row | {"accuracy_percent": 100 * fmean(own.values()), "seeds": len(own)}
-            )
+            rows[name].append(row | {"accuracy_percent": 100 * mean, "seeds": len(own)})
         elif not measure.paired:
-            rows[name].append(row | {"loss": fmean(own.values()), "seeds": len(own)})
-        else:
-            base = values.get((name, measure.baseline, low, high), {})
-            if change := paired_difference(own, base):
-                rows[name].append(
-                    row | {"loss_change": change.mean, "seeds": len(own.keys() & base)}
-                )
+            rows[name].append(row | {"loss": mean, "seeds": len(own)})
+        elif change := paired_difference(own, base):
+            rows[name].append(row | {"loss_change": change.mean, "seeds": len(own.keys() & base)})
     return [
         _breakdown(kind, rows[name], comparison, palette, data)
         for name, kind in BREAKDOWN_KINDS.items()

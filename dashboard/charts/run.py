@@ -47,7 +47,7 @@ def run_conditions(runs: Sequence[Run], data: str) -> str:
     seeds, run = sorted({each.seed for each in runs}), runs[0]
     devices = sorted({each.device_name for each in runs if each.device_name})
     return (
-        f"Data: {data}. Seed{'s' * (len(seeds) > 1)} {listed(list(map(str, seeds)))}, "
+        f"Data: {data}. {'Seeds' if seeds[1:] else 'Seed'} {listed(list(map(str, seeds)))}, "
         f"{run.train_tokens:,} tokens at context {run.train_context or run.context:,}, "
         f"in {run.dtype} on {listed(devices) or run.device}."
     )
@@ -199,7 +199,7 @@ def _image_url(weights: NDArray[np.float32]) -> str:
 def attention(run: Run, found: AttentionMap, data: str) -> Figure:
     shape = found.heads, found.queries, found.keys
     weights = np.frombuffer(found.weights, "<f2").reshape(shape).astype(np.float32)
-    across = MAPS_ACROSS * (1 + (found.heads > 8))
+    across = 2 * MAPS_ACROSS if found.heads > 8 else MAPS_ACROSS
     side = MAP_PIXELS * MAPS_ACROSS // across
     tiles = [
         {"left": head % across * (side + 12), "top": head // across * (side + 26) + 18}

@@ -1,24 +1,20 @@
 """The chart of each variant's fitted gap to the baseline against the model's size."""
 
-import math
-
 import altair as alt
 
 from dashboard.charts import marks
 from dashboard.charts.figure import Figure, Row
 from dashboard.charts.measure import Measure
 from dashboard.charts.palette import Palette
-from dashboard.charts.text import short_names
-from orchestrator.analysis.display import format_count
+from orchestrator.analysis.display import format_count, lost_notes
 from orchestrator.analysis.scaling import Scaling, Trend
-from orchestrator.analysis.statistics import Estimate
+from orchestrator.analysis.statistics import Estimate, estimate_columns
 
 BAND_POINTS = 12  # in each stretch of a line
 
 
 def _row(trend: Trend, kind: str, size: float, change: Estimate) -> Row:
-    place = {"variant": trend.variant, "kind": kind, "parameters": size}
-    return place | {"mean": change.mean, "low": change.low, "high": change.high}
+    return {"variant": trend.variant, "kind": kind, "parameters": size} | estimate_columns(change)
 
 
 def _stretch(trend: Trend, kind: str, start: float, end: float) -> list[Row]:
@@ -40,12 +36,6 @@ def _rows(trend: Trend, size: float | None) -> list[Row]:
     return rows
 
 
-def _size_axis(sizes: list[float]) -> alt.X:
-    powers = range(math.floor(math.log10(min(sizes))), math.ceil(math.log10(max(sizes))) + 1)
-    ticks = [step * 10.0**n for n in powers for step in ((1, 2, 5) if len(powers) < 4 else (1,))]
-    return marks.log_across("The baseline's parameters", ticks, "~s")
-
-
 def fitted_gaps(scaling: Scaling, size: float | None, palette: Palette, data: str) -> Figure | None:
     """Return the figure, or None if no variant's gaps support a fit."""
     if all(trend.refusal for trend in scaling.trends):
@@ -53,15 +43,13 @@ def fitted_gaps(scaling: Scaling, size: float | None, palette: Palette, data: st
     first = scaling.comparisons[0]
     measure = Measure(first.metric, first.setting.baseline, paired=True)
     rows = [row for trend in scaling.trends for row in _rows(trend, size)]
-    drawn: list[Row] = [
-        row
-        | palette.of(row["variant"])
-        | {"x": row["parameters"], "y": row["mean"]}
-        | {"tip": f"{row['variant']}, {row['kind']} at {format_count(row['parameters'])}: "}
-        for row in rows
-    ]
-    drawn = [row | {"tip": row["tip"] + measure.amount(row["mean"])} for row in drawn]
-    x, y = _size_axis([row["x"] for row in drawn]), marks.y_axis(measure.title)
+    drawn = []
+    for row in rows:
+        name, at, mean = row["variant"], row["parameters"], row["mean"]
+        tip = f"{name}, {row['kind']} at {format_count(at)}: {measure.amount(mean)}"
+        drawn.append(row | palette.of(name) | {"x": at, "y": mean, "tip": tip})
+    ticks = marks.log_ticks([row["x"] for row in drawn], 4)
+    x, y = marks.log_across("The baseline's parameters", ticks, "~s"), marks.y_axis(measure.title)
     by_variant = alt.Detail("variant:N")
 
     def of_kind(kind: str) -> alt.Chart | None:
@@ -81,14 +69,10 @@ def fitted_gaps(scaling: Scaling, size: float | None, palette: Palette, data: st
     for kind in ("measured", "estimated"):
         if chart := of_kind(kind):
             layers.append(marks.points(chart, filled=kind == "measured"))
-    labels = short_names(dict.fromkeys(row["variant"] for row in rows), 140)
-    entries = [palette.of(name) | {"label": label} for name, label in labels.items()]
-    layers += marks.legend(entries, marks.HALF_WIDTH)
-    height = max(marks.HEIGHT, marks.LEGEND_LINE * len(entries))
     caption = (
         "Filled marks are measured, a hollow one is an estimate, and a dashed line is an "
         f"extrapolation. {scaling.method} {data}"
     )
-    notes = scaling.sentences(size)
-    chart_of_all = marks.layered(layers, marks.HALF_WIDTH, height)
-    return Figure("The gap at other sizes", chart_of_all, rows, caption, notes)
+    caption = " ".join([caption, *lost_notes(scaling.comparisons)])
+    plot = marks.with_legend(layers, rows, palette)
+    return Figure("The gap at other sizes", plot, rows, caption, scaling.sentences(size))

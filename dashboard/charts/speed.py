@@ -19,18 +19,21 @@ MARKS_EXPLAINED = (
     "A hollow mark is a step that was mostly overhead, which says little about the design. "
     f"{NOISY} marks a noisy timing."
 )
+SpeedMeasure = tuple[str, str, str, float]  # a title, a column, a unit and the factor to it
+DECODE_SPEED = "Decode speed (tokens/s)", "tokens_per_second", "tok/s", 1
 SERVING_MEASURES = (
-    ("Total speed", "tokens_per_second", "tokens/s", 1),
-    ("Time between tokens", "step_seconds_p50", "ms", 1e3),
+    ("Total speed (tokens/s)", "tokens_per_second", "tokens/s", 1),
+    ("Time between tokens (ms)", "step_seconds_p50", "ms", 1e3),
 )
 
 
 def _conditions(cells: Sequence[DecodeResult], fixed: str) -> str:
     cell = cells[0]
     missing = sum(each.status != "done" for each in cells)
+    incomplete = f" {missing} of {len(cells)} timings have no result." if missing else ""
     return (
         f"Scale {cell.scale}{fixed}, with untrained weights and a random cache, in {cell.dtype} on "
-        f"{cell.hardware}." + f" {missing} of {len(cells)} timings have no result." * bool(missing)
+        f"{cell.hardware}.{incomplete}"
     )
 
 
@@ -39,28 +42,32 @@ def _point(cell: DecodeResult, x: int, y: float, amount: str, notes: Sequence[st
     return {"variant": cell.variant, "x": x, "y": y, "tip": "; ".join([tip, *notes])}
 
 
-def _doubts(cell: DecodeResult) -> Row:
-    return {"hollow": cell.bound == "overhead", "sign": NOISY * bool(cell.noisy)}
-
-
 def _x_axis(cells: Sequence[DecodeResult], along: str) -> alt.X:
     title = {"context": "Context (tokens)", "batch": "Batch (sequences)"}[along]
     return marks.log_across(title, (getattr(cell, along) for cell in cells))
 
 
+def _speed_chart(
+    cells: Sequence[DecodeResult], along: str, measure: SpeedMeasure, palette: Palette
+) -> alt.LayerSpec:
+    title, column, unit, factor = measure
+    drawn = []
+    for cell in filter(attrgetter(column), cells):
+        y = factor * getattr(cell, column)
+        point = _point(cell, getattr(cell, along), y, f"{y:,.1f} {unit}", speed_notes(cell))
+        drawn.append(
+            point | {"hollow": cell.bound == "overhead", "sign": NOISY if cell.noisy else ""}
+        )
+    axis = marks.auto_log_y_axis(title, [row["y"] for row in drawn], zero=True)
+    return marks.line_chart(drawn, palette, _x_axis(cells, along), axis)
+
+
 def throughput(cells: Sequence[DecodeResult], along: str, palette: Palette) -> Figure | None:
     """Return decode speed along "context" or "batch". The cells must agree in the other."""
-    drawn: list[Row] = [
-        _point(cell, getattr(cell, along), speed, f"{speed:,.1f} tok/s", speed_notes(cell))
-        | _doubts(cell)
-        for cell in cells
-        if (speed := cell.tokens_per_second)
-    ]
-    if not drawn:
+    if not any(cell.tokens_per_second for cell in cells):
         return None
     fixed = f", batch {cells[0].batch}" if along == "context" else f", context {cells[0].context:,}"
-    y = marks.auto_log_y_axis("Decode speed (tokens/s)", [row["y"] for row in drawn], zero=True)
-    chart = marks.line_chart(drawn, palette, _x_axis(cells, along), y)
+    chart = _speed_chart(cells, along, DECODE_SPEED, palette)
     caption = (
         f"From the median step, for the whole batch. {MARKS_EXPLAINED} {_conditions(cells, fixed)}"
     )
@@ -70,21 +77,16 @@ def throughput(cells: Sequence[DecodeResult], along: str, palette: Palette) -> F
 def serving(cells: Sequence[ServingResult], palette: Palette) -> list[Figure]:
     """Return the total speed and the time between tokens, for each amount of memory."""
     figures = []
-    for amount, (name, column, unit, factor) in product(
+    for amount, measure in product(
         sorted({cell.memory for cell in cells if cell.status == "done"}), SERVING_MEASURES
     ):
-        own, drawn = [cell for cell in cells if cell.memory == amount], []
-        for cell in filter(attrgetter(column), own):
-            y = factor * getattr(cell, column)
-            point = _point(cell, cell.context, y, f"{y:,.1f} {unit}", speed_notes(cell))
-            drawn.append(point | _doubts(cell))
-        axis = marks.auto_log_y_axis(f"{name} ({unit})", [row["y"] for row in drawn], zero=True)
-        chart = marks.line_chart(drawn, palette, _x_axis(own, "context"), axis)
+        own = [cell for cell in cells if cell.memory == amount]
+        chart = _speed_chart(own, "context", measure, palette)
         caption = (
             f"Each variant decodes as many sequences as fit in {format_bytes(amount)} beside its "
             f"weights. {MARKS_EXPLAINED} {_conditions(own, '')}"
         )
-        title = f"{name} in {format_bytes(amount)}"
+        title = f"{measure[0].partition(' (')[0]} in {format_bytes(amount)}"
         figures.append(Figure(title, chart, list(map(cell_record, own)), caption))
     return figures
 
@@ -111,9 +113,8 @@ def _roofline_cell(cell: DecodeResult) -> Row:
     fraction, overhead = cell.roofline_fraction, cell.bound == "overhead"
     text = cell.status.replace("_", " ")
     if fraction is not None:
-        text = (f"({fraction:.2f})" if overhead else f"{fraction:.2f}") + f" {NOISY}" * bool(
-            cell.noisy
-        )
+        text = f"({fraction:.2f})" if overhead else f"{fraction:.2f}"
+        text += f" {NOISY}" if cell.noisy else ""
     amount = text if fraction is None else f"{fraction:.2f} of the roofline, bound by {cell.bound}"
     return {
         "row": cell.variant,

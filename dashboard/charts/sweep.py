@@ -13,7 +13,7 @@ from orchestrator.analysis.comparison import Comparison, VariantResult
 from orchestrator.analysis.learning_rate import compared_losses, outcomes_of
 from orchestrator.analysis.samples import count_in_words
 
-PROVISIONAL, DIVERGED = "?", "*"
+SIGNS = {"provisional": "?", "diverged": "*"}
 
 
 def _rows(result: VariantResult) -> list[Row]:
@@ -39,11 +39,12 @@ def _point(row: Row) -> Row:
     facts = [f"{row['diverged']} of {row['planned']} seeds diverged"] if row["diverged"] else []
     if (loss := row["validation_loss"]) is not None:
         facts.insert(0, f"{loss:.4f} nats on {count_in_words([row['seeds_in_mean']])}")
-    facts += ["selected"] * row["selected"] + ["provisional"] * row["provisional"]
+    facts += [flag for flag in ("selected", "provisional") if row[flag]]
+    signs = [sign for flag, sign in SIGNS.items() if row[flag]]
     return (
         row
         | {"x": row["lr"], "y": loss, "bare": loss is None, "hollow": not row["selected"]}
-        | {"sign": PROVISIONAL * row["provisional"] + DIVERGED * bool(row["diverged"])}
+        | {"sign": "".join(signs)}
         | {"tip": f"{row['variant']} at {row['lr']:g}: {', '.join(facts)}"}
     )
 
@@ -84,10 +85,10 @@ def sweep(comparison: Comparison, palette: Palette, data: str) -> Figure | None:
         "compared on the seeds that they share. "
     )
     if any(row["provisional"] for row in rows):
-        caption += f"{PROVISIONAL} marks a provisional choice, which missing runs could change. "
+        caption += "? marks a provisional choice, which missing runs could change. "
     if diverged := sum(row["diverged"] for row in rows):
         caption += (
-            f"{diverged} of {sum(row['planned'] for row in rows)} runs diverged: {DIVERGED} marks "
+            f"{diverged} of {sum(row['planned'] for row in rows)} runs diverged: * marks "
             "a learning rate where some did, and one with no finished run is above the plot. "
         )
     caption += (

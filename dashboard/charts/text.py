@@ -56,7 +56,7 @@ def short_names(names: Iterable[str], width: float = 200) -> dict[str, str]:
     """Return a different label for each name. Names that shorten to the same text are numbered."""
     labels: dict[str, str] = {}
     for name in dict.fromkeys(names):
-        numbered = (f" ({number})" * (number > 1) for number in count(1))
+        numbered = (f" ({number})" if number > 1 else "" for number in count(1))
         options = (shortened(name, width - text_width(end)) + end for end in numbered)
         labels[name] = next(label for label in options if label not in labels.values())
     return labels

@@ -13,12 +13,13 @@ from dashboard.charts import guessing, marks
 from dashboard.charts.figure import Figure, Row
 from dashboard.charts.labels import FONT_SIZE, GAP, LINE_HEIGHT, Box, Point, place_labels
 from dashboard.charts.marks import FULL_WIDTH
-from dashboard.charts.measure import Measure, axis_ends, estimate_columns, far_behind
+from dashboard.charts.measure import Measure, axis_ends, far_behind
 from dashboard.charts.palette import Palette
 from dashboard.charts.text import short_names, text_width
 from orchestrator.analysis.cost_axes import Cost
-from orchestrator.analysis.display import capitalised
+from orchestrator.analysis.display import capitalised, lost_notes
 from orchestrator.analysis.published import SOURCE, Published
+from orchestrator.analysis.statistics import estimate_columns
 from orchestrator.analysis.tradeoff import TradeOff
 
 DODGE = 14  # pixels between variants that have the same cost
@@ -53,7 +54,7 @@ class PixelScale:
         domain = [self.value(0), self.value(self.pixels)]
         if self.log:
             return alt.Scale(type="log", domain=domain, nice=False)
-        return alt.Scale(domain=domain, nice=False, zero=False)
+        return marks.exact_scale(*domain)
 
 
 def _cost_scale(tradeoff: TradeOff, costs: Sequence[float], label_width: float) -> PixelScale:
@@ -64,7 +65,8 @@ def _cost_scale(tradeoff: TradeOff, costs: Sequence[float], label_width: float) 
     if tradeoff.budget:
         limit = math.log2(tradeoff.budget) if log else tradeoff.budget
         near = max(max(places) - min(places), least)
-        places += [limit] * (min(places) - near <= limit <= max(places) + near)
+        if min(places) - near <= limit <= max(places) + near:
+            places.append(limit)
     left, right = max(70, label_width + 4 * GAP), label_width + 2 * GAP
     per_pixel = max(max(places) - min(places), least) / (FULL_WIDTH - left - right)
     low = min(places) - left * per_pixel
@@ -260,7 +262,8 @@ def tradeoff_figure(
             if name not in tradeoff.placed
         ]
         caption += f" Hollow marks are drawn at the cost of our variant. {published.caveat}"
-        caption += f" Also published: {', '.join(absent)}." * bool(absent)
+        caption += f" Also published: {', '.join(absent)}." if absent else ""
+    caption = " ".join([caption, *lost_notes([tradeoff.comparison])])
     title = f"{capitalised(measure.metric.noun)} against {axis.cost}"
     units = {"cost_is": axis.title, "mean_is": measure.title}
     chart = _chart(tradeoff, measure, rows, palette)

@@ -13,7 +13,7 @@ from dashboard.charts.overview import MOST_COLUMNS, trend
 from dashboard.charts.scaling import fitted_gaps
 from dashboard.charts.speed import roofline, serving
 from dashboard.charts.tradeoff import tradeoff_figure
-from dashboard.gallery import Gallery, Undecided, tradeoff_rows
+from dashboard.gallery import Gallery, tradeoff_rows
 from dashboard.report.style import STYLE
 from orchestrator.analysis.comparison import Comparison, compare, headline_size, require_baseline
 from orchestrator.analysis.cost_axes import Cost, cache_axis, model_axis
@@ -22,7 +22,7 @@ from orchestrator.analysis.scaling import scaling_of
 from orchestrator.analysis.tradeoff import TradeOff
 from orchestrator.sizing.budget import CacheDtype
 from orchestrator.store.catalog import PlannedSuite, TimedRound, timed_rounds
-from workers.errors import InputError, located
+from workers.errors import InputError
 
 DEFAULT_DTYPE: CacheDtype = "bfloat16"
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -41,6 +41,11 @@ class ReportOptions:
     baseline: str | None = None
     size: float | None = None
     """The parameters at which each variant's gap is estimated."""
+
+
+def _budget_problem(tradeoff: TradeOff) -> str:
+    run = tradeoff.comparison.setting
+    return f"--budget, for task {run.task} at scale {run.scale}: {tradeoff.problem}"
 
 
 @dataclass
@@ -86,19 +91,15 @@ class ReportDocument:
         axis = model_axis(comparison, Cost.PARAMETERS)
         if run.has_cache:
             axis = cache_axis(self.gallery.reader, comparison, options.context, options.dtype)
-        try:
-            with located(f"--budget, for task {run.task} at scale {run.scale}"):
-                return TradeOff(comparison, axis, axis.budget(options.budget, run.baseline))
-        except InputError as error:
-            return Undecided(comparison, axis, problem=str(error))
+        return TradeOff.within(comparison, axis, options.budget)
 
     def _comparison(self, suite: PlannedSuite, comparison: Comparison) -> Iterator[str]:
         gallery, run = self.gallery, comparison.setting
         place, data = (suite.name, run.task, run.scale), suite.data(run.task)
         tradeoff = self._tradeoff(comparison)
         self._tradeoffs.append(tradeoff)
-        if isinstance(tradeoff, Undecided):
-            unanswered = f"{tradeoff.problem}. No best variant is named here."
+        if tradeoff.problem:
+            unanswered = f"{_budget_problem(tradeoff)}. No best variant is named here."
             yield markup.paragraphs("warning", [unanswered])
         else:
             yield markup.paragraphs("answer", [tradeoff.sentence])
@@ -170,7 +171,7 @@ class ReportDocument:
     @property
     def budget_problems(self) -> list[str]:
         """A message for each comparison whose cost the budget could not be applied to."""
-        return [each.problem for each in self._tradeoffs if isinstance(each, Undecided)]
+        return [_budget_problem(each) for each in self._tradeoffs if each.problem]
 
     def require_options_used(self) -> None:
         """Refuse an option that applies to none of the comparisons that were added."""
@@ -183,7 +184,7 @@ class ReportDocument:
         # If any task has a cache, the budget is for caches: "80" must not pass as 80 parameters.
         with_cache = [each for each in tradeoffs if each.axis.cost is Cost.CACHE]
         budgeted = with_cache or tradeoffs
-        problems = [each.problem for each in budgeted if isinstance(each, Undecided)]
+        problems = [_budget_problem(each) for each in budgeted if each.problem]
         if options.budget.strip() and len(problems) == len(budgeted):
             untrained = "--budget: nothing here was trained, so no variant can be the best"
             raise InputError(problems[0] if problems else f"{untrained}; leave it out")
@@ -196,8 +197,8 @@ class ReportDocument:
                 )
 
     def html(self) -> str:
-        notices = [self.gallery.label] * bool(self.gallery.label)
-        notices += ["Nothing here was trained or timed."] * (not self._parts)
+        empty = "" if self._parts else "Nothing here was trained or timed."
+        notices = filter(None, (self.gallery.label, empty))
         return (
             '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
             f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'

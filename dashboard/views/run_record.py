@@ -34,7 +34,7 @@ def _time_taken(run: Run, record: JobRecord) -> str:
     if not (record.started_at and record.finished_at):
         return ""
     seconds = (record.finished_at - record.started_at).total_seconds()
-    return f"{seconds:,.1f} s{' (last attempt only)' * (record.attempt > 1)}"
+    return f"{seconds:,.1f} s{' (last attempt only)' if record.attempt > 1 else ''}"
 
 
 def _summary(run: Run, record: JobRecord) -> dict[str, str]:

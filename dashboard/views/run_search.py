@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from dashboard.widgets import elements
 from orchestrator.analysis.comparison import Comparison, VariantResult, compare
+from orchestrator.analysis.statistics import paired_half_width
 from orchestrator.store.reader import Run
 from orchestrator.suite.settings import SeedSearch
 from workers.spec.events import FAILURES, RESULTS
@@ -34,7 +35,7 @@ def _state(result: VariantResult, baseline: VariantResult | None) -> str:
     if not (baseline and baseline.samples):
         return "the baseline has no result"
     target = SeedSearch.parse({"within": within, "max": result.run.search.max_seeds})
-    half_width = difference.half_width
+    half_width = paired_half_width(result.values, baseline.values, result.metric)  # as searched
     if half_width is not None and half_width <= within and difference.pairs >= target.first_round:
         return "narrow enough"
     if len(seeds) < target.max:
@@ -69,7 +70,7 @@ def show(runs: Sequence[Run]) -> None:
     elements.write("heading", "Search")
     elements.table(
         [
-            _row(result, each) | {"device": each.setting.device * (len(comparisons) > 1)}
+            _row(result, each) | {"device": each.setting.device if comparisons[1:] else ""}
             for each in comparisons
             for result in each.results
         ]

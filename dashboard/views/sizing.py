@@ -132,9 +132,7 @@ def show(gallery: Gallery | None, selections: Selections) -> None:
         for scale, keys in suite.settings["scales"].items():
             if "model" in keys:
                 known[f"{suite.name}: {scale}"] = partial(_released, gallery, suite, scale)
-            elif keys.get(
-                "context"
-            ):  # a scale with no context is for encoders, which have no cache
+            elif keys.get("context"):  # without one, it is for encoders, which have no cache
                 known[f"{suite.name}: {scale}"] = partial(from_scale, keys, scale)
     with st.container(horizontal=True):
         with st.container(width=220):

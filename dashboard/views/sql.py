@@ -8,6 +8,7 @@ from dashboard.gallery import Gallery
 from dashboard.widgets import downloads, elements
 from dashboard.widgets.selections import Selections, prefer_controls
 from orchestrator.analysis.csv_text import csv_text
+from orchestrator.analysis.number_format import counted
 from orchestrator.store.query import run_query
 
 MAX_SECONDS, MAX_ROWS = 10, 100_000
@@ -47,8 +48,8 @@ def _cell(value: object) -> str:
 def _show_answer(db: str, sql: str) -> None:
     columns, rows = run_query(db, sql, MAX_SECONDS, MAX_ROWS)
     with st.container(horizontal=True, vertical_alignment="center"):
-        cut = f", of which the first {SHOWN_ROWS} are shown" * (len(rows) > SHOWN_ROWS)
-        elements.write("heading", f"{len(rows):,} row{'s' * (len(rows) != 1)}{cut}")
+        cut = f", of which the first {SHOWN_ROWS} are shown" if len(rows) > SHOWN_ROWS else ""
+        elements.write("heading", counted(len(rows), "row") + cut)
         if downloads.button("Download CSV", "query"):
             content = csv_text(columns, rows).encode()
             downloads.save(f"query-{fingerprint(sql)}.csv", MEDIA_TYPES["csv"], content)

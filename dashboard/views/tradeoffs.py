@@ -6,7 +6,7 @@ from dataclasses import replace
 import streamlit as st
 
 from dashboard.charts.tradeoff import tradeoff_figure
-from dashboard.gallery import Gallery, Undecided, tradeoff_rows
+from dashboard.gallery import Gallery, tradeoff_rows
 from dashboard.views import setting
 from dashboard.widgets import elements
 from dashboard.widgets.selections import Selections
@@ -41,8 +41,8 @@ def _choose_axes(
             run, gallery.reader.serving(suite.name, suite.plan_id, scale=run.scale)
         ),
     }
-    offered = [Cost.CACHE] * run.has_cache + [cost for cost, cells in timed.items() if cells]
-    offered += [Cost.PARAMETERS, Cost.MACS]
+    offered = [Cost.CACHE] if run.has_cache else []
+    offered += [*filter(timed.get, timed), Cost.PARAMETERS, Cost.MACS]
     cost = selections.one("Cost", "cost", offered, resets=["budget", "context", "batch", "memory"])
     if cost.is_speed:
         size = setting.choose_size(timed[cost], selections)
@@ -89,10 +89,10 @@ def show(gallery: Gallery, selections: Selections) -> None:
         )
     # There are several comparisons only if the runs used different devices.
     for comparison, axis in zip(comparisons, axes, strict=True):
-        tradeoff: TradeOff = Undecided(comparison, axis)
-        answer = []
-        with elements.explained():
-            tradeoff = TradeOff(comparison, axis, axis.budget(budget, baseline))
+        tradeoff, answer = TradeOff.within(comparison, axis, budget), []
+        if tradeoff.problem:
+            elements.write("warning", f"{tradeoff.problem}.")
+        else:
             answer = [tradeoff.sentence if comparison.has_result else setting.NO_RESULT]
         elements.write("answer", *answer)
         elements.write("warning", *tradeoff.warnings)

@@ -3,14 +3,24 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
 
 from orchestrator.analysis.difference import Difference
 from orchestrator.analysis.guessing import context_chance, is_no_better
 from orchestrator.analysis.learning_rate import outcomes_of, swept_seeds
-from orchestrator.analysis.metrics import Metric, offered_metrics
+from orchestrator.analysis.metrics import ACCURACY, Metric, offered_metrics
 from orchestrator.analysis.ranking import Ranking
-from orchestrator.analysis.samples import count_in_words, finished, samples_of, what_varies
+from orchestrator.analysis.samples import (
+    answers_in_test,
+    count_in_words,
+    estimate_share,
+    finished,
+    is_share,
+    lost_seeds,
+    samples_of,
+    what_varies,
+)
 from orchestrator.analysis.speed_ratio import paired_with
 from orchestrator.analysis.statistics import Estimate, Samples
 from orchestrator.store.reader import AnyCell, DecodeResult, Run, ServingResult
@@ -26,22 +36,21 @@ TIMED_KINDS = ("language", "recall", "downstream", "pass-key")
 class VariantResult:
     """One variant at its selected learning rate. Means are over the seeds that it finished."""
 
-    run: Run
-    """One of its selected runs, which gives the labels and costs that they all share."""
     runs: Sequence[Run]
     """All of its runs, at every learning rate."""
     metric: Metric
     values: Samples
     """The metric's stored column for each finished seed, or for each window or question."""
-    quality: Estimate | None
-    """The metric as it is shown. Perplexity is the exponential of the mean loss."""
-    difference: Difference | None
-    """The paired difference from the baseline. The baseline itself has none."""
+    baseline_values: Samples
     within: float | None
     """The half-width that the suite asks of a paired interval in this metric, if any."""
-    means: dict[str, float | None]
     on_front: bool
     speed: DecodeResult | None
+
+    @cached_property
+    def run(self) -> Run:
+        """One of its selected runs, which gives the labels and costs that they all share."""
+        return min(self.runs, key=lambda run: (not run.selected, run.status != "done"))
 
     @property
     def samples(self) -> int:
@@ -51,6 +60,42 @@ class VariantResult:
     def finished(self) -> list[Run]:
         """The runs that its figures come from."""
         return finished(self.runs) if self.values else []
+
+    @property
+    def lost(self) -> str:
+        """The seeds that diverged or failed, in words. Any answer that names it must say this."""
+        return lost_seeds(self.runs)
+
+    @cached_property
+    def means(self) -> dict[str, float | None]:
+        """Other columns' means. One is None unless every finished seed has a value.
+
+        Otherwise, the steps to 99% would be averaged over only the seeds that got there.
+        """
+        done, columns = finished(self.runs), (*MEANS, *FROM_RELEASED)
+        values = {column: [getattr(run, column) for run in done] for column in columns}
+        return {c: fmean(own) if own and None not in own else None for c, own in values.items()}
+
+    def _estimate(self, metric: Metric, values: Samples) -> Estimate | None:
+        listed, unit = list(values.values()), self.run.unit
+        mean = Estimate.of(listed)
+        if is_share(metric, unit, values):
+            mean = estimate_share(listed, unit, answers_in_test(self.run, metric))
+        return mean and mean.through(metric.shown)
+
+    @cached_property
+    def quality(self) -> Estimate | None:
+        """The metric as it is shown. Perplexity is the exponential of the mean loss."""
+        return self._estimate(self.metric, self.values)
+
+    def against(self, other: Samples) -> Difference:
+        answers = answers_in_test(self.run, self.metric)
+        return Difference(self.values, other, self.metric, self.within, self.run.unit, answers)
+
+    @cached_property
+    def difference(self) -> Difference | None:
+        """The paired difference from the baseline. The baseline itself has none."""
+        return None if self.run.variant == self.run.baseline else self.against(self.baseline_values)
 
     @property
     def change(self) -> Estimate | None:
@@ -64,6 +109,12 @@ class VariantResult:
         return self.difference.verdict if self.difference else "baseline"
 
     @property
+    def answer(self) -> str:
+        """The verdict in full, with any seeds that it leaves out."""
+        answer = self.difference.answer if self.difference else self.verdict
+        return f"{answer}; {self.lost}" if self.lost and self.samples else answer
+
+    @property
     def context_chance(self) -> float | None:
         """For recall, the accuracy of guessing among the values in the context."""
         return context_chance(self.run.recall) if self.run.recall else None
@@ -75,7 +126,7 @@ class VariantResult:
             "chance": self.means["chance"],
             "guessing among the values in the context": self.context_chance,
         }
-        accuracy = Estimate.of([100 * (run.accuracy or 0) for run in self.finished])
+        accuracy = self._estimate(ACCURACY, {run.seed: run.accuracy or 0 for run in self.finished})
         for name, level in levels.items():
             if level and accuracy and is_no_better(accuracy, 100 * level):
                 return f"{name} ({100 * level:.3g}%)"
@@ -85,24 +136,24 @@ class VariantResult:
     def learning_rate_notes(self) -> list[str]:
         """The reasons to doubt that the selected learning rate is the best."""
         outcomes, run = outcomes_of(self.runs), self.run
-        notes = ["learning rate is provisional, because runs of its sweep are missing"]
-        notes *= run.provisional
+        notes = []
+        if run.provisional:
+            notes.append("learning rate is provisional, because runs of its sweep are missing")
         if self.samples and len(outcomes) > 1 and run.lr in (min(outcomes), max(outcomes)):
             notes.append(f"best learning rate {run.lr:g} is at the edge of the sweep")
             if run.search.lr:  # the other seeds are planned only when the search has ended
                 has_ended = outcomes[run.lr].keys() - swept_seeds(outcomes)
-                notes[-1] += (
-                    f", so the search reached its limit{' or is not finished' * (not has_ended)}"
-                )
+                unless = "" if has_ended else " or is not finished"
+                notes[-1] += f", so the search reached its limit{unless}"
         return notes
 
     @property
     def _seed_notes(self) -> list[str]:
         if not (difference := self.difference):
             return []
-        notes = [f"verdict rests on only two {difference.unit}s, so treat it with caution"] * (
-            difference.pairs == 2
-        )
+        notes = []
+        if difference.pairs == 2:
+            notes.append(f"verdict rests on only two {difference.unit}s, so treat it with caution")
         within, most = difference.within, self.run.search.max_seeds
         selected = [run for run in self.runs if run.selected]
         settled = sum(run.status not in ("pending", "running", "cancelled") for run in selected)
@@ -114,6 +165,11 @@ class VariantResult:
         return notes
 
     @property
+    def is_rounding_noise(self) -> bool:
+        """Whether its KL is under twice what a lossless variant would read in bfloat16."""
+        return any(0 < (run.kl or 0) < 2 * (run.kl_floor or 0) for run in self.finished)
+
+    @property
     def notes(self) -> tuple[str, ...]:
         """The reasons not to take its figures at face value."""
         unfinished = Counter(run.status for run in self.runs if run.status != "done")
@@ -122,6 +178,7 @@ class VariantResult:
             *self.learning_rate_notes,
             *self._seed_notes,
             *(f"accuracy is not significantly above {level}" for level in [self.guessing] if level),
+            *(["KL is mostly rounding noise of bfloat16"] if self.is_rounding_noise else ()),
             *(speed_notes(self.speed) if self.speed else ()),
         )
 
@@ -159,12 +216,29 @@ class Comparison:
         return next((each for each in self.results if each.verdict == "baseline"), None)
 
     @property
+    def parameters(self) -> int:
+        """The size of its scale, which is that of the baseline."""
+        return (self.baseline or self.results[0]).run.parameters
+
+    @property
     def chance(self) -> float | None:
         return next(filter(None, (each.means["chance"] for each in self.results)), None)
 
     @property
     def context_chance(self) -> float | None:
         return self.results[0].context_chance
+
+    @property
+    def rounding_notes(self) -> list[str]:
+        """A sentence on the least KL that can be measured, if that is not zero."""
+        for run in (run for each in self.results for run in each.finished):
+            if run.kl_floor:
+                return [
+                    f"In bfloat16, rounding alone gives a KL of about {run.kl_floor:.2g}, and the "
+                    f"same top choice for {run.top_agreement_ceiling:.1%} of tokens. To measure "
+                    "smaller differences, set `train.precision: float32`."
+                ]
+        return []
 
     @property
     def devices(self) -> list[str]:
@@ -189,12 +263,12 @@ class Comparison:
         if run.model:
             model = f"The released model {run.model} at context {run.context:,}"
             tokens = max(each.run.train_tokens for each in self.results)
-            recovered = f" Its conversions are recovered on {tokens:,} tokens." * bool(tokens)
+            recovered = f" Its conversions are recovered on {tokens:,} tokens." if tokens else ""
             return f"{model}, {self._hardware}; {counts}.{recovered}"
         test = {"downstream": "Scored by lm-eval", "pass-key": "Pass keys"}.get(
             run.task_kind, "Test split"
         )
-        longer = f" at context {run.context:,}" * (run.train_context not in (None, run.context))
+        longer = "" if run.train_context in (None, run.context) else f" at context {run.context:,}"
         return f"{test}{longer}, after {self.training}; {counts}."
 
     @property
@@ -203,9 +277,8 @@ class Comparison:
         if run.has_cache:
             source = " and a source as long" if run.source_cache_bytes else ""
             cost = f"Cache of one sequence at context {run.context:,}{source}, 2 bytes an element."
-            cost += " A cache format counts its real bytes." * any(
-                e.run.cache_format for e in self.results
-            )
+            if any(each.run.cache_format for each in self.results):
+                cost += " A cache format counts its real bytes."
         paired = "paired" if run.unit == "seed" else f"paired {run.unit} by {run.unit}"
         text = (
             f"{self.conditions} {cost} Intervals are 95% over {what_varies(run.unit)}; "
@@ -252,15 +325,6 @@ def headline_size(cells: Sequence[DecodeResult]) -> tuple[int, int] | None:
     return max(done, key=lambda size: (done[size], size), default=None)
 
 
-def _mean(runs: Sequence[Run], column: str) -> float | None:
-    """Return a column's mean, or None unless every finished seed has a value.
-
-    Otherwise, the steps to 99% would be averaged over only the seeds that got there.
-    """
-    values = [getattr(run, column) for run in finished(runs)]
-    return fmean(values) if values and None not in values else None
-
-
 def _comparison(
     variants: dict[str, list[Run]], cells: Sequence[DecodeResult], metric: Metric | None
 ) -> Comparison:
@@ -274,27 +338,13 @@ def _comparison(
     timed = paired_with(cells_of(setting, cells), setting.baseline)
     size = headline_size(timed)
     speeds = {cell.variant: cell for cell in timed if (cell.context, cell.batch) == size}
-    results = []
-    for name, runs in variants.items():
-        mean = Estimate.of(list(values[name].values()))
-        difference = Difference(
-            values[name], values.get(setting.baseline, {}), metric, within, setting.unit
-        )
-        results.append(
-            VariantResult(
-                run=next((run for run in runs if run.selected), runs[0]),
-                runs=runs,
-                metric=metric,
-                values=values[name],
-                quality=mean and mean.through(metric.shown),
-                difference=None if name == setting.baseline else difference,
-                within=within,
-                means={column: _mean(runs, column) for column in (*MEANS, *FROM_RELEASED)},
-                on_front=name in front,
-                speed=speeds.get(name),
-            )
-        )
-    return Comparison(results)
+    baseline = values.get(setting.baseline, {})
+    return Comparison(
+        [
+            VariantResult(runs, metric, values[n], baseline, within, n in front, speeds.get(n))
+            for n, runs in variants.items()
+        ]
+    )
 
 
 def _spelling(name: str, variants: Iterable[str]) -> str | None:

@@ -134,14 +134,14 @@ def cache_axis(
     }
     source = " and a source as long" if comparison.setting.source_cache_bytes else ""
     state = ", with recurrent matrices in float32" if any(run.state_bytes for run in runs) else ""
-    packed = " A cache format counts its real bytes." * any(run.cache_format for run in runs)
+    packed = " A cache format counts its real bytes." if any(r.cache_format for r in runs) else ""
     notes = [
         f"{name} was measured in {dtype} as {twin}, so it is shown at 16 bits."
         for name, twin in twins.items()
     ]
     unmeasured = [run.variant for run in runs if not run.cache_format and run.variant not in twins]
     if element == 1 and unmeasured:
-        which = f" of {listed(unmeasured)}" * (len(unmeasured) < len(runs))
+        which = f" of {listed(unmeasured)}" if len(unmeasured) < len(runs) else ""
         notes.append(
             f"Quality{which} was not measured with an 8-bit cache, and its scales are not counted. "
             f"To measure it, add a variant with `cache: {dtype}`."

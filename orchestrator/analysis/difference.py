@@ -4,13 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from orchestrator.analysis.metrics import Metric
-from orchestrator.analysis.statistics import (
-    Estimate,
-    Samples,
-    detectable_half_widths,
-    paired_difference,
-    seeds_needed,
-)
+from orchestrator.analysis.samples import estimate_share, is_share
+from orchestrator.analysis.statistics import Estimate, Samples, detectable_half_widths, seeds_needed
 from orchestrator.store.reader import Unit
 
 
@@ -28,6 +23,8 @@ class Difference:
     within: float | None = None
     """The half-width that the suite asked for, if it did."""
     unit: Unit = "seed"
+    answers: int | None = None
+    """For a share, the number of right or wrong answers in one run's test."""
 
     @property
     def pairs(self) -> int:
@@ -35,34 +32,28 @@ class Difference:
         return len(self.values.keys() & self.baseline.keys())
 
     @cached_property
-    def _stored(self) -> Estimate | None:
-        found = paired_difference(self.values, self.baseline)
-        if (
-            found
-            and found.half_width == 0
-            and self.unit == "question"
-            and self.metric.scale == "per cent"
-        ):
-            # Even if n answers all agree, up to 3/n of further ones may not (the rule of three).
-            return Estimate(found.mean, found.mean - 3 / self.pairs, found.mean + 3 / self.pairs)
-        return found
+    def stored(self) -> Estimate | None:
+        """The difference in the metric's stored column."""
+        ours, theirs = self.values, self.baseline
+        differences = [value - theirs[key] for key, value in ours.items() if key in theirs]
+        if is_share(self.metric, self.unit, ours, theirs):
+            return estimate_share(differences, self.unit, self.answers, paired=True)
+        return Estimate.of(differences)
 
     @cached_property
     def change(self) -> Estimate | None:
-        return self._stored and self._stored.through(self.metric.shown_change)
+        return self.stored and self.stored.through(self.metric.shown_change)
 
     @cached_property
     def half_width(self) -> float | None:
-        return self._stored.through(self.metric.in_change_unit).half_width if self._stored else None
+        return self.stored.through(self.metric.in_change_unit).half_width if self.stored else None
 
     @property
     def detectable(self) -> float | None:
         """The smallest true difference that this many pairs would show four times in five."""
-        if self._stored is None or self._stored.half_width is None:
+        if self.stored is None or self.stored.half_width is None:
             return None
-        return self.metric.shown_change(
-            detectable_half_widths(self.pairs) * self._stored.half_width
-        )
+        return self.metric.shown_change(detectable_half_widths(self.pairs) * self.stored.half_width)
 
     @property
     def pairs_needed(self) -> int | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from orchestrator.analysis.comparison import Comparison, VariantResult, speed_notes
-from orchestrator.analysis.metrics import KL, SAME_TOP, SEQUENCES
+from orchestrator.analysis.metrics import KL, SAME_TOP, SEQUENCES, Metric
 from orchestrator.analysis.number_format import format_number
 from orchestrator.analysis.speed_ratio import format_ratio, speed_ratio, speed_verdict
 from orchestrator.analysis.statistics import Estimate
@@ -44,6 +44,15 @@ def format_interval(estimate: Estimate | None, form: str) -> str:
     return f"{format_number(estimate.low, form)} to {format_number(estimate.high, form)}"
 
 
+def interval_form(estimate: Estimate | None, metric: Metric, form: str) -> str:
+    """Return `form`, with more decimals where a share's interval would read "100.0 to 100.0"."""
+    if metric.scale == "per cent" and estimate and estimate.half_width:
+        for finer in (form.replace("1", decimals) for decimals in "123456"):
+            if format_number(estimate.low, finer) != format_number(estimate.high, finer):
+                return finer
+    return form
+
+
 def without_empty_columns(rows: Sequence[dict[str, str]]) -> list[dict[str, str]]:
     used = {name for row in rows for name, text in row.items() if text}
     return [{name: text for name, text in row.items() if name in used} for row in rows]
@@ -64,7 +73,7 @@ def _result_row(result: VariantResult) -> dict[str, str]:
         "MACs": "" if run.has_cache else f"{run.macs:,}",
         metric.label: format_number(quality.mean if quality else None, metric.form),
         f"change {metric.change_unit}": format_number(paired, metric.change_form),
-        "95% interval": format_interval(change, metric.change_form),
+        "95% interval": format_interval(change, interval_form(change, metric, metric.change_form)),
         "verdict": result.verdict,
         **{
             each.label: ""
@@ -78,6 +87,7 @@ def _result_row(result: VariantResult) -> dict[str, str]:
         "decode tok/s": format_number(speed.tokens_per_second if speed else None, ",.0f"),
         "speed ratio": format_ratio(speed_ratio(speed) if speed else None),
         f"{run.unit}s": f"{result.samples:,}",
+        "left out": result.lost if result.samples else "",
     }
 
 
@@ -93,7 +103,7 @@ def _answers(comparison: Comparison) -> list[str]:
     differences = {e.run.variant: e.difference for e in comparison.results if e.difference}
     answers = grouped_notes(
         {
-            name: [f"against {baseline}, {each.answer}"] * (each.answer != each.verdict)
+            name: [] if each.answer == each.verdict else [f"against {baseline}, {each.answer}"]
             for name, each in differences.items()
         }
     )
@@ -111,12 +121,23 @@ def _answers(comparison: Comparison) -> list[str]:
     return answers
 
 
+def lost_notes(comparisons: Sequence[Comparison]) -> list[str]:
+    """Return a sentence on the variants whose figures leave out seeds, if there are any."""
+    lost = [
+        f"for {each.run.variant} on {each.run.task} at {each.run.scale}, {each.lost}"
+        for comparison in comparisons
+        for each in comparison.results
+        if each.lost and each.samples
+    ]
+    return [f"The figures leave out seeds: {'; '.join(lost)}."] if lost else []
+
+
 def comparison_notes(comparison: Comparison) -> list[str]:
     """Return the sentences that must be read with a comparison's table."""
     doubts = grouped_notes({each.run.variant: each.notes for each in comparison.results})
     if len({frozenset(each.values) for each in comparison.results if each.samples}) > 1:
         doubts.append("Each mean is over the variant's own seeds, so compare changes, not means.")
-    return [*_answers(comparison), *doubts]
+    return [*_answers(comparison), *comparison.rounding_notes, *doubts]
 
 
 def grouped_notes(notes: Mapping[str, Sequence[str]]) -> list[str]:
@@ -136,35 +157,28 @@ def _milliseconds(seconds: float | None) -> str:
     return format_number(seconds and 1e3 * seconds, ",.1f")
 
 
-def _serving_row(cell: ServingResult) -> dict[str, str]:
-    return {
-        "variant": cell.variant,
-        "context": f"{cell.context:,}",
-        "memory": format_bytes(cell.memory),
-        "sequences": f"{cell.batch:,}",
-        "total tok/s": format_number(cell.tokens_per_second, ",.1f"),
-        "speed ratio": format_ratio(ratio := speed_ratio(cell)),
-        "verdict": speed_verdict(ratio) if ratio else "",
-        "ms between tokens": _milliseconds(cell.step_seconds_p50),
-        "95th percentile": _milliseconds(cell.step_seconds_p95),
-        "peak": format_bytes(cell.peak_bytes),
-        "roofline": format_number(cell.roofline_fraction, ".2f"),
-        "notes": "; ".join(speed_notes(cell)),
-    }
-
-
 def cell_row(cell: DecodeResult) -> dict[str, str]:
+    ratio, speed = speed_ratio(cell), format_number(cell.tokens_per_second, ",.1f")
     if isinstance(cell, ServingResult):
-        return _serving_row(cell)
+        size = {"memory": format_bytes(cell.memory), "sequences": f"{cell.batch:,}"}
+        size["total tok/s"] = speed
+        measures = {
+            "ms between tokens": _milliseconds(cell.step_seconds_p50),
+            "95th percentile": _milliseconds(cell.step_seconds_p95),
+        }
+    else:
+        size = {"batch": str(cell.batch), "decode tok/s": speed}
+        measures = {
+            "prefill tok/s": format_number(cell.prefill_tokens_per_second, ",.0f"),
+            "cache": format_bytes(cell.cache_bytes),
+        }
     return {
         "variant": cell.variant,
         "context": f"{cell.context:,}",
-        "batch": str(cell.batch),
-        "decode tok/s": format_number(cell.tokens_per_second, ",.1f"),
-        "speed ratio": format_ratio(ratio := speed_ratio(cell)),
+        **size,
+        "speed ratio": format_ratio(ratio),
         "verdict": speed_verdict(ratio) if ratio else "",
-        "prefill tok/s": format_number(cell.prefill_tokens_per_second, ",.0f"),
-        "cache": format_bytes(cell.cache_bytes),
+        **measures,
         "peak": format_bytes(cell.peak_bytes),
         "roofline": format_number(cell.roofline_fraction, ".2f"),
         "notes": "; ".join(speed_notes(cell)),

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean, variance
+from statistics import fmean
 from typing import Self
 
 from scipy.special import stdtrit
 
-from orchestrator.analysis.statistics import CONFIDENCE, Estimate
+from orchestrator.analysis.statistics import CONFIDENCE, Estimate, critical_t
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,9 @@ class Point:
     samples: int
 
     @classmethod
-    def of(cls, x: float, values: Sequence[float]) -> Self:
-        return cls(x, fmean(values), variance(values) / len(values), len(values))
+    def of(cls, x: float, estimate: Estimate, samples: int) -> Self:
+        error = (estimate.half_width or 0) / critical_t(samples)
+        return cls(x, estimate.mean, error**2, samples)
 
 
 def _combined(terms: Sequence[tuple[float, Point]], extra: float, confidence: float) -> Estimate:

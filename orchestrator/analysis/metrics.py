@@ -41,9 +41,9 @@ class Metric:
         """The title of an axis that shows this metric."""
         return f"{self.noun} (%)" if self.scale == "per cent" else self.label
 
-    def change_in_words(self, change: float) -> str:
+    def change_in_words(self, change: float, form: str = "") -> str:
         """Return a change with its sign and unit, such as "+1.5%"."""
-        return self._with_unit(format_number(change, self.change_form))
+        return self._with_unit(format_number(change, form or self.change_form))
 
     def size_in_words(self, size: float) -> str:
         """Return the size of a change with its unit, such as "1.5%" or "1 point".
@@ -55,7 +55,7 @@ class Metric:
 
     def _with_unit(self, number: str) -> str:
         unit = self.change_unit.removesuffix("s") if number == "1" else self.change_unit
-        return f"{number}{' ' * (unit != '%')}{unit}"
+        return f"{number}%" if unit == "%" else f"{number} {unit}"
 
     def shown(self, mean: float) -> float:
         """Convert a mean of the stored column to the unit in which it is shown."""

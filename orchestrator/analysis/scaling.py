@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from orchestrator.analysis.comparison import Comparison
+from orchestrator.analysis.comparison import Comparison, VariantResult
 from orchestrator.analysis.display import format_count, format_interval, listed
 from orchestrator.analysis.line_fit import Line, Point
 from orchestrator.analysis.metrics import Metric
+from orchestrator.analysis.number_format import counted
 from orchestrator.analysis.statistics import Estimate
 from orchestrator.store.reader import Reader
 from orchestrator.units import COUNT_UNITS, read_amount
@@ -51,6 +52,12 @@ class Trend:
     variant: str
     metric: Metric
     gaps: Sequence[Gap]
+    lost: Sequence[str] = ()
+    """For each scale where it or the baseline has seeds that diverged or failed, a phrase."""
+
+    @property
+    def notes(self) -> str:
+        return f"The gaps leave out seeds: {'; '.join(self.lost)}." if self.lost else ""
 
     @cached_property
     def _line(self) -> Line:
@@ -72,7 +79,7 @@ class Trend:
                 distinct, last = distinct + 1, gap.size
         if distinct < LEAST_SCALES:
             return (
-                f"it has two or more paired seeds at {distinct} size{'s' * (distinct != 1)}, "
+                f"it has two or more paired seeds at {counted(distinct, 'size')}, "
                 f"and a fit needs {LEAST_SCALES}"
             )
         if self._span < LEAST_SPAN:
@@ -126,7 +133,7 @@ class Trend:
         if reason:
             said.append(f"no estimate, because {reason}.")
         elif size and (change := self.at(size)):
-            mark = ", which is an extrapolation" * self.is_extrapolated(size)
+            mark = ", which is an extrapolation" if self.is_extrapolated(size) else ""
             said.append(f"{self._in_words(change)} at {format_count(size)} parameters{mark}.")
         if predicted := self.left_out:
             last = self.gaps[-1]
@@ -134,7 +141,7 @@ class Trend:
                 f"{'Left' if said else 'left'} out of the fit, scale {last.scale} is predicted as "
                 f"{self._in_words(predicted)} and measured as {self._in_words(last.change)}."
             )
-        return " ".join(said)
+        return " ".join([*said, self.notes]).strip()
 
 
 @dataclass(frozen=True)
@@ -147,18 +154,12 @@ class Scaling:
 
     @cached_property
     def trends(self) -> list[Trend]:
-        gaps: dict[str, list[Gap]] = {}
+        results = defaultdict(list)
         for comparison in self.comparisons:
-            size, scale = _size(comparison), comparison.setting.scale
             for result in comparison.results:
-                if difference := result.difference:
-                    own, theirs = difference.values, difference.baseline
-                    values = [own[seed] - theirs[seed] for seed in own if seed in theirs]
-                    found = gaps.setdefault(result.run.variant, [])
-                    if values[1:] and difference.change:
-                        point = Point.of(math.log(size), values)
-                        found.append(Gap(scale, size, point, difference.change))
-        return [Trend(name, self.comparisons[0].metric, own) for name, own in gaps.items()]
+                if result.difference:
+                    results[result.run.variant].append((comparison, result))
+        return [_trend(name, own) for name, own in results.items()]
 
     def sentences(self, size: float | None) -> list[str]:
         """Return what each trend says, once for all the variants of which it is true."""
@@ -175,13 +176,21 @@ class Scaling:
             f"Each gap to {baseline} is fitted as a straight line in the logarithm of its "
             "parameters. The 95% intervals cover the seeds and the scatter around the line. They "
             "do not cover a bend beyond the scales, and they assume that the budget and the "
-            f"context go on growing as they do here.{others * bool(self.others)}"
+            f"context go on growing as they do here.{others if self.others else ''}"
         )
 
 
-def _size(comparison: Comparison) -> int:
-    assert comparison.baseline
-    return comparison.baseline.run.parameters
+def _trend(name: str, results: Sequence[tuple[Comparison, VariantResult]]) -> Trend:
+    gaps, lost = [], []
+    for comparison, result in results:
+        size, scale, paired = comparison.parameters, result.run.scale, result.difference
+        if paired and paired.pairs > 1 and paired.stored and paired.change:
+            point = Point.of(math.log(size), paired.stored, paired.pairs)
+            gaps.append(Gap(scale, size, point, paired.change))
+        for each in filter(None, (result, comparison.baseline)):
+            if each.lost:
+                lost.append(f"for {each.run.variant} at {scale}, {each.lost}")
+    return Trend(name, results[0][1].metric, gaps, lost)
 
 
 def _kind(comparison: Comparison, shapes: Mapping[str, Shape]) -> object:
@@ -195,7 +204,7 @@ def scaling_of(reader: Reader, comparisons: Sequence[Comparison]) -> Scaling | N
     if len({each.setting.scale for each in trained}) < LEAST_SCALES:
         return None
     shapes, kinds = reader.shapes({each.setting.run_id for each in trained}), defaultdict(list)
-    for each in sorted(trained, key=_size):
+    for each in sorted(trained, key=lambda each: each.parameters):
         kinds[_kind(each, shapes)].append(each)
     alike = max(kinds.values(), key=len)
     others = {each.setting.scale: None for each in trained if each not in alike}

@@ -1,4 +1,4 @@
-"""Means over seeds with their Student's t intervals, and what a number of seeds can show."""
+"""Means and shares with their 95% intervals, and what a number of seeds can show."""
 
 import math
 from bisect import bisect_left
@@ -8,7 +8,7 @@ from functools import cache
 from statistics import fmean
 from typing import Self
 
-from scipy.special import nctdtrinc, stdtrit
+from scipy.special import betaincinv, nctdtrinc, ndtri, stdtrit
 
 from orchestrator.analysis.metrics import Metric
 
@@ -21,13 +21,13 @@ Samples = Mapping[int, float]
 
 
 @cache
-def _critical_t(seeds: int) -> float:
+def critical_t(seeds: int) -> float:
     return float(stdtrit(seeds - 1, (1 + CONFIDENCE) / 2))
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean with its 95% Student's t interval. A single value has no interval."""
+    """A mean with its 95% interval. A single value has no interval."""
 
     mean: float
     low: float | None = None
@@ -35,11 +35,12 @@ class Estimate:
 
     @classmethod
     def of(cls, values: Sequence[float]) -> Self | None:
+        """Return the mean with Student's t interval."""
         if len(values) < 2:
             return cls(values[0]) if values else None
         mean = fmean(values)
         variance = math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1)
-        margin = _critical_t(len(values)) * math.sqrt(variance / len(values))
+        margin = critical_t(len(values)) * math.sqrt(variance / len(values))
         return cls(mean, mean - margin, mean + margin)
 
     @property
@@ -51,6 +52,28 @@ class Estimate:
         if self.low is None or self.high is None:
             return type(self)(increasing(self.mean))
         return type(self)(increasing(self.mean), increasing(self.low), increasing(self.high))
+
+
+def share_of(share: float, answers: float) -> Estimate:
+    """Return a share of right answers with the exact interval of Clopper and Pearson (1934)."""
+    right, wrong, tail = share * answers, (1 - share) * answers, (1 - CONFIDENCE) / 2
+    low = float(betaincinv(right, wrong + 1, tail)) if right > 0 else 0.0
+    high = float(betaincinv(right + 1, wrong, 1 - tail)) if wrong > 0 else 1.0
+    return Estimate(share, low, high)
+
+
+def paired_shares(gained: float, lost: float, answers: float) -> Estimate:
+    """Return a difference of two shares of the same answers, with Bonett and Price's interval.
+
+    `gained` and `lost` are the shares that only the first, and only the second, got right. The
+    interval is Wald's after adding one answer to each (Bonett and Price, 2012). It reaches at
+    least 3/n either way, since so large a share of differences can go unseen in n answers.
+    """
+    up, down = ((share * answers + 1) / (answers + 2) for share in (gained, lost))
+    variance = (up + down - (up - down) ** 2) / (answers + 2)
+    margin = float(ndtri((1 + CONFIDENCE) / 2)) * math.sqrt(variance)
+    mean, centre, unseen = gained - lost, up - down, 3 / answers
+    return Estimate(mean, min(centre - margin, mean - unseen), max(centre + margin, mean + unseen))
 
 
 def paired_difference(values: Samples, baseline: Samples) -> Estimate | None:
@@ -78,10 +101,10 @@ def seeds_needed(half_width: float, seeds: int, within: float) -> int:
     The interval now has `half_width` from `seeds` seeds, and the spread between seeds is assumed
     to stay as it is. The result is never below `seeds`, and stops at `MOST_SEEDS`.
     """
-    deviation = half_width * math.sqrt(seeds) / _critical_t(seeds)
+    deviation = half_width * math.sqrt(seeds) / critical_t(seeds)
 
     def is_enough(count: int) -> bool:
-        return _critical_t(count) * deviation / math.sqrt(count) <= within
+        return critical_t(count) * deviation / math.sqrt(count) <= within
 
     if half_width <= within:
         return seeds
@@ -91,10 +114,12 @@ def seeds_needed(half_width: float, seeds: int, within: float) -> int:
 @cache
 def detectable_half_widths(seeds: int) -> float:
     """Return the true difference, in half-widths, that a paired t test detects with `POWER`."""
-    critical = _critical_t(seeds)
+    critical = critical_t(seeds)
     return float(nctdtrinc(seeds - 1, 1 - POWER, critical)) / critical
 
 
-def estimate_columns(name: str, estimate: Estimate | None) -> dict[str, float | None]:
+def estimate_columns(estimate: Estimate | None, name: str = "") -> dict[str, float | None]:
+    """Return the columns NAME, NAME_low and NAME_high, or with no name mean, low and high."""
+    names = (name, f"{name}_low", f"{name}_high") if name else ("mean", "low", "high")
     values = (estimate.mean, estimate.low, estimate.high) if estimate else (None,) * 3
-    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+    return dict(zip(names, values, strict=True))

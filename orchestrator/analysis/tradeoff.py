@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 from orchestrator.analysis.comparison import Comparison, VariantResult
 from orchestrator.analysis.cost_axes import Cost, CostAxis
 from orchestrator.analysis.difference import Difference, too_few
-from orchestrator.analysis.display import capitalised, listed
+from orchestrator.analysis.display import capitalised, interval_form, listed, lost_notes
+from orchestrator.analysis.metrics import KL, SAME_TOP
 from orchestrator.analysis.ranking import Ranking
 from orchestrator.analysis.speed_ratio import ratio_in_words
+from workers.errors import InputError
 
 
 def _subject(names: list[str]) -> str:
@@ -23,6 +26,15 @@ class TradeOff:
     axis: CostAxis
     budget: float | None = None
     """The most that a variant may cost, or the lowest decode speed that it may have."""
+    problem: str = ""
+    """Why the budget could not be read. There is then a front, but no best variant."""
+
+    @classmethod
+    def within(cls, comparison: Comparison, axis: CostAxis, budget: str) -> Self:
+        try:
+            return cls(comparison, axis, axis.budget(budget, comparison.setting.baseline))
+        except InputError as error:
+            return cls(comparison, axis, problem=str(error))
 
     def fits(self, variant: str) -> bool:
         value, sign = self.axis.values.get(variant), self.axis.sign
@@ -57,20 +69,14 @@ class TradeOff:
     @property
     def best(self) -> str | None:
         """The variant with the best quality within the budget. Of equals, it is the cheapest."""
-        return self._affordable_ranking.best
+        return None if self.problem else self._affordable_ranking.best
 
     @cached_property
     def _against_best(self) -> dict[str, Difference]:
         if self.best is None:
             return {}
-        best = self.placed[self.best]
-        return {
-            name: Difference(
-                self.placed[name].values, best.values, best.metric, best.within, best.run.unit
-            )
-            for name in self.affordable
-            if name != self.best
-        }
+        best, others = self.placed[self.best], (n for n in self.affordable if n != self.best)
+        return {name: self.placed[name].against(best.values) for name in others}
 
     @cached_property
     def ties(self) -> list[str]:
@@ -85,7 +91,7 @@ class TradeOff:
         amount = self.axis.amount(self.budget)
         if self.axis.cost.is_speed:
             return f"at {amount} or more"
-        return f"within {amount}{' of cache' * (self.axis.cost is Cost.CACHE)}"
+        return f"within {amount} of cache" if self.axis.cost is Cost.CACHE else f"within {amount}"
 
     def _against_baseline(self, best: VariantResult) -> str:
         metric, change, name = self.comparison.metric, best.change, best.run.variant
@@ -101,7 +107,8 @@ class TradeOff:
             return f"{name} ({cost}), which has no seed in common with {baseline} to compare on"
         interval = "one seed, so no interval" if best.run.unit == "seed" else "no interval"
         if change.low is not None and change.high is not None:
-            ends = map(metric.change_in_words, (change.low, change.high))
+            form = interval_form(change, metric, metric.change_form)
+            ends = (metric.change_in_words(end, form) for end in (change.low, change.high))
             interval = f"95% interval {' to '.join(ends)}"
         difference = f"{metric.noun} {metric.change_in_words(change.mean)}"
         return f"{name} ({cost}), with {difference} against {baseline} ({interval})"
@@ -117,6 +124,8 @@ class TradeOff:
                 f"No variant with a result is {self._limit}; the nearest is {nearest} ({amount})."
             )
         best = self._against_baseline(self.placed[self.best])
+        if lost := self.placed[self.best].lost:
+            best += f", but only on the seeds that it finished: {lost}"
         return f"{capitalised(self._limit)}, the best is {best}; {'; '.join(self._others)}."
 
     @property
@@ -143,9 +152,8 @@ class TradeOff:
             )
         if worse:
             rest = "each of the rest" if clauses else "every other"
-            clauses.append(
-                f"{rest}{' that fits' * (self.budget is not None)} is significantly worse"
-            )
+            fits = "" if self.budget is None else " that fits"
+            clauses.append(f"{rest}{fits} is significantly worse")
         return clauses
 
     @property
@@ -196,4 +204,8 @@ class TradeOff:
                 f"This answer is provisional: missing runs could change the learning rate of "
                 f"{listed(provisional)}."
             )
-        return [*found, *self._seed_warnings, *self.axis.notes]
+        if self.comparison.metric in (KL, SAME_TOP):
+            noisy = [name for name in self.affordable if self.placed[name].is_rounding_noise]
+            if noisy:
+                found.append(f"KL is mostly rounding noise of bfloat16 for {listed(noisy)}.")
+        return [*found, *lost_notes([self.comparison]), *self._seed_warnings, *self.axis.notes]

@@ -61,7 +61,7 @@ class PlannedSuite:
         if released and all(released):
             return f"{test or keys.get('corpus')}, with the model's own tokenizer"
         tested = f", tested on {test}" if test else ""
-        own = " (a released model has its own)" * any(released)
+        own = " (a released model has its own)" if any(released) else ""
         return (
             f"{keys.get('corpus', task)}{tested}, tokenizer {keys.get('tokenizer', 'bytes')}{own}"
         )
@@ -122,7 +122,7 @@ class TimedRound:
     @property
     def warnings(self) -> list[str]:
         text = "These timings are from an earlier plan of the suite, whose models may differ."
-        return [text] * self.is_earlier
+        return [text] if self.is_earlier else []
 
 
 def timed_rounds(reader: Reader, suite: PlannedSuite) -> list[TimedRound]:

@@ -1,6 +1,5 @@
 """The `report` command."""
 
-from collections.abc import Collection, Iterable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -8,10 +7,11 @@ from typing import Annotated
 import typer
 
 from qkvbench.cli.options import Db, Example
+from qkvbench.cli.reading import require_known
 from qkvbench.defaults import DEFAULT_STORE
 from qkvbench.output.formats import say
 from workers.data.paths import expand_home
-from workers.errors import InputError, located, suggest
+from workers.errors import InputError, located
 
 MAX_CONTEXT = 10**12
 
@@ -21,19 +21,6 @@ class FigureFormat(StrEnum):
     PDF = "pdf"
     PNG = "png"
     NONE = "none"
-
-
-def _require_known(option: str, asked: Iterable[str] | None, known: Collection[str]) -> None:
-    for name in asked or ():
-        if name not in known:
-            way_out = suggest(name, known) if known else f"leave {option} out"
-            raise InputError(f'{option}: there is no "{name}"; {way_out}')
-
-
-def _require_html(output: Path) -> None:
-    """Refuse any other file, so that a typing mistake cannot overwrite a store or a suite."""
-    if output.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--output {output}: name a file that ends in .html")
 
 
 def _read_context(text: str) -> int:
@@ -93,18 +80,19 @@ def report(
     from orchestrator.sizing import CACHE_ELEMENT_BYTES
 
     output, figures = expand_home(output), figures and expand_home(figures)
-    _require_html(output)
+    if output.suffix.lower() not in (".html", ".htm"):  # or a slip could overwrite a store
+        raise InputError(f"--output {output}: name a file that ends in .html")
     tokens = None if context is None else _read_context(context)
     with located("--at"):
         size = None if at is None else read_size(at)
-    _require_known("--dtype", [dtype.lower()], CACHE_ELEMENT_BYTES)
+    require_known("--dtype", [dtype.lower()], CACHE_ELEMENT_BYTES)
     gallery = Gallery.of_example() if example else Gallery.open(db)
-    _require_known("--suite", suite, gallery.catalog.suites)
+    require_known("--suite", suite, gallery.catalog.suites)
     suites = [
         gallery.catalog.suites[name] for name in dict.fromkeys(suite or gallery.catalog.suites)
     ]
-    _require_known("--task", task, [name for each in suites for name in each.tasks])
-    _require_known("--scale", scale, [name for each in suites for name in each.settings["scales"]])
+    require_known("--task", task, [name for each in suites for name in each.tasks])
+    require_known("--scale", scale, [name for each in suites for name in each.settings["scales"]])
     cache_dtype = next(name for name in CACHE_ELEMENT_BYTES if name == dtype.lower())
     document = ReportDocument(
         gallery,

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from qkvbench.cli.options import Db, Example, Form
-from qkvbench.cli.reading import chosen_store, chosen_suites
+from qkvbench.cli.reading import chosen_store, chosen_suites, require_known
 from qkvbench.defaults import DEFAULT_STORE
 from qkvbench.output.formats import Format
 from workers.errors import InputError
@@ -25,12 +25,13 @@ def results(
 ) -> None:
     """Show the stored comparisons."""
     from orchestrator.store.reader import Reader
-    from qkvbench.output.results import print_results, suites_with_scale
+    from qkvbench.output.results import print_results
 
     if decode and baseline is not None:
         raise InputError("--baseline: the timings of --decode have no baseline; drop one of them")
     reader = Reader(chosen_store(db, example))
     suites = chosen_suites(reader, suite)
     if scale is not None:
-        suites = suites_with_scale(reader, suites, scale)
+        rows = (row for each in suites for row in (*reader.runs(each), *reader.cells(each)))
+        require_known("--scale", [scale], (row.scale for row in rows))
     print_results(reader, suites, form, decode, baseline, scale)

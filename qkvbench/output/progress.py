@@ -16,10 +16,6 @@ QUIET_SECONDS = 30  # the longest gap between plain lines
 ESTIMATE_FROM_SHARE, ESTIMATE_FROM_SECONDS = 0.1, 300
 
 
-def last_line(error: str | None) -> str:
-    return printable(headline(error))
-
-
 def _detail(outcome: Finished) -> str:
     if outcome.result and outcome.result.loss is not None:
         return f"loss {outcome.result.loss:.4f}"
@@ -45,7 +41,7 @@ class ProgressDisplay:
         self._fractions: dict[str, float] = {}
         self._done, self._finished = 0.0, 0
         self._start = self._last_line = monotonic()
-        self._say(f"{name}: {len(work)} job{'s' * (len(work) != 1)}")
+        self._say(f"{name}: {len(work)} {'job' if len(work) == 1 else 'jobs'}")
         self._bar.reset(self._task, description=name)
         if self._console.is_terminal:
             self._bar.start()

@@ -1,7 +1,6 @@
 """What `results` prints: rounded tables for people, and full figures for programs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 
 from orchestrator.analysis.comparison import (
     FROM_RELEASED,
@@ -19,58 +18,54 @@ from orchestrator.analysis.display import (
     timing_caption,
     without_empty_columns,
 )
-from orchestrator.analysis.metrics import PERPLEXITY
 from orchestrator.analysis.speed_ratio import cell_record, speed_ratio
 from orchestrator.analysis.statistics import estimate_columns
 from orchestrator.store.reader import DecodeResult, Reader, ServingResult
 from qkvbench.output.formats import Format, print_records, print_section
-from workers.errors import InputError, suggest
+
+COSTS = (
+    "parameters",
+    "cache_bytes",
+    "cache_bytes_per_token",
+    "cache_read_bytes",
+    "state_bytes",
+    "source_cache_bytes",
+    "macs",
+)
 
 
 def result_record(result: VariantResult) -> dict[str, object]:
-    run, speed = vars(result.run), asdict(result.speed) if result.speed else {}
-    costs = (
-        "parameters",
-        "cache_bytes",
-        "cache_bytes_per_token",
-        "cache_read_bytes",
-        "state_bytes",
-        "source_cache_bytes",
-        "macs",
-    )
-    difference = result.difference
-    seeded = difference if result.run.unit == "seed" else None
-    in_perplexity = result.metric is PERPLEXITY
+    run, speed, difference = vars(result.run), result.speed, result.difference
     return {
         **{key: run[key] for key in ("suite", "task", "scale", "variant", "comparison_id", "lr")},
         "seeds": len(result.finished),
         "metric": result.metric.name,
-        **estimate_columns("quality", result.quality),
-        **estimate_columns("perplexity", result.quality if in_perplexity else None),
+        **estimate_columns(result.quality, "quality"),
         **{column: result.means[column] for column in MEANS},
         "baseline": result.run.baseline,
-        **estimate_columns("change", result.change),
+        **estimate_columns(result.change, "change"),
         "change_unit": result.metric.change_unit,
-        **estimate_columns("change_percent", result.change if in_perplexity else None),
         "verdict": result.verdict,
         "pareto": result.on_front,
-        **{key: run[key] for key in costs},
-        **{f"decode_{key}": speed.get(key) for key in ("tokens_per_second", "context", "batch")},
+        **{key: run[key] for key in COSTS},
+        "decode_tokens_per_second": speed and speed.tokens_per_second,
+        "decode_context": speed and speed.context,
+        "decode_batch": speed and speed.batch,
         "notes": "; ".join(result.notes),
-        "answer": difference.answer if difference else result.verdict,
-        "paired_seeds": seeded.pairs if seeded else None,
-        "change_half_width": difference.half_width if difference else None,
-        "detectable_change": difference.detectable if difference else None,
-        "seeds_needed": seeded.pairs_needed if seeded else None,
+        "answer": result.answer,
+        "change_half_width": difference and difference.half_width,
+        "detectable_change": difference and difference.detectable,
+        "seeds_needed": difference.pairs_needed if difference and not result.run.model else None,
         "provisional": bool(result.run.provisional),
         "recipe": result.run.recipe,
         "context_chance": result.context_chance,
         "model": result.run.model,
         "paired_by": result.run.unit,
-        "pairs": difference.pairs if difference else None,
+        "pairs": difference and difference.pairs,
         **{column: result.means[column] for column in FROM_RELEASED},
         **{key: run[key] for key in ("cache_format", "train_tokens")},
-        **estimate_columns("speed_ratio", speed_ratio(result.speed) if result.speed else None),
+        **estimate_columns(speed and speed_ratio(speed), "speed_ratio"),
+        "kl_floor": result.run.kl_floor,
     }
 
 
@@ -91,7 +86,7 @@ def _timing_records(
 def _print_timings(cells: Sequence[DecodeResult], form: Format) -> None:
     for name, own in rounds_of(cells).items():
         rows = without_empty_columns(list(map(cell_row, own)))
-        equal = ", at equal memory" * isinstance(own[0], ServingResult)
+        equal = ", at equal memory" if isinstance(own[0], ServingResult) else ""
         title = f"{own[0].suite}: decoding at scale {name}{equal}"
         print_section(title, rows, [timing_caption(own[0])], form)
 
@@ -103,19 +98,6 @@ def _print_comparison(comparison: Comparison, form: Format) -> None:
     remarks = [f"{front} {comparison.caption}", *comparison_notes(comparison)]
     title = f"{run.suite}: task {run.task} at scale {run.scale}"
     print_section(title, without_empty_columns(comparison_rows(comparison)), remarks, form)
-
-
-def suites_with_scale(reader: Reader, suites: Sequence[str], scale: str) -> list[str]:
-    """Return the suites that trained or timed a scale of this name. At least one must have."""
-    scales = {
-        suite: [row.scale for read in (reader.runs, reader.cells) for row in read(suite)]
-        for suite in suites
-    }
-    if found := [suite for suite, own in scales.items() if scale in own]:
-        return found
-    known = list(dict.fromkeys(name for own in scales.values() for name in own))
-    way_out = suggest(scale, known) if known else "leave --scale out"
-    raise InputError(f'--scale: there is no "{scale}"; {way_out}')
 
 
 def read_comparisons(

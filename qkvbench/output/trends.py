@@ -34,13 +34,14 @@ def _record(scaling: Scaling, trend: Trend, size: float) -> dict[str, object]:
         "metric": trend.metric.name,
         "change_unit": trend.metric.change_unit,
         "parameters": round(size),
-        **estimate_columns("change", trend.at(size)),
+        **estimate_columns(trend.at(size), "change"),
         "extrapolated": trend.is_extrapolated(size),
         "declined": trend.refusal_at(size),
         "scales": len(trend.gaps),
         "largest_scale": largest.scale if largest else None,
-        **estimate_columns("largest_predicted", trend.left_out),
-        **estimate_columns("largest_measured", largest.change if largest else None),
+        **estimate_columns(trend.left_out, "largest_predicted"),
+        **estimate_columns(largest and largest.change, "largest_measured"),
+        "notes": trend.notes,
     }
 
 

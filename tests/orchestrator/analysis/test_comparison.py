@@ -19,6 +19,8 @@ def runs(variant, losses, cache=100, **changes):
         "provisional": False,
         "chance": None,
         "model": None,
+        "kl_floor": None,
+        "scored_tokens": 10**6,
         "task_kind": "language",
     } | changes
     return [

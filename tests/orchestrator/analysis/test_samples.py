@@ -35,7 +35,7 @@ def test_variants_of_a_released_model_are_paired_window_by_window(tmp_path, new_
     residuals = short - base - change * sizes  # the variance of a ratio (Cochran, 1977, ch. 6)
     margin = stats.t.ppf(0.975, n - 1) * residuals.std(ddof=1) / math.sqrt(n) / sizes.mean()
     released, variant = qkvbench.compare(db=db).itertuples()
-    assert math.log(released.perplexity) == pytest.approx(base.sum() / sizes.sum(), abs=1e-5)
+    assert math.log(released.quality) == pytest.approx(base.sum() / sizes.sum(), abs=1e-5)
     assert [variant.change_low, variant.change, variant.change_high] == pytest.approx(
         [100 * math.expm1(change + sign * margin) for sign in (-1, 0, 1)], abs=1e-3
     )

@@ -21,7 +21,14 @@ def trend_of(percents, sizes=(1e6, 4e6, 16e6), noise=NOISE):
     for size, percent in zip(sizes, percents, strict=False):
         values = (math.log1p(percent / 100) + noise).tolist()
         change = Estimate.of(values).through(PERPLEXITY.shown_change)
-        gaps.append(Gap(f"s{len(gaps)}", size, Point.of(math.log(size), values), change))
+        gaps.append(
+            Gap(
+                f"s{len(gaps)}",
+                size,
+                Point.of(math.log(size), Estimate.of(values), len(values)),
+                change,
+            )
+        )
     return Trend("v", PERPLEXITY, gaps)
 
 
@@ -41,7 +48,9 @@ def test_the_band_covers_a_true_line_beyond_the_scales(seeds):
     random, covered = np.random.default_rng(0), []
     for _ in range(1500):
         draws = [(x, 5 - x + random.normal(0, 1 + x, seeds)) for x in (0, 1, 2)]
-        found = Line([Point.of(x, values.tolist()) for x, values in draws]).at(5)
+        found = Line([Point.of(x, Estimate.of(values.tolist()), seeds) for x, values in draws]).at(
+            5
+        )
         covered.append(found.low <= 0 <= found.high)
     assert 0.94 <= np.mean(covered) <= 0.99
 

@@ -5,6 +5,7 @@ import pytest
 from orchestrator.analysis.comparison import compare
 from orchestrator.analysis.cost_axes import Cost, CostAxis
 from orchestrator.analysis.display import comparison_notes
+from orchestrator.analysis.metrics import KL
 from orchestrator.analysis.tradeoff import TradeOff
 from tests.orchestrator.analysis.test_comparison import runs
 from workers.errors import InputError
@@ -65,10 +66,13 @@ def test_a_budget_of_speed_is_a_floor():
 
 
 def test_missing_an_unlucky_seed_wins_nothing_and_is_warned_of():
-    found = tradeoff("50%", LOSSES | {"mqa": [2.11, None, 1.94], "twin": [None] * 3})
+    found = tradeoff(
+        "50%", LOSSES | {"mqa": [2.11, None, 1.94], "twin": [None] * 3}, task="t", scale="s"
+    )
     assert found.best == "gqa"
     assert found.warnings == [
         "Left out, having no result: twin.",
+        "The figures leave out seeds: for mqa on t at s, 1 of 3 seeds diverged.",
         "This answer compares variants on only two seeds, so treat it with caution.",
         "The variants have not finished the same seeds, "
         "so each pair is compared on the seeds that both finished.",
@@ -145,3 +149,15 @@ def test_the_smallest_difference_is_a_range_only_if_its_ends_differ(other, expec
     notes = comparison_notes(tradeoff("", losses).comparison)
     (note,) = (each for each in notes if each.startswith("The smallest difference"))
     assert note.endswith(expected)
+
+
+def test_a_kl_under_twice_the_floor_of_bfloat16_is_called_noise():
+    floor = {"model": "m", "kl_floor": 0.001, "top_agreement_ceiling": 0.985}
+    measured = {"mha": 0.0, "gqa": 0.0015, "mqa": 0.02}
+    stored = [run for name, kl in measured.items() for run in runs(name, [2.0], kl=kl, **floor)]
+    (comparison,) = compare(stored, [], KL)
+    notes = comparison_notes(comparison)
+    assert "KL is mostly rounding noise of bfloat16: gqa." in notes
+    assert any("a KL of about 0.001, and the same top choice for 98.5%" in each for each in notes)
+    warnings = TradeOff(comparison, axis(), 2048).warnings
+    assert "KL is mostly rounding noise of bfloat16 for gqa." in warnings

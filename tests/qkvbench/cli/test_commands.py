@@ -28,10 +28,8 @@ def test_results_as_json_agree_with_the_stored_runs(folder):
     rows = results(folder, "--format", "json").rows()
     stored = select(folder, "SELECT loss FROM results")
     assert [row["variant"] for row in rows] == ["mha", NAME]
-    assert rows[1]["perplexity"] == pytest.approx(2.718281828 ** (sum(stored[2:]) / 2))
-    assert rows[1]["change_percent"] == pytest.approx(
-        100 * (rows[1]["perplexity"] / rows[0]["perplexity"] - 1)
-    )
+    assert rows[1]["quality"] == pytest.approx(2.718281828 ** (sum(stored[2:]) / 2))
+    assert rows[1]["change"] == pytest.approx(100 * (rows[1]["quality"] / rows[0]["quality"] - 1))
     assert rows[1]["pareto"]
     speeds = select(
         folder, "SELECT tokens_per_second FROM decode_results WHERE batch = 2 ORDER BY position"

@@ -73,7 +73,7 @@ def test_the_notes_tell_the_same_from_too_few_seeds(tmp_path):
         "worse",
         "too few seeds to say",
     ]
-    assert list(frame.paired_seeds[1:]) == [4, 4, 2]
+    assert list(frame.pairs[1:]) == [4, 4, 2]
 
 
 def test_an_interval_that_is_too_wide_at_the_limit_of_seeds_is_named(tmp_path):
