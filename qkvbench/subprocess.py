@@ -12,8 +12,9 @@ import tempfile
 from contextlib import closing, redirect_stdout
 from pathlib import Path
 
-from orchestrator.driver.launch import Outcome, run_suite
+from orchestrator.driver.launch import run_suite
 from orchestrator.driver.options import Options
+from orchestrator.driver.outcome import Outcome
 from orchestrator.suite.loading import SuiteFile
 from qkvbench.output.progress import ProgressDisplay
 from workers.errors import InputError

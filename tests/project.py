@@ -23,7 +23,7 @@ class Project:
     def __init__(self, folder, db):
         self.folder, self.db, self.storage = folder, str(db), folder / "storage"
         self.flags = "--db", self.db, "--storage", self.storage
-        (folder / "test.txt").write_text(prose(90))
+        (folder / "test.txt").write_text(prose(90)[::-1])
 
     def suite(self, **keys):
         return write_suite(self.folder, **KEYS | keys)

@@ -252,14 +252,22 @@ class Storage:
         return name
 
 
+def recorded_storage(location: str) -> Storage | None:
+    """Return the storage of a location that a store records, unless it is a chain of URLs.
+
+    The store may be someone else's, and some links of fsspec's chains unpickle files.
+    """
+    return None if "::" in location else Storage(location.rsplit("/", 2)[0])
+
+
 def find_weights(location: str, storage: Storage | None) -> SavedWeights | None:
     """Return the weights that were saved at `location`, or None if they are gone.
 
     They are looked for in `storage` first, which may have moved, or have a password in its URL.
     """
-    root, job_id, name = location.rsplit("/", 2)
-    if found := storage and storage.load_weights(job_id, name):
+    if found := storage and storage.load_weights(*file_at(location)):
         return found
-    with suppress(StorageError):  # a storage that this run does not use may be out of reach
-        return Storage(root).load_weights(job_id, name)
+    if recorded := recorded_storage(location):
+        with suppress(StorageError):  # a storage that this run does not use may be out of reach
+            return recorded.load_weights(*file_at(location))
     return None

@@ -4,6 +4,7 @@ The command writes a suite for that one run. Its `repeats` key lets `qkvbench ru
 data, a plug-in or the numerics have changed, which the dashboard cannot see.
 """
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -29,7 +30,10 @@ def data_fingerprint(spec: Keys) -> str | None:
 def plugins_fingerprint(spec: Keys) -> str | None:
     """Return a hash of the plug-ins in a training job's model, or None if it has none."""
     mixers = spec.get("model", {}).get("pattern", ())
-    sources = [mixer["source"] for mixer in mixers if mixer["kind"] == "plugin"]
+    sources = []
+    for mixer in mixers:
+        if mixer["kind"] == "plugin":
+            sources += [mixer["source"], *(text for _, text in mixer.get("modules", ()))]
     return digest(sources) if sources else None
 
 
@@ -146,9 +150,11 @@ def reproducing_command(run: Run, settings: Keys, record: JobRecord) -> str:
     suite = _suite_of_one_run(run, settings, record)
     text, name = suite_text(suite), suite["name"]
     in_process = "" if "ranks" in suite["resources"] else " --in-process"  # ranks need Ray
-    return (
-        f"cat > {name}.yaml <<'END'\n{text}END\nqkvbench run {name}.yaml{in_process} --db {name}.db"
-    )
+    # A store may be someone else's, so none of its text may reach the shell as a command.
+    file, db, end = shlex.quote(f"{name}.yaml"), shlex.quote(f"{name}.db"), "END"
+    while end in text.split("\n"):
+        end += "_"
+    return f"cat > {file} <<'{end}'\n{text}{end}\nqkvbench run {file}{in_process} --db {db}"
 
 
 def compare_with_stored(outcome: Finished | None, stored: StoredRun) -> str:

@@ -16,8 +16,7 @@ def runs(
 ) -> list[Assignment]:
     """Return the wanted runs, longest first, so that no long one runs alone at the end."""
     left = list({run.job.id: run for run in plan.runs if run.job.id in wanted}.values())
-    trainings = {job.weights_id for job in plan.jobs.values() if not job.released}
-    placer = Placer(capacity, len(trainings), plan.is_search)
+    placer = Placer.of(plan, capacity)
     jobs = len(plan.jobs if plan.is_search else left)  # a search's rounds overlap
     assignments, by_entry = [], dict[int, tuple[Placement, int]]()
     for run in left:

@@ -1,15 +1,14 @@
 """Runs a suite: validates it, plans it, starts Ray if that is needed, and drives its jobs."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from orchestrator.analysis.reproduction import compare_with_stored, new_result, stored_result
 from orchestrator.driver.loop import Driver, Listener
 from orchestrator.driver.missing_weights import runs_to_rebuild
 from orchestrator.driver.options import Options
+from orchestrator.driver.outcome import Outcome, compare_fresh, read_outcome
 from orchestrator.driver.rounds import Rounds
 from orchestrator.driver.storage_location import NONE, choose_storage, require_writable
 from orchestrator.executors import Executor
@@ -19,6 +18,7 @@ from orchestrator.executors.ray.cluster import embedded_cluster, joined_cluster
 from orchestrator.plan.hardware import HardwareProbe, choose_dtype
 from orchestrator.plan.jobs import Plan, make_plan
 from orchestrator.pricing.devices import known_gpu, named_gpu
+from orchestrator.pricing.fit import memory_warnings
 from orchestrator.resolution.entries import Resolution
 from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store.connection import locate
@@ -29,7 +29,7 @@ from orchestrator.suite.loading import SuiteFile
 from workers.devices.hardware import cpu_count, gpu_count, local_hardware
 from workers.errors import InputError, located
 from workers.released.loading import require_fit
-from workers.spec.events import FAILURES, RESULTS, Finished
+from workers.spec.events import FAILURES, RESULTS
 from workers.spec.jobs import Hardware
 from workers.spec.model import ModelSpec
 from workers.spec.resources import Resources
@@ -38,29 +38,6 @@ from workers.storage import Storage, StorageError
 
 if TYPE_CHECKING:
     from orchestrator.executors.ray.nodes import Cluster
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What one run of a suite did."""
-
-    plan_id: int
-    """The plan that it ran. Another command may have given the suite a later one since."""
-    planned: int
-    ran: int
-    failures: dict[str, str]
-    """The error of each job of the plan that failed, now or earlier, by the job's label."""
-    halted: str | None
-    """The reason why the driver stopped before the last job, if it did."""
-    search_unfinished: bool
-    """Whether a search still waits for results, which means that it halted or that jobs failed."""
-    has_no_figures: bool
-    """Whether none of its runs has figures or, if it has no runs, none of its timed cells."""
-
-    @property
-    def status(self) -> int:
-        """The exit status of the command."""
-        return int(bool(self.failures or self.halted or self.has_no_figures))
 
 
 def planning_probe(device: str | None = None) -> HardwareProbe:
@@ -176,44 +153,6 @@ def _lost_weights(
     return lost
 
 
-def _compare_fresh(
-    plan: Plan, fresh: Mapping[str, Finished], reader: Reader, listener: Listener
-) -> None:
-    """Compare the runs that were made again with their stored results."""
-    if repeated := plan.suite.repeats:
-        listener.note(compare_with_stored(fresh.get(repeated.run), repeated))
-        return
-    labels = plan.labels()
-    for run in reader.runs(plan.suite.name) if fresh else ():
-        result = new_result(fresh[run.run_id]) if run.run_id in fresh else None
-        if result not in (None, stored_result(run)):
-            listener.note(
-                f"warning: {labels[run.run_id]}: its new weights give {result}, where the store "
-                f"has {stored_result(run)}; another device, or other threads, can cause that"
-            )
-
-
-def _outcome(plan: Plan, reader: Reader, driver: Driver | None) -> Outcome:
-    assert reader.plan_id is not None
-    statuses, errors, name = reader.statuses(), reader.errors(), plan.suite.name
-    for job_id, outcome in driver.fresh.items() if driver else ():
-        if outcome.status in FAILURES or (outcome.status, statuses[job_id]) == ("diverged", "done"):
-            statuses[job_id], errors[job_id] = "failed", outcome.error or outcome.status
-    ended = {statuses[run_id] for run_id in plan.run_ids}
-    ended = ended or {cell.status for cell in (*reader.cells(name), *reader.serving(name))}
-    return Outcome(
-        reader.plan_id,
-        planned=len(plan.job_ids),
-        ran=driver.ran if driver else 0,
-        failures={
-            label: errors[key] for key, label in plan.labels().items() if statuses[key] in FAILURES
-        },
-        halted=driver.halted if driver else None,
-        search_unfinished=any(search.is_open for search in plan.searches.values()),
-        has_no_figures=bool(ended) and "done" not in ended,
-    )
-
-
 def run_suite(file: SuiteFile, options: Options, listener: Listener) -> Outcome:
     _require_possible(options)
     storage, repeats = choose_storage(options.storage, locate(options.db)), file.suite.repeats
@@ -248,6 +187,8 @@ def run_suite(file: SuiteFile, options: Options, listener: Listener) -> Outcome:
         driver = None
         if left or lost or repeats:
             executor = stack.enter_context(closing(_executor(stack, options, cluster)))
+            for warning in memory_warnings(plan, left | lost, executor):
+                listener.note(f"warning: {warning}")
             driver = Driver(plan, executor, store, listener, storage)
             driver.rerun(lost, storage)  # first, since the jobs that are left may load them
             driver.run(left, rounds.advance if plan.is_search else None)
@@ -257,5 +198,5 @@ def run_suite(file: SuiteFile, options: Options, listener: Listener) -> Outcome:
             store.require_suite(connection)
         reader = Reader(options.db, rounds.plan_id)
         if driver:
-            _compare_fresh(rounds.plan, driver.fresh, reader, listener)
-        return _outcome(rounds.plan, reader, driver)
+            compare_fresh(rounds.plan, driver.fresh, reader, listener)
+        return read_outcome(rounds.plan, reader, driver)

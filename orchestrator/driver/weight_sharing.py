@@ -14,7 +14,7 @@ from orchestrator.store.connection import Store
 from orchestrator.store.trainings import WeightsKey, is_reusable, stored_trainings
 from workers.spec.events import StoredTraining
 from workers.spec.jobs import TimingJob, TrainJob
-from workers.storage import Storage, StorageError, file_at
+from workers.storage import Storage, StorageError, file_at, recorded_storage
 
 SCORING_SHARE = 0.05  # roughly what scoring costs beside training, for the time that is left
 
@@ -40,7 +40,7 @@ def _key(assignment: Assignment) -> WeightsKey:
 def _is_gone(training: StoredTraining, storage: Storage | None) -> bool:
     if not (location := training.result.weights):
         return False
-    for place in filter(None, (storage, Storage(location.rsplit("/", 2)[0]))):
+    for place in filter(None, (storage, recorded_storage(location))):
         with suppress(StorageError):
             if place.holds(*file_at(location)):
                 return False

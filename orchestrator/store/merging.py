@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Table, func, select
 from orchestrator.store import tables
 from orchestrator.store.tables import DETAILS, LABELS, Row, in_chunks, insert_rows, jobs, plans
 from orchestrator.store.text import storable
-from workers.errors import InputError, headline, suggest
+from workers.errors import InputError, suggest
 from workers.spec.events import RESULTS
 
 ROWS_AT_A_TIME = 2_000
@@ -20,7 +20,7 @@ KINDS = (tables.runs, tables.rounds)
 class Selection:
     suite: str | None = None
     slim: bool = False
-    """Whether to keep only the latest plans and one seed's attention maps, and no host or path."""
+    """Whether to keep only the latest plans and one seed's attention maps."""
 
     def check(self, source: Connection) -> None:
         suites = list(source.scalars(select(plans.c.suite).distinct()))
@@ -55,23 +55,11 @@ def _rows(source: Connection, table: Table, *where: ColumnElement[bool]) -> list
     return [row for batch in _batches(source, table, *where) for row in batch]
 
 
-def _without_folders(spec: Row) -> Row:
-    """Return a job's spec without the path of its released model."""
-    is_path = spec.get("kind") == "released" and spec["location"].startswith("/")
-    inner = {key: _without_folders(each) for key, each in spec.items() if isinstance(each, dict)}
-    return spec | inner | ({"location": ""} if is_path else {})
-
-
-def _portable(job: Row, slim: bool) -> Row:
+def _portable(job: Row) -> Row:
     """Return the job without its lease, which would mean nothing in another store."""
     job |= {"driver": None, "lease_until": None, "error": storable(job["error"])}
     if job["status"] == "running":
         job |= {"status": "pending", "progress": None}
-    if slim and job["provenance"]:
-        job["provenance"] = {k: v for k, v in job["provenance"].items() if k not in ("host", "pid")}
-        job["error"] = job["error"] and headline(job["error"])
-    if slim:
-        job["spec"] = _without_folders(job["spec"])
     return job
 
 
@@ -80,7 +68,7 @@ def _merge_jobs(
 ) -> list[Row]:
     """Copy these jobs, and return those that were new to the target or gave it a result."""
     known = set(target.scalars(select(jobs.c.id).where(jobs.c.id.in_(ids))))
-    theirs = [_portable(job, slim) for job in _rows(source, jobs, jobs.c.id.in_(ids))]
+    theirs = [_portable(job) for job in _rows(source, jobs, jobs.c.id.in_(ids))]
     taken = [job for job in theirs if job["id"] not in known]
     insert_rows(target, jobs, taken)
     for job in theirs:
@@ -92,8 +80,6 @@ def _merge_jobs(
     changed = [job["id"] for job in taken]
     for table in KINDS:
         rows = _rows(source, table, table.c.id.in_(changed))
-        if slim and table is tables.runs:
-            rows = [row | {"weights": None} for row in rows]
         insert_rows(target, table, (row for row in rows if row["id"] not in known))
         for row in rows:
             if row["id"] in known:

@@ -7,9 +7,9 @@ A list's first line names its store. Each further line is a *need*: JOB/ for all
 folder, JOB/checkpoint for its checkpoint, or JOB/NAME for a file of weights.
 """
 
+import os
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, select
@@ -19,7 +19,7 @@ from orchestrator.store.schema import exclusive_transaction
 from orchestrator.store.tables import LABELS, drivers, jobs, origin, plans, runs
 from workers.spec.base import digest
 from workers.spec.events import RESULTS
-from workers.storage import File, Storage, StorageError, file_at
+from workers.storage import OUR_FILES, File, Storage, StorageError, file_at, recorded_storage
 
 EARLIER = "earlier.txt"  # the list of the files that the storage held before it had any list
 
@@ -111,12 +111,12 @@ class SharedStorage:
 def list_imported_weights(store: Store) -> None:
     """Write the store's list in every folder of this machine where its results name weights."""
     with exclusive_transaction(store) as connection:
-        named = {Path(row.weights) for row in read_runs(connection) if row.weights}
-        roots = set()
-        for file in named:
-            with suppress(OSError):  # it may lie in somebody else's folder
-                if file.is_absolute() and file.is_file():
-                    roots.add(file.parent.parent)
-        for root in roots:
-            with suppress(StorageError):
-                SharedStorage(store, Storage(str(root))).write_needs(connection)
+        folders = {
+            recorded_storage(row.weights)
+            for row in read_runs(connection)
+            if row.weights and row.weights.startswith("/")
+            if OUR_FILES.fullmatch(file_at(row.weights)[1]) and os.access(row.weights, os.F_OK)
+        }
+        for storage in filter(None, folders):
+            with suppress(StorageError):  # it may be somebody else's, and closed to us
+                SharedStorage(store, storage).write_needs(connection)

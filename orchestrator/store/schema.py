@@ -1,5 +1,6 @@
 """Creates a store, or brings it to this version's format, before anything is written."""
 
+import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -7,10 +8,11 @@ from pathlib import Path
 from alembic import command
 from alembic.config import Config
 from filelock import FileLock
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, func, inspect, select
 from sqlalchemy.exc import DBAPIError
 
-from orchestrator.store.connection import REVISIONS, Store, cause
+from orchestrator.store.connection import REVISIONS, VERSION_TABLE, Store, cause
+from orchestrator.store.tables import metadata, origin
 from orchestrator.store.views import define_views
 from workers.errors import InputError
 
@@ -41,6 +43,18 @@ def exclusive_transaction(store: Store) -> Iterator[Connection]:
         ) from None
 
 
+def _upgrade(connection: Connection) -> None:
+    """Make or migrate the tables. Another process may have done so while this one waited."""
+    if inspect(connection).has_table(VERSION_TABLE):
+        command.upgrade(migration_config(connection), "head")
+    else:
+        metadata.create_all(connection)
+        command.stamp(migration_config(connection), "head")
+    if not connection.scalar(select(origin.c.id)):
+        connection.execute(origin.insert().values(id=secrets.token_hex(8)))
+    define_views(connection)
+
+
 def migrate(store: Store) -> str | None:
     """Bring the store to the current format, and return the format that it had.
 
@@ -62,7 +76,5 @@ def migrate(store: Store) -> str | None:
                 raise InputError(
                     f"{store}: cannot write here ({error.strerror}); pass another --db"
                 ) from None
-            connection = stack.enter_context(exclusive_transaction(store))
-            command.upgrade(migration_config(connection), "head")
-            define_views(connection)
+            _upgrade(stack.enter_context(exclusive_transaction(store)))
     return before

@@ -15,7 +15,7 @@ from qkvbench.output.formats import Format, say
 from workers.errors import headline
 
 if TYPE_CHECKING:
-    from orchestrator.driver.launch import Outcome
+    from orchestrator.driver.outcome import Outcome
     from orchestrator.suite.loading import SuiteFile
 
 

@@ -22,7 +22,7 @@ def test_remove_keeps_what_another_suite_needs_and_what_we_did_not_write(tmp_pat
     project = Project(tmp_path, new_store())
     project.run(name="old", variants="[mha, mqa, gqa-2]", decode=DECODE)
     project.run(name="same", variants="mha")
-    (tmp_path / "test.txt").write_text(prose(80))
+    (tmp_path / "test.txt").write_text(prose(80)[::-1])
     project.run(name="rescored", variants="mqa")  # with the weights that "old" trained
     (own,) = rows_of(project.db, "SELECT run_id FROM results WHERE variant = 'gqa-2'")
     foreign = {

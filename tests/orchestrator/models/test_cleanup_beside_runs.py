@@ -68,7 +68,7 @@ def test_a_killed_suite_keeps_its_checkpoint_and_the_weights_that_it_was_to_load
     monkeypatch.setenv("QKVBENCH_LEASE_SECONDS", "0.6")
     project.run(name="old", variants="q-mqa")
     (trained,) = project.weights()
-    (project.folder / "test.txt").write_text(prose(80))
+    (project.folder / "test.txt").write_text(prose(80)[::-1])
     with project.running(STEP, 3) as driver:  # mha, while q-mqa waits to be scored on the new text
         driver.kill()
     project.run(variants="mqa")

@@ -4,6 +4,7 @@ import pytest
 from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from alembic.operations import Operations
 from alembic.script import ScriptDirectory
 from sqlalchemy import inspect
 
@@ -11,6 +12,7 @@ from orchestrator.store.connection import REVISIONS, VERSION_TABLE, locate, open
 from orchestrator.store.query import run_query
 from orchestrator.store.schema import exclusive_transaction, migration_config
 from orchestrator.store.tables import metadata
+from tests.orchestrator.store.first_format import create_tables
 from tests.suites import cli, write_suite
 
 PROMISED = {
@@ -33,8 +35,17 @@ FIRST_FORMAT = (
 )
 
 
+def of_the_first_format(db):
+    with exclusive_transaction(locate(db)) as connection:
+        create_tables(Operations(MigrationContext.configure(connection)))
+        command.stamp(migration_config(connection), REVISIONS[0])
+        for statement in FIRST_FORMAT:
+            connection.exec_driver_sql(statement)
+    return db
+
+
 def test_the_migrations_build_the_tables_that_the_code_uses_and_the_promised_views(new_store):
-    db = new_store()
+    db = of_the_first_format(new_store())
     assert cli("migrate", "--db", db).status == 0
     with open_for_reading(db).connect() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
@@ -48,10 +59,7 @@ def test_the_migrations_build_the_tables_that_the_code_uses_and_the_promised_vie
 
 @pytest.mark.parametrize("writer", ["migrate", "run"])
 def test_a_reader_names_the_command_that_migrates_and_a_writer_does_it(new_store, tmp_path, writer):
-    with exclusive_transaction(locate(db := new_store())) as connection:
-        command.upgrade(migration_config(connection), REVISIONS[0])
-        for statement in FIRST_FORMAT:
-            connection.exec_driver_sql(statement)
+    db = of_the_first_format(new_store())
     assert "`qkvbench migrate`" in cli("results", "--db", db).err
     run = [write_suite(tmp_path, tasks="none"), "--in-process"] if writer == "run" else []
     assert cli(writer, *run, "--db", db).status == 0

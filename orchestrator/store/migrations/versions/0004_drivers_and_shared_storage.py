@@ -1,7 +1,5 @@
 """Running drivers, and what a store needs in order to share a storage."""
 
-import secrets
-
 import sqlalchemy as sa
 from alembic import op
 
@@ -17,5 +15,4 @@ def upgrade() -> None:
         sa.Column("lease_until", sa.Double()),
     )
     op.create_table("former_folders", sa.Column("name", sa.Text(), primary_key=True))
-    origin = op.create_table("origin", sa.Column("id", sa.Text(), primary_key=True))
-    op.bulk_insert(origin, [{"id": secrets.token_hex(8)}])
+    op.create_table("origin", sa.Column("id", sa.Text(), primary_key=True))
