@@ -25,6 +25,10 @@ from tests.suites import cli, rows_of
 from workers.spec.jobs import Hardware
 
 RELEASES = sorted(Path(__file__).parent.glob("format_*"))
+# They repeated other columns. CHANGELOG.md has the upgrade step.
+REPEATED_COLUMNS = {"paired_seeds"} | {
+    name + end for name in ("perplexity", "change_percent") for end in ("", "_low", "_high")
+}
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda path: path.name)
@@ -164,6 +168,8 @@ def test_the_public_surface_only_grows(release, folder):
     present = describe_surface(folder / "store.db", folder / "suite.yaml")
     released = json.loads((release / "surface.json").read_text())
     del released["orchestrator.sizing"]["Architecture"]["borrowed"]  # the manual never showed it
+    columns = released["output columns"]
+    columns["results"] = [each for each in columns["results"] if each not in REPEATED_COLUMNS]
     assert breaks(released, present) == []
 
 

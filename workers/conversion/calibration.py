@@ -19,14 +19,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from workers.backends.logits import summed_loss
 from workers.data.arrays import Arrays, Prepared, drafting
 from workers.mixers.attention import Attention
 from workers.model.decoder import Decoder
 from workers.spec.events import Event, Notice, Progress
 from workers.spec.jobs import ConvertedWeights
 from workers.tasks.language import LanguageTask
-
-LOGITS_AT_ONCE = 2**23
 
 
 @dataclass(frozen=True)
@@ -70,18 +69,18 @@ class _Sums:
         return Statistics(self._z / self._weight, self._zz / self._weight, self._gg / self._tokens)
 
 
+def _sampled_loss(logits: Tensor, draws: Tensor) -> Tensor:
+    """Return the loss on targets that the uniform `draws` pick from the model's predictions."""
+    targets = torch.searchsorted(logits.detach().softmax(-1).cumsum(-1), draws)[:, 0]
+    return F.cross_entropy(logits, targets.clamp(max=logits.shape[1] - 1), reduction="sum")
+
+
 def _backward(model: Decoder, tokens: Tensor, random: torch.Generator) -> None:
-    """Run a window forward and back. The logits of a long one would not fit in memory at once."""
+    """Run a window forward and back."""
     embedded = model.embed(model.embedding, tokens).requires_grad_()
     hidden = model.transform(embedded, model.steps(tokens))[0]
-    gradients = []
-    for part in hidden.detach().split(max(1, LOGITS_AT_ONCE // model.spec.shape.vocab)):
-        logits = model.logits(part.requires_grad_()).float()
-        draws = torch.rand(len(logits), 1, generator=random).to(logits.device)
-        targets = torch.searchsorted(logits.detach().softmax(-1).cumsum(-1), draws)[:, 0]
-        loss = F.cross_entropy(logits, targets.clamp(max=logits.shape[1] - 1), reduction="sum")
-        gradients += torch.autograd.grad(loss, part)
-    hidden.backward(torch.cat(gradients))
+    draws = torch.rand(len(hidden), 1, generator=random).to(hidden.device)
+    summed_loss(model, _sampled_loss, hidden, draws).backward()
 
 
 def calibrate(
