@@ -24,7 +24,7 @@ from workers.data.paths import expand_home
 from workers.errors import InputError, suggest
 
 if TYPE_CHECKING:
-    from orchestrator.driver.launch import Outcome
+    from orchestrator.driver.outcome import Outcome
     from orchestrator.executors.ray.jobs import Submission
     from workers.scoring.generation import LanguageModel
 

@@ -82,7 +82,7 @@ def redact(export: Connection, store: Connection) -> None:
     """Redact an export of `store`. The old values stay in its free pages until it is vacuumed."""
     private = _private_names(store)
     export.execute(runs.update().values(weights=None))
-    for job in export.execute(select(jobs.c["id", "spec", "provenance"])).all():
+    for job in export.execute(select(jobs.c.id, jobs.c.spec, jobs.c.provenance)).all():
         kept = job.provenance and {
             key: value for key, value in job.provenance.items() if key not in ("host", "pid")
         }
@@ -95,6 +95,6 @@ def redact(export: Connection, store: Connection) -> None:
         public = _public(model, private)
         export.execute(planned_runs.update().filter_by(model=model).values(model=public))
     for table in (jobs, timed_cells):
-        for error, status in export.execute(select(table.c["error", "status"]).distinct()).all():
+        for error, status in export.execute(select(table.c.error, table.c.status).distinct()).all():
             failed = table.update().filter_by(error=error, status=status)
             export.execute(failed.values(error=_public_error(error, status)))
