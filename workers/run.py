@@ -13,7 +13,7 @@ import torch
 from workers.data.inputs import Inputs
 from workers.devices.device_lock import lock_device
 from workers.devices.hardware import UnfitMachineError, device_name, is_out_of_memory, versions
-from workers.get_weights import WeightGetter
+from workers.errors import InputError
 from workers.kernels.softmax import without_cudnn_attention
 from workers.model.checks import CheckError, require_passed_checks
 from workers.scoring.reference import released_reference
@@ -23,6 +23,7 @@ from workers.spec.jobs import Job, Placement, TimingJob, TrainJob
 from workers.storage import Storage, StorageError
 from workers.timing.rounds import time_round
 from workers.training.ranks import is_lost_peer
+from workers.weights.getting import WeightGetter
 
 
 def run_job(
@@ -56,7 +57,7 @@ def run_job(
         if final := (yield from WeightGetter(job, placement, inputs, storage).get()):
             arrays = inputs.training if isinstance(job, TrainJob) else inputs.test
             yield from score(job, replace(final, reference=reference), arrays, placement)
-    except UnfitMachineError as error:
+    except (UnfitMachineError, InputError) as error:
         yield Finished("failed", error=str(error))
     except CheckError as error:
         yield Finished("failed", error=f"the plug-in failed its check: {error}")

@@ -95,7 +95,8 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         tokens: list[int] = []
         for token in self._model.continue_tokens(prompt[-room:], sampling):
             tokens.append(token)
-            if any(stop in tokenizer.decode(tokens) for stop in stops):
+            texts = tokenizer.decode(tokens), tokenizer.spelled_out(tokens)
+            if any(stop in text for stop in stops for text in texts):
                 break
         return str(postprocess_generated_text(tokenizer.decode(tokens), stops, None))
 

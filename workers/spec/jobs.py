@@ -128,7 +128,8 @@ class TrainJob(Spec):
         if self.start:
             return [self.start.weights_id]
         has_indexer = any(mixer.kind == "dsa" for mixer in self.model.pattern)
-        return ["the indexer is clipped on its own"] if has_indexer and self.recipe.clip else []
+        clipping = ["the indexer is clipped on its own"] if has_indexer and self.recipe.clip else []
+        return clipping + self.data.corrections(self.context)
 
     @property
     def tokens(self) -> int:
@@ -149,7 +150,9 @@ class ScoreJob(Spec):
     @cached_property
     def id(self) -> str:
         scored = self.model, self.weights_id, self.data, self.context, self.dtype
-        corrections = precision_corrections(self.dtype) if self.released else []
+        corrections = self.data.corrections(self.context)
+        if self.released:
+            corrections += precision_corrections(self.dtype)
         return digest(self.kind, *scored, SCORE_NUMERICS, *corrections)
 
     @property

@@ -17,8 +17,6 @@ from workers.model.decoder import Decoder
 from workers.spec.data import LanguageData
 from workers.tasks.base import Batch, HeldOut, Task, integers
 
-MAX_LOGITS = 2**27  # at once, while scoring
-
 
 def _head_loss(model: Decoder, hidden: Tensor, targets: Tensor) -> Tensor:
     features = model.norm(hidden).flatten(0, 1)

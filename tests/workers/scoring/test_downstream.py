@@ -1,9 +1,11 @@
 """Scores on tasks of lm-eval equal those of its own `hf` model."""
 
+import json
 import shutil
 from contextlib import chdir
 
 import pytest
+import torch
 
 import qkvbench
 from orchestrator.driver.bundle import open_bundle, write_bundle
@@ -11,7 +13,15 @@ from orchestrator.driver.launch import local_plan
 from orchestrator.driver.options import Options
 from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.suite.loading import load_suite
-from tests.released_models import QUIZ, make_model, released_keys, write_quiz
+from tests.released_models import (
+    QUESTIONS,
+    QUIZ,
+    make_model,
+    released_keys,
+    reloaded,
+    their_tokenizer,
+    write_quiz,
+)
 from tests.suites import cli, run_here, write_suite
 
 HEAD = QUIZ[QUIZ.index("dataset_path") : QUIZ.index("output_type")]
@@ -130,3 +140,35 @@ def test_a_task_that_cannot_run_is_refused_before_any_job(folder, text, cause):
         folder, **released_keys(folder, tasks="{t: {tests: {q: {lm_eval: tasks/bad.yaml}}}}")
     )
     assert (done.status, "tests.q" in done.err, cause in done.err) == (2, True, True), done.err
+
+
+def make_special(folder, token):
+    """Turn one of the tokenizer's tokens into the special token `<|turn|>`."""
+    path = folder / "model" / "tokenizer.json"
+    description = json.loads(path.read_text())
+    model = description["model"]
+    (text,) = (text for text, number in model["vocab"].items() if number == token)
+    model["vocab"]["<|turn|>"] = model["vocab"].pop(text)
+    model["merges"] = [pair for pair in model["merges"] if text not in (*pair, "".join(pair))]
+    description["added_tokens"].append(
+        description["added_tokens"][0] | {"id": token, "content": "<|turn|>"}
+    )
+    path.write_text(json.dumps(description))
+
+
+def test_generation_stops_at_a_special_token_as_in_the_hf_model(folder):
+    prompt = torch.tensor([their_tokenizer(folder / "model")(QUESTIONS[0]["text"]).input_ids])
+    make_special(folder, int(reloaded(folder / "model").generate(prompt, max_new_tokens=3)[0, -1]))
+    with (folder / "tasks" / "wording.py").open("a") as file:
+        file.write("def length(doc, texts):\n    return {'length': len(texts[0])}\n")
+    stops = {"none": "[]", "whole": "['<|turn|>']", "alone": "'<|turn|>'", "part": "['turn|']"}
+    for name, until in stops.items():
+        keys = OTHERS["write"].replace("[e]", until)
+        (folder / "tasks" / f"{name}.yaml").write_text(f"task: {name}\n{HEAD}{keys}")
+    tests = ", ".join(f"{name}: {{lm_eval: tasks/{name}.yaml, limit: 1}}" for name in stops)
+    keys = released_keys(folder, variants="[released]", tasks=f"{{t: {{tests: {{{tests}}}}}}}")
+    assert run_here(folder, **keys).status == 0
+    rows = qkvbench.downstream_results(db=folder / "r.db")
+    expected = {f"t/{name}": their_scores(folder, name, limit=1)["length"] for name in stops}
+    assert dict(zip(rows.task, rows.value, strict=True)) == expected
+    assert expected["t/whole"] < expected["t/none"]
