@@ -10,9 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from orchestrator.sizing.config import Config, shown
-from orchestrator.sizing.families import READERS
-from orchestrator.sizing.model_types import decoder_config
-from orchestrator.sizing.released import from_config
+from orchestrator.sizing.released import read_architecture
 from workers.errors import InputError
 from workers.kernels.rope import BASE
 from workers.spec.attention import AttentionSpec
@@ -20,15 +18,7 @@ from workers.spec.model import ModelSpec
 from workers.spec.rope import Rope
 from workers.spec.shape import LAYER_NORM_EPSILON, RMS_EPSILON, BiasedLayers, Shape
 
-# The defaults of transformers for vocab_size, intermediate_size and max_position_embeddings.
-FAMILIES = {
-    "llama": (32_000, 11_008, 2048),
-    "mistral": (32_000, 14_336, 131_072),
-    "ministral": (32_000, 14_336, 131_072),
-    "qwen2": (151_936, 22_016, 32_768),
-    "qwen3": (151_936, 22_016, 32_768),
-    "gpt2": (50_257, None, 1024),
-}
+FAMILIES = "llama", "mistral", "ministral", "qwen2", "qwen3", "gpt2"
 _IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
@@ -89,11 +79,13 @@ def _yarn(keys: Config, factor: float) -> dict[str, object]:
 
 def _rope(config: Config, own_context: int) -> tuple[Rope, int]:
     """Return the settings of RoPE, and the context that its scaling reaches."""
-    older, newer = config.section("rope_scaling"), config.section("rope_parameters")
-    if older.values and newer.values and older.values != newer.values:
+    older, newer = config.values.get("rope_scaling"), config.values.get("rope_parameters")
+    if older and newer and older != newer:
         raise config.error("rope_scaling", "it differs from rope_parameters; keep one of them")
-    keys = replace(older if older.values else newer, synonyms={"type": "rope_type"})
-    base = _number(keys, "rope_theta", _number(config, "rope_theta", BASE))
+    config.read.update(["rope_scaling", "rope_theta"])  # transformers moves them to this section.
+    prefix = "rope_scaling." if older else "rope_parameters."
+    keys = replace(config.section("rope_parameters"), prefix=prefix, synonyms={"type": "rope_type"})
+    base = _number(keys, "rope_theta", BASE)
     fields: dict[str, object] = {"base": None if base == BASE else base}
     kind, key = keys.get("rope_type") or "default", "original_max_position_embeddings"
     if kind not in ("default", "linear", "llama3", "yarn"):
@@ -106,7 +98,7 @@ def _rope(config: Config, own_context: int) -> tuple[Rope, int]:
         fields |= {
             "scaling": kind,
             "factor": factor,
-            "original_context": original * (kind != "linear"),
+            "original_context": 0 if kind == "linear" else original,
         }
     if kind == "llama3":
         slow, fast = _number(keys, "low_freq_factor"), _number(keys, "high_freq_factor")
@@ -160,33 +152,31 @@ def _require_supported(values: Mapping[str, object]) -> None:
 def read_config(values: Mapping[str, object], context: int) -> ReleasedConfig:
     """Describe the model of a parsed config.json, as it is scored at `context`."""
     _require_supported(values)
-    sized, (family, config) = from_config(values, allow_bare=False), decoder_config(values)
+    sized, config = read_architecture(values, allow_bare=False)
     assert sized.dimensions
-    READERS[family](config)  # so that the keys which sizing reads count as read
-    vocab, ffn, own_context = FAMILIES[family]
-    own_context, is_gpt2 = config.size("max_position_embeddings", own_context), family == "gpt2"
+    own_context, is_gpt2 = config.size("max_position_embeddings"), config.model_type == "gpt2"
     usual_epsilon = LAYER_NORM_EPSILON if is_gpt2 else RMS_EPSILON
     epsilon = _number(config, "layer_norm_epsilon" if is_gpt2 else "rms_norm_eps", usual_epsilon)
+    width = sized.dimensions.width
     fields = {
         **vars(sized.dimensions),
         "context": context,
-        "vocab": config.size("vocab_size", vocab),
-        "ffn": config.size(
-            "n_inner" if is_gpt2 else "intermediate_size", ffn or 4 * config.size("hidden_size")
-        ),
+        "vocab": config.size("vocab_size"),
+        "ffn": config.size("n_inner", 4 * width) if is_gpt2 else config.size("intermediate_size"),
         "style": "gpt2" if is_gpt2 else "llama",
         "norm_epsilon": None if epsilon == usual_epsilon else epsilon,
         "tied": config.flag("tie_word_embeddings", is_gpt2),
         "biases": _biases(config),
     }
-    config.read.update(config.names("hidden_size"))
     if is_gpt2:
         fields["table_rows"] = own_context
     else:
         fields["rope"], own_context = _rope(config, own_context)
     unknown = _unread_keys(config)
+    note = f"these keys of config.json are not known, and are ignored: {shown(unknown)}"
+    qk_norm = config.model_type == "qwen3"
     mixers = [
-        AttentionSpec(kv_heads=layer.slots[0].heads, window=layer.window, qk_norm=family == "qwen3")
+        AttentionSpec(kv_heads=layer.slots[0].heads, window=layer.window, qk_norm=qk_norm)
         for layer in sized.layers
     ]
     ends = values.get("eos_token_id")
@@ -194,6 +184,5 @@ def read_config(values: Mapping[str, object], context: int) -> ReleasedConfig:
         ModelSpec.of(Shape.parse(fields), mixers),
         own_context,
         tuple(each for each in (ends if isinstance(ends, list) else [ends]) if type(each) is int),
-        (f"these keys of config.json are not known, and are ignored: {shown(unknown)}",)
-        * bool(unknown),
+        (note,) if unknown else (),
     )

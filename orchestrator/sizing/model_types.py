@@ -1,13 +1,11 @@
 """Finds the config of the text decoder in a config.json, or says why it cannot be sized."""
 
-import json
+import re
 from collections.abc import Mapping
 from difflib import get_close_matches
-from functools import cache
-from importlib import resources
-from typing import Any
 
-from orchestrator.sizing.config import Config, shown
+from orchestrator.sizing.auto_config import fill_in
+from orchestrator.sizing.config import MAX_LAYERS, Config, shown
 from orchestrator.sizing.families import READERS
 from workers.errors import InputError
 
@@ -42,14 +40,19 @@ _REASONS = {
         bart marian mbart mt5 pegasus t5 t5gemma t5gemma2 whisper
     """,
 }
-
-
-@cache
-def recorded() -> dict[str, dict[str, Any]]:
-    """Return the defaults and the synonyms that transformers has for each model type."""
-    file = resources.files("orchestrator.sizing") / "defaults.json"
-    table: dict[str, dict[str, Any]] = json.loads(file.read_bytes())
-    return table
+# Keys that need no reader: transformers derives others from them, or the model ignores them.
+_ACCOUNTED_FOR = {
+    "falcon": ["num_kv_heads"],
+    "mimo_v2_flash": ["sliding_window_size", "attention_chunk_size"],
+    "modernbert-decoder": ["global_attn_every_n_layers"],
+    "glm_moe_dsa": ["index_topk_pattern", "index_topk_freq"],
+    "mistral_large4_text": ["index_topk_pattern", "index_topk_freq"],
+    "zamba": ["kv_channels", "num_query_groups"],
+    "zamba2": ["kv_channels", "num_query_groups"],
+}
+_DEPTH_KEYS = "num_hidden_layers", "num_layers", "n_layer", "n_layers"
+# These keys say nothing of the cache, and a config class may stumble over them.
+_WITHHELD = re.compile(r"_.*|.*label.*|.*dtype|quantization_config|attribute_map|model_type")
 
 
 def _refusal(config: Config, name: str) -> InputError:
@@ -66,39 +69,68 @@ def _refusal(config: Config, name: str) -> InputError:
     )
 
 
-def _model_type(config: Config, otherwise: str | None = None) -> str:
-    name = config.get("model_type") or otherwise
-    if not isinstance(name, str):
-        problem = "this key is missing or empty" if name is None else f"found {shown(name)}"
+def _model_type(config: Config) -> str:
+    name = config.get("model_type")
+    if not isinstance(name, str) or not name:
+        problem = f"found {shown(name)}" if name else "this key is missing or empty"
         raise config.error(
             "model_type", f"{problem}; give a config.json in the format of transformers"
         )
     return _OTHER_NAMES.get(name, name)
 
 
-def _decoder(config: Config, name: str, defaults: Mapping[str, object]) -> Config:
-    if name not in READERS:
+def _for_transformers(config: Config) -> dict[str, object]:
+    """Check the sizes that a config class computes with, and return the keys to give it."""
+    for key in _DEPTH_KEYS:
+        config.size(key, 1, most=MAX_LAYERS)
+    for key in ("hidden_size", "num_attention_heads"):
+        config.optional_size(key)
+    keys = {key: value for key, value in config.values.items() if not _WITHHELD.fullmatch(str(key))}
+    if config.values.get("model_type") in ("exaone4", "exaone4_5_text", "exaone_moe"):
+        # transformers cannot read EXAONE's pattern as letters, nor without a window.
+        if keys.get("sliding_window", 1) is None:
+            keys |= {"sliding_window": 1, "sliding_window_pattern": 1}
+        elif re.fullmatch("L*G", letters := str(keys.get("sliding_window_pattern"))):
+            keys["sliding_window_pattern"] = len(letters)
+    return keys
+
+
+def _decoder(config: Config, wrapper: str | None) -> Config:
+    """Have transformers fill in a decoder's config, alone or as the text config of `wrapper`."""
+    keys = _for_transformers(config)
+    name = _model_type(config) if config.get("model_type") or not wrapper else None
+    if name == "mistral" and keys.get("layer_types"):
+        name = "ministral"  # as `AutoConfig.from_pretrained` decides
+    if wrapper:
+        answer = fill_in(wrapper, keys | ({"model_type": name} if name else {}), True)
+    elif name in READERS:
+        answer = fill_in(name, keys, False)
+    else:
+        raise _refusal(config, str(name))
+    name = answer.get("model_type", name)
+    if name and name not in READERS and ("error" not in answer or "model_type" in answer["keys"]):
         raise _refusal(config, name)
-    record = recorded()[name]
-    defaults = {**record["defaults"], **defaults}
-    return Config(name, config.values, defaults, record.get("synonyms", {}), config.prefix)
+    if "error" in answer:
+        raise config.error(
+            ", ".join(answer["keys"]) or "model_type",
+            f"transformers cannot read this config ({answer['error']}); give it as it was released",
+        )
+    read = set(_ACCOUNTED_FOR.get(answer["model_type"], ()))
+    answer["own"] += read
+    return Config(values=config.values, prefix=config.prefix, read=read, **answer)
 
 
 def decoder_config(values: Mapping[str, object]) -> tuple[str, Config]:
     """Return the model's own type, and the config of its text decoder."""
-    config = Config("", values)
+    config = Config("", values, values)
     name = wrapper = _model_type(config)
     if "thinker_config" in values and (name in _THINKERS or name == "qwen3_asr"):
         config, wrapper = config.section("thinker_config"), _THINKERS.get(name, name)
     if wrapper not in WRAPPERS:
-        return name, _decoder(config, name, {})
-    record = recorded()[wrapper]
-    text_type = record["text_type"]
+        return name, _decoder(config, None)
     key = next((key for key in ("text_config", "llm_config") if config.get(key) is not None), None)
     if key:
-        config = config.section(key)
-        if not record["fixed"]:
-            text_type = _model_type(config, text_type)
-    elif wrapper not in _FLAT:
+        return name, _decoder(config.section(key), wrapper)
+    if wrapper not in _FLAT:
         raise config.error("text_config", f"{name} describes its decoder under this key; add it")
-    return name, _decoder(config, text_type, record.get("defaults", {}))
+    return name, _decoder(config.overridden({"model_type": None}), wrapper)

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from orchestrator.sizing.architecture import Architecture, Dimensions, from_layers
-from orchestrator.sizing.config import MAX_SIZE, Config, shown
+from orchestrator.sizing.config import Config, shown, whole
 from orchestrator.sizing.families import READERS
-from orchestrator.sizing.layers import NO_CACHE, Layer
+from orchestrator.sizing.layers import NO_CACHE
 from orchestrator.sizing.model_types import decoder_config
 from orchestrator.sizing.unread_keys import refuse_unread_keys, unknown_cache_keys
 from workers.errors import InputError
+from workers.spec.layer_plan import LayerPlan
 
 MAX_CONFIG_BYTES = 4 * 2**20
 
@@ -75,7 +76,7 @@ def _stated_context(config: Config) -> int | None:
     return next((value for value in stated if value > 0), None)
 
 
-def _dimensions(config: Config, layers: list[Layer]) -> Dimensions | None:
+def _dimensions(config: Config, layers: list[LayerPlan]) -> Dimensions | None:
     head_dim = next((layer.head_dim for layer in layers if layer.head_dim), None)
     heads = config.optional_size("num_attention_heads")
     if not head_dim or not heads:
@@ -84,17 +85,17 @@ def _dimensions(config: Config, layers: list[Layer]) -> Dimensions | None:
     return Dimensions(depth, config.size("hidden_size"), heads, head_dim)
 
 
-def _with_query_heads(config: Config, layers: list[Layer]) -> list[Layer]:
+def _with_query_heads(config: Config, layers: list[LayerPlan]) -> list[LayerPlan]:
     """Record the query heads of layers that have their own number. Only variants need them."""
-    listed = config.numbers("num_attention_heads_per_layer", MAX_SIZE, least=1) or []
-    if len(listed) >= len(layers):
-        return [replace(layer, heads=heads) for layer, heads in zip(layers, listed, strict=False)]
-    keys = "swa_num_attention_heads", "num_sliding_attention_heads"
-    heads = next(filter(None, map(config.optional_size, keys)), None)
-    return [replace(layer, heads=heads) if layer.window else layer for layer in layers]
+    key = "num_attention_heads_per_layer"
+    if isinstance(listed := config.get(key), list) and len(listed) >= len(layers):
+        pairs = zip(layers, listed, strict=False)
+        return [replace(layer, heads=whole(config.prefix + key, heads)) for layer, heads in pairs]
+    heads = config.optional_size("swa_num_attention_heads")
+    return [replace(layer, heads=heads) if heads and layer.window else layer for layer in layers]
 
 
-def _notes(config: Config, name: str, layers: list[Layer]) -> list[str]:
+def _notes(config: Config, name: str, layers: list[LayerPlan]) -> list[str]:
     notes = list(dict.fromkeys(note for layer in layers for note in layer.notes))
     if config.assumed:
         assumed = ", ".join(f"{key} {value}" for key, value in config.assumed.items())
@@ -123,6 +124,20 @@ def _notes(config: Config, name: str, layers: list[Layer]) -> list[str]:
     return notes
 
 
+def read_architecture(
+    values: Mapping[str, object], allow_bare: bool
+) -> tuple[Architecture, Config]:
+    """Describe a model, and return the config of its decoder too."""
+    name, decoder = decoder_config(values)
+    _refuse_encoders(decoder)
+    layers = _with_query_heads(decoder, READERS[decoder.model_type](decoder))
+    dimensions = _dimensions(decoder, layers)
+    refuse_unread_keys(decoder, values, layers)
+    _refuse_only_defaults(decoder, allow_bare)
+    notes = _notes(decoder, name, layers)
+    return from_layers(name, layers, _stated_context(decoder), dimensions, notes), decoder
+
+
 def from_config(
     config: str | bytes | Mapping[str, object], *, allow_bare: bool = True
 ) -> Architecture:
@@ -131,11 +146,4 @@ def from_config(
     With `allow_bare`, a config that holds only a `model_type` stands for that type's defaults.
     """
     values = config if isinstance(config, Mapping) else parse_config(config)
-    name, decoder = decoder_config(values)
-    _refuse_encoders(decoder)
-    layers = _with_query_heads(decoder, READERS[decoder.model_type](decoder))
-    dimensions = _dimensions(decoder, layers)
-    refuse_unread_keys(decoder, values, layers)
-    _refuse_only_defaults(decoder, allow_bare)
-    notes = _notes(decoder, name, layers)
-    return from_layers(name, layers, _stated_context(decoder), dimensions, notes)
+    return read_architecture(values, allow_bare)[0]

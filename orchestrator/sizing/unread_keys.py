@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from orchestrator.sizing.config import Config, shown
-from orchestrator.sizing.layers import Layer
 from workers.errors import InputError
+from workers.spec.layer_plan import LayerPlan
 
 # Each size, and the other names that model families and inference engines give it.
 _SPELLINGS = {
@@ -39,6 +39,8 @@ _PATTERN_KEYS = """
 """.split()
 _LATENT_KEYS = "kv_lora_rank qk_nope_head_dim qk_rope_head_dim".split()
 _STATE_DTYPE_KEYS = "mamba_ssm_cache_dtype", "mamba_ssm_dtype"
+# These change the cache without leaving a trace in any other key.
+_DIRECT_KEYS = {"add_cross_attention", "is_encoder_decoder", "per_layer_config", *_STATE_DTYPE_KEYS}
 # These keys change the structure of the cache in the model types that have them.
 _STRUCTURE_KEYS = """
     add_cross_attention attention_chunk_size attention_k_eq_v block_configs cla_share_factor
@@ -97,7 +99,7 @@ def _nested(values: Mapping[str, object], path: str) -> Iterator[tuple[str, obje
             yield from _nested(section, f"{path}{key}.")
 
 
-def _sizes_used(config: Config, layers: Sequence[Layer]) -> dict[str, list[object]]:
+def _sizes_used(config: Config, layers: Sequence[LayerPlan]) -> dict[str, list[object]]:
     """Return the values that were used for each size. A size that plays no part is left out."""
     used: dict[str, list[object]] = {}
     for key in sorted(config.read):
@@ -116,7 +118,7 @@ def _sizes_used(config: Config, layers: Sequence[Layer]) -> dict[str, list[objec
 
 
 def _refuse_other_sizes(
-    config: Config, outer: Mapping[str, object], layers: Sequence[Layer]
+    config: Config, outer: Mapping[str, object], layers: Sequence[LayerPlan]
 ) -> None:
     """Refuse a size under another name or in another section, unless it is the one we used."""
     unread, used = _unread(config), _sizes_used(config, layers)
@@ -143,7 +145,7 @@ def _refuse_other_sizes(
         )
 
 
-def _refuse_other_structure(config: Config, layers: Sequence[Layer]) -> None:
+def _refuse_other_structure(config: Config, layers: Sequence[LayerPlan]) -> None:
     unread, slots = _unread(config), [slot for layer in layers for slot in layer.slots]
     refused = [*_STRUCTURE_KEYS, *_PATTERN_KEYS]
     if all(slot.name != "latent" for slot in slots):
@@ -165,8 +167,8 @@ def _refuse_other_structure(config: Config, layers: Sequence[Layer]) -> None:
         unread |= {"use_sliding_window": False}
         refused += ["use_sliding_window" for slot in slots if slot.growth == "window"]
     for key in refused:
-        # A reader skips a key of its own type (one with a default) only where it has no effect.
-        if key in unread and key not in config.defaults:
+        # A reader skips a key of its own type only where it has no effect.
+        if key in unread and (key not in config.own or key in _DIRECT_KEYS):
             raise config.error(
                 key,
                 f"found {shown(unread[key])}, but what this does to the cache of "
@@ -175,19 +177,22 @@ def _refuse_other_structure(config: Config, layers: Sequence[Layer]) -> None:
 
 
 def refuse_unread_keys(
-    config: Config, outer: Mapping[str, object], layers: Sequence[Layer]
+    config: Config, outer: Mapping[str, object], layers: Sequence[LayerPlan]
 ) -> None:
     """Raise `InputError` if the decoder's `config` describes another cache than `layers`.
 
     `outer` is the whole file, which in a multimodal model holds the decoder's config as a section.
     """
+    # These have had their effect on the keys that transformers derived from them.
+    derived_from = {*_STRUCTURE_KEYS, *_PATTERN_KEYS, *_SWITCHES} - _DIRECT_KEYS
+    config.read.update(derived_from.intersection(config.own))
     _refuse_other_structure(config, layers)
     _refuse_other_sizes(config, outer, layers)
 
 
 def unknown_cache_keys(config: Config) -> list[str]:
     """Return the unread keys that we have never seen, but whose names suggest the cache."""
-    known = {*_STRUCTURE_KEYS, *_PATTERN_KEYS, *_LATENT_KEYS, *_SWITCHES, *config.defaults}
+    known = {*_STRUCTURE_KEYS, *_PATTERN_KEYS, *_LATENT_KEYS, *_SWITCHES, *config.own}
     return [
         key
         for key in map(str, _unread(config))

@@ -1,31 +1,31 @@
-"""Model types whose layers all cache keys and values of one shape, with or without a window."""
+"""Model types whose layers cache keys and values, with or without a window."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from orchestrator.sizing.config import Config
-from orchestrator.sizing.families.patterns import (
-    CHUNKED,
+from orchestrator.sizing.config import Config, whole
+from orchestrator.sizing.families.stacks import (
     FULL,
+    INDEXED,
+    MAX_LOOPS,
     SLIDING,
-    Pattern,
     Reader,
-    by_rope,
-    every,
-    everywhere,
-    fixed_kinds,
+    flagged,
     kinds,
     named,
+    shared,
     stack,
-    where,
 )
-from orchestrator.sizing.layers import Layer, attention
+from orchestrator.sizing.layers import attention, index
+from workers.spec.layer_plan import LayerPlan
 
 Heads = Callable[[Config], tuple[int, int]]
 """Returns the number of KV heads and their width."""
 
 
 def _split_width(config: Config) -> int:
-    return config.quotient(config.size("hidden_size"), "num_attention_heads")
+    width = config.size("hidden_size")
+    return width // config.size("num_attention_heads", most=width)
 
 
 def head_dim(config: Config) -> int:
@@ -33,13 +33,11 @@ def head_dim(config: Config) -> int:
     return config.optional_size("head_dim") or _split_width(config)
 
 
-def kv_heads(config: Config, key: str = "num_key_value_heads") -> int:
+def _kv_heads(config: Config, key: str = "num_key_value_heads") -> int:
     heads = config.size("num_attention_heads")
     # These are the names in Megatron, in the first Falcon releases and in Meta's own code.
-    groups = config.with_synonyms(key, "num_query_groups", "n_head_kv", "n_kv_heads").size(
-        key, heads
-    )
-    if heads % groups:
+    config = config.with_synonyms(key, "num_query_groups", "n_head_kv", "n_kv_heads")
+    if heads % (groups := config.size(key, heads)):
         raise config.error(
             key, f"{groups} does not divide {heads} attention heads; state both as released"
         )
@@ -47,198 +45,180 @@ def kv_heads(config: Config, key: str = "num_key_value_heads") -> int:
 
 
 def grouped(config: Config) -> tuple[int, int]:
-    return kv_heads(config), head_dim(config)
+    return _kv_heads(config), head_dim(config)
 
 
 def _grouped_split(config: Config) -> tuple[int, int]:
-    """Return the heads of a model type that has no `head_dim` key."""
-    return kv_heads(config), _split_width(config)
+    """Return the heads of a model type that ignores `head_dim`."""
+    return _kv_heads(config), _split_width(config)
 
 
-def multi_head(config: Config) -> tuple[int, int]:
-    return config.size("num_attention_heads"), _split_width(config)
-
-
-def _bigcode_heads(config: Config) -> tuple[int, int]:
-    heads, width = multi_head(config)
-    return 1 if config.flag("multi_query") else heads, width
-
-
-def _older_width(config: Config) -> Config:
-    width = config.optional_size("n_embed")
-    return config.overridden({"hidden_size": width}) if width else config
+def _multi_head(config: Config) -> tuple[int, int]:
+    single = "multi_query" in config.own and config.flag("multi_query")
+    return 1 if single else config.size("num_attention_heads"), _split_width(config)
 
 
 def _falcon_heads(config: Config) -> tuple[int, int]:
-    config.read.add("num_kv_heads")  # With `multi_query`, Falcon ignores this key.
     single = config.flag("multi_query") and not config.flag("new_decoder_architecture")
-    return 1 if single else kv_heads(config, "num_kv_heads"), _split_width(_older_width(config))
+    return 1 if single else _kv_heads(config, "num_kv_heads"), _split_width(config)
 
 
 def _dbrx_heads(config: Config) -> tuple[int, int]:
-    return config.section("attn_config").size("kv_n_heads", 1), _split_width(config)
+    return config.section("attn_config").size("kv_n_heads"), _split_width(config)
 
 
 def _mpt_heads(config: Config) -> tuple[int, int]:
     settings = config.section("attn_config")
-    known = ["multihead_attention"]
-    settings.choice("attn_type", settings.get("attn_type") or known[0], known)
+    settings.choice("attn_type", settings.get("attn_type"), ["multihead_attention"])
     if settings.get("sliding_window_size") not in (None, -1):
         raise settings.error("sliding_window_size", "a window is not known for mpt; remove it")
-    return multi_head(config)
+    return _multi_head(config)
 
 
-def _dense(heads: Heads) -> Reader:
-    def read(config: Config) -> list[Layer]:
-        return [attention(*heads(config))] * len(kinds(config, [FULL], everywhere(FULL)))
-
-    return read
+def full(config: Config) -> LayerPlan:
+    return attention(*grouped(config))
 
 
-def _window(config: Config) -> int | None:
-    return config.optional_size("sliding_window")
+def window(config: Config, heads: Heads = grouped) -> LayerPlan:
+    if not config.get("sliding_window"):
+        raise config.error("sliding_window", "some layers need one, but no window is set; add it")
+    return attention(*heads(config), config.size("sliding_window"))
 
 
-def _switched_window(config: Config) -> int | None:
-    """Qwen's configs state a window even where they do not use it."""
-    config.read.add("sliding_window")
-    return _window(config) if config.flag("use_sliding_window") else None
+def _plain(heads: Heads) -> Reader:
+    """Return the reader of most types: full layers, window layers, or a listed mix of both."""
 
-
-def _one_window(window_of: Callable[[Config], int | None]) -> Reader:
-    """Return a reader for a model type in which either all layers have a window or none."""
-
-    def read(config: Config) -> list[Layer]:
-        window = window_of(config)
-        pattern = fixed_kinds(config, [SLIDING if window else FULL] * config.depth())
-        return [attention(*grouped(config), window)] * len(pattern)
+    def read(config: Config) -> list[LayerPlan]:
+        builders = {FULL: lambda own: attention(*heads(own))}
+        if "sliding_window" in config.own and "layer_types" in config.own:
+            builders[SLIDING] = lambda own: window(own, heads)
+        elif "sliding_window" in config.own and config.get("sliding_window") is not None:
+            builders = {SLIDING: lambda own: window(own, heads)}
+        return stack(builders)(config)
 
     return read
 
 
-def windowed(
-    implied: Pattern, heads: Heads = grouped, window_of: Callable[[Config], int | None] = _window
-) -> Reader:
-    """Return a reader for a model type that mixes full layers and window layers."""
+def _chunked(config: Config) -> LayerPlan:
+    return attention(*grouped(config), config.size("attention_chunk_size"))
 
-    def read(config: Config) -> list[Layer]:
-        pattern, window = kinds(config, [FULL, SLIDING], implied), window_of(config)
-        if SLIDING in pattern and window is None:
-            raise config.error(
-                "sliding_window", "some layers use a window, but no window is set; add it"
-            )
-        shape = heads(config)
-        return stack(
-            pattern, {FULL: lambda: attention(*shape), SLIDING: lambda: attention(*shape, window)}
-        )
+
+def _gemma4_full(config: Config) -> LayerPlan:
+    return attention(*grouped(config), key_is_value=config.flag("attention_k_eq_v"))
+
+
+def _last_layers_share(reader: Reader) -> Reader:
+    """Each of the last layers attends to the latest cache of its own kind."""
+
+    def read(config: Config) -> list[LayerPlan]:
+        layers, pattern = reader(config), kinds(config, [FULL, SLIDING])
+        key = "num_kv_shared_layers"
+        own = max(0, len(layers) - config.size(key, least=0))
+        latest = dict(zip(pattern[:own], layers, strict=False))
+        if set(latest) != set(pattern):
+            raise config.error(key, "it leaves some layers no cache to reuse; lower it")
+        return layers[:own] + [latest[kind].reused() for kind in pattern[own:]]
 
     return read
 
 
-def _if_window(config: Config) -> list[str]:
-    return [SLIDING if _window(config) else FULL] * config.depth()
+def _mimo_full(config: Config) -> LayerPlan:
+    return attention(*grouped(config), value_dim=config.size("v_head_dim"))
 
 
-def _late_layers(window_of: Callable[[Config], int | None]) -> Pattern:
-    def pattern(config: Config) -> list[str]:
-        first = config.size("max_window_layers", least=0) if window_of(config) else config.depth()
-        return where(lambda i, _: i < first)(config)
-
-    return pattern
-
-
-def _qwen2_moe(config: Config) -> list[str]:
-    end = config.size("max_window_layers", least=0) if _switched_window(config) else 0
-    return where(lambda i, _: i % 2 == 1 or i >= end)(config)
-
-
-def _smollm3(config: Config) -> list[str]:
-    return by_rope(config, FULL, SLIDING if _switched_window(config) else FULL)
-
-
-def _llama4(config: Config) -> list[Layer]:
-    local = CHUNKED if config.optional_size("attention_chunk_size") else FULL
-    pattern = kinds(config, [FULL, CHUNKED], lambda _: by_rope(config, local, FULL))
-    shape = grouped(config)
-    return stack(
-        pattern,
-        {
-            FULL: lambda: attention(*shape),
-            CHUNKED: lambda: attention(*shape, config.size("attention_chunk_size")),
-        },
+def _mimo_window(config: Config) -> LayerPlan:
+    heads, width = grouped(config)
+    return attention(
+        config.size("swa_num_key_value_heads", 2 * heads),
+        config.size("swa_head_dim", width),
+        config.size("sliding_window"),
+        value_dim=config.size("swa_v_head_dim", config.size("v_head_dim")),
     )
 
 
-def _exaone4(config: Config) -> list[str]:
-    key = "sliding_window_pattern"
-    if not _window(config):
-        return everywhere(FULL)(config)
-    if isinstance(config.get(key), str):
-        period = config.letters(key, {"L": SLIDING, "G": FULL}) or []
-        return [period[i % len(period)] for i in range(config.depth())]
-    return every(None, key)(config)
+def _step3p5(config: Config) -> list[LayerPlan]:
+    other = replace(config, filled=config.values).section("attention_other_setting")
+    for key, size in zip(("num_attention_groups", "head_dim"), grouped(config), strict=True):
+        if other.size(key, size) != size:
+            raise other.error(key, f"only {size}, as in the full layers, is known for step3p5")
+    return stack({FULL: full, SLIDING: window}, ["num_attention_heads"])(config)
 
 
-def _cohere2_moe(config: Config) -> list[str]:
-    dense = config.size("first_k_dense_replace", 0, least=0)
-    first = every(None, "prefix_dense_sliding_window_pattern")(config)[:dense]
-    return (first + every(None, "sliding_window_pattern")(config))[: config.depth()]
+def _gpt_neo(config: Config) -> list[LayerPlan]:
+    note = "A window layer is counted with min(context, window) tokens; transformers keeps all."
+    local = replace(attention(*_multi_head(config), config.size("window_size")), notes=(note,))
+    layers = {"global": attention(*_multi_head(config)), "local": local}
+    return [layers[kind] for kind in config.choices("attention_layers", layers)]
 
 
-def _modernbert(config: Config) -> list[str]:
-    period = config.size("global_attn_every_n_layers", 3)
-    return where(lambda i, _: i % period == 0)(config)
+def _mllama(config: Config) -> list[LayerPlan]:
+    cross, key = config.get("cross_attention_layers"), "cross_attention_layers"
+    if not isinstance(cross, list):
+        raise config.error(key, "write a list of layer numbers")
+    cross = [whole(config.prefix + key, number, least=0) for number in cross]
+    note = "Cross-attention layers cache only images, which are not counted."
+    images = LayerPlan("cross-attention", notes=(note,))
+    return [images if i in cross else full(config) for i in range(config.depth())]
 
 
-def _modernbert_window(config: Config) -> int:
-    return _window(config) or config.size("local_attention", least=2) // 2
+def _minimax_sparse(config: Config) -> LayerPlan:
+    reads = config.size("index_topk_blocks") * config.size("index_block_size")
+    return attention(*grouped(config), reads=reads) + index(config.size("index_head_dim"))
 
 
-_DENSE = """
-    apertus apertus1p5_text arcee aria_text bitnet cohere cosmos3_edge_text diffllama
-    emu3_text_model ernie4_5 ernie4_5_moe ernie4_5_vl_moe_text exaone flex_olmo gemma glm glm4
-    glm4_moe glm4v_moe_text glm_ocr_text granite granite4_vision_text granite_docling_text
-    granitemoe granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl_text hy_v3
-    hyperclovax internlm3 iquestcoder jais2 llama minicpm5_moe minimax_m2 molmo2_text molmo3_text
-    nanochat nemotron olmo olmo2 olmoe paddleocr_vl_text param2moe phi qwen3_vl_moe_text
-    qwen3_vl_text sarvam_moe seed_oss solar_open
+def _kolibri1_1(config: Config) -> list[LayerPlan]:
+    """This model's indexer scores the cached keys themselves, so it stores nothing."""
+    sparse = attention(*grouped(config), reads=config.size("index_topk"))
+    return shared(config, stack({INDEXED: lambda _: sparse, SLIDING: window})(config))
+
+
+def _dory(config: Config) -> list[LayerPlan]:
+    """The middle layers run in a loop."""
+    layers, first = _plain(grouped)(config), config.size("n_input_layers", least=0)
+    loop, key = layers[first : first + config.size("n_recurrent_layers")], "recurrent_kv_cache_mode"
+    if config.choice(key, config.get(key), ["per_loop", "last_loop"]) == "last_loop":
+        loop = [layer.reused() for layer in loop]
+    return layers + loop * (config.size("n_recurrent_loops", most=MAX_LOOPS) - 1)
+
+
+_GROUPED = """
+    afmoe apertus apertus1p5_text arcee aria_text beam bitnet cohere cohere2 cohere2_moe
+    cohere_compass_text cosmos3_edge_text cwm diffllama doge dots1 emu3_text_model ernie4_5
+    ernie4_5_moe ernie4_5_vl_moe_text exaone exaone4 exaone_moe flex_olmo flint gemma gemma2
+    gemma3_text glm glm4 glm4_moe glm4v_moe_text glm_ocr_text gpt_oss granite granite4_vision_text
+    granite_docling_text granite_swa granitemoe granitemoe_swa granitemoeshared helium
+    hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl_text hy_v3 hyperclovax internlm3 iquestcoder jais2
+    jetmoe kolibri1 laguna llama mellum minicpm5_moe minimax_m2 ministral ministral3 mistral mixtral
+    molmo2_text molmo3_text muse_glimmer_text muse_spark_text nanochat nemotron olmo olmo2 olmo3
+    olmoe paddleocr_vl_text param2moe phi phi3 phi4_multimodal phimoe qwen2 qwen2_5_omni_text
+    qwen2_moe qwen3 qwen3_moe qwen3_omni_moe_text qwen3_vl_text sarvam_moe seed_oss smollm3
+    solar_open starcoder2 vaultgemma
 """
-_MULTI_HEAD = "biogpt codegen ctrl gpt2 gpt_neox gpt_neox_japanese gptj opt persimmon xglm"
-_ONE_WINDOW = "doge ministral3 mixtral phi3 phi4_multimodal phimoe qwen3_omni_moe_text starcoder2"
-_QWEN = _late_layers(_switched_window)
+_SPLIT = "chameleon deepseek_ocr2_text ergo glm4v_text qwen2_5_vl_text qwen2_vl_text stablelm"
+_MULTI_HEAD = """
+    biogpt bloom codegen ctrl gpt2 gpt_bigcode gpt_neox gpt_neox_japanese gptj modernbert-decoder
+    opt persimmon xglm
+"""
+_GEMMA4 = stack({FULL: _gemma4_full, SLIDING: window}, ["head_dim", "num_key_value_heads"])
+_MIMO = stack({FULL: _mimo_full, SLIDING: _mimo_window})
 
 READERS: dict[str, Reader] = {
-    **named(_DENSE, _dense(grouped)),
-    **named(_MULTI_HEAD, _dense(multi_head)),
-    **named("chameleon deepseek_ocr2_text glm4v_text stablelm", _dense(_grouped_split)),
-    "bloom": _dense(lambda config: multi_head(_older_width(config))),
-    "dbrx": _dense(_dbrx_heads),
-    "falcon": _dense(_falcon_heads),
-    "gpt_bigcode": _dense(_bigcode_heads),
-    "jetmoe": _dense(lambda config: (config.size("num_key_value_heads"), config.size("head_dim"))),
-    "mpt": _dense(_mpt_heads),
-    **named(_ONE_WINDOW, _one_window(_window)),
-    "qwen3_moe": _one_window(_switched_window),
-    **named("mistral ministral", windowed(_if_window)),
-    **named("qwen2 qwen3 qwen2_5_omni_text", windowed(_QWEN, grouped, _switched_window)),
-    **named("qwen2_vl_text qwen2_5_vl_text", windowed(_QWEN, _grouped_split, _switched_window)),
-    "qwen2_moe": windowed(_qwen2_moe, grouped, _switched_window),
-    "dots1": windowed(_late_layers(_window)),
-    "smollm3": windowed(_smollm3),
-    "llama4_text": _llama4,
-    **named("cohere_compass_text laguna mellum", windowed(everywhere(FULL))),
-    **named("gemma2 gpt_oss vaultgemma", windowed(every(2))),
-    "olmo3": windowed(every(4)),
-    "kolibri1": windowed(every(5)),
-    "cohere2": windowed(every(4, "sliding_window_pattern")),
-    "gemma3_text": windowed(every(6, "sliding_window_pattern")),
-    "afmoe": windowed(every(None, "global_attn_every_n_layers")),
-    "ergo": windowed(every(None, "global_attention_every_n_layers"), _grouped_split),
-    "cohere2_moe": windowed(_cohere2_moe),
-    **named("exaone4 exaone_moe", windowed(_exaone4)),
-    **named("cwm granite_swa granitemoe_swa", windowed(where(lambda i, _: i % 4 == 0))),
-    **named("muse_glimmer_text muse_spark_text", windowed(where(lambda i, n: (n - i) % 4 == 1))),
-    "beam": windowed(where(lambda i, n: i % 6 == 5 or i == n - 1)),
-    "flint": windowed(where(lambda i, n: i < 2 or i % 4 == 1 or i == n - 1)),
-    "modernbert-decoder": windowed(_modernbert, multi_head, _modernbert_window),
+    **named(_GROUPED, _plain(grouped)),
+    **named(_SPLIT, _plain(_grouped_split)),
+    **named(_MULTI_HEAD, _plain(_multi_head)),
+    **named("gemma4_text gemma4_unified_text", _last_layers_share(_GEMMA4)),
+    "dbrx": _plain(_dbrx_heads),
+    "dory": _dory,
+    "falcon": _plain(_falcon_heads),
+    "gemma3n_text": _last_layers_share(_plain(grouped)),
+    "gpt_neo": _gpt_neo,
+    "hrm_text": _plain(lambda own: (own.size("num_attention_heads"), own.size("head_dim"))),
+    "kolibri1_1": _kolibri1_1,
+    "llama4_text": stack({FULL: full, "chunked_attention": _chunked}),
+    "mimo_v2_flash": flagged("hybrid_layer_pattern", (FULL, SLIDING), _MIMO),
+    "minimax_m3_vl_text": stack({FULL: full, INDEXED: _minimax_sparse}),
+    "mllama_text_model": _mllama,
+    "mpt": _plain(_mpt_heads),
+    "qwen3_vl_moe_text": stack({FULL: full}),
+    "step3p5": _step3p5,
 }

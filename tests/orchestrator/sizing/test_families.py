@@ -9,9 +9,8 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 
 from orchestrator.sizing import Scenario, from_config, other_variants, size_model
 from orchestrator.sizing.families import READERS
-from orchestrator.sizing.model_types import WRAPPERS, recorded
+from orchestrator.sizing.model_types import WRAPPERS
 from tests.orchestrator.sizing.oracle import TOKENS, live_bytes, shrunken, transformers_config
-from tests.orchestrator.sizing.record_defaults import records
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 SEVEN = {"num_hidden_layers": 7}
@@ -68,6 +67,7 @@ CASES = [
     ("lfm2", SEVEN | {"full_attn_idxs": [2, 5]}),
     ("falcon_mamba", SEVEN | {"expand": 16, "intermediate_size": 128}),
     ("zamba", {"num_hidden_layers": 9}),
+    ("zamba", {"num_hidden_layers": 9, "num_attention_heads": 32, "num_key_value_heads": ...}),
     ("zamba2", {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"]}),
 ]
 if os.environ.get("QKVBENCH_SWEEP"):
@@ -89,21 +89,14 @@ def test_the_size_is_that_of_the_live_cache_before_and_after_saving(model_type, 
     assert sized(saved, TOKENS) == live
 
 
-def test_the_recorded_defaults_are_those_of_transformers():
-    assert recorded() == records(), "run python -m tests.orchestrator.sizing.record_defaults"
-
-
 def test_each_type_implies_the_windows_and_the_sizes_that_transformers_spells_out():
     # These need a list of layers, or keep caches that transformers does not list by layer.
     others = "lfm2_moe nemotron_h dory inkling2_loop_text gpt_neo mllama_text_model".split()
     for name in READERS.keys() - set(others):
         config = CONFIG_MAPPING[name]()
-        bare = from_config({"model_type": name}).layout
-        assert bare == from_config(config.to_json_string()).layout, name
-        windows = [
-            next((slot.limit for slot in layer if slot.growth == "window"), None)
-            for layer in bare.layers
-        ]
+        bare = from_config({"model_type": name})
+        assert bare.layers == from_config(config.to_json_string()).layers, name
+        windows = [layer.window for layer in bare.layers]
         _, settings = get_layer_types_and_kwargs(config)
         assert windows == [each.get("sliding_window") for each in settings], name
 

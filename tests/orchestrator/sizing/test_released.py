@@ -1,10 +1,17 @@
+import dataclasses
 import json
+import os
 import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import CONFIG_MAPPING
 
 from orchestrator.sizing import (
     MAX_CONFIG_BYTES,
@@ -14,8 +21,9 @@ from orchestrator.sizing import (
     other_variants,
     size_model,
 )
+from orchestrator.sizing.auto_config import _process
 from orchestrator.sizing.families import READERS
-from orchestrator.sizing.model_types import WRAPPERS, recorded
+from orchestrator.sizing.model_types import WRAPPERS
 from workers.errors import InputError
 
 LLAMA = {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096}
@@ -39,11 +47,49 @@ def sizing(config, context=32_768):
         json.dumps({"model_type": "llava", "text_config": LLAMA}),
         json.dumps({"model_type": "llama", "num_key_value_heads": 8}),
         json.dumps(LLAMA | {"sliding_window": 4096, "use_sliding_window": False}),
+        json.dumps(LLAMA | {"num_labels": 10**12, "torch_dtype": "novel", "rms_norm_eps": "1e-5"}),
+        json.dumps(
+            LLAMA | {"rope_scaling": {"type": "yarn"}, "auto_map": {"AutoConfig": "a/b--c"}}
+        ),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_llama_3_keeps_128_kib_a_token_however_its_config_is_saved(text):
     assert sizing(text).attention_bytes == 32_768 * 128 * KIB
+
+
+def test_reading_a_config_loads_neither_torch_nor_ray_and_prints_nothing():
+    code = f"""if True:
+        import sys
+        from orchestrator.sizing import from_config
+        print(from_config({TEXT!r}).pattern, sys.modules.keys() & {{"torch", "ray"}})
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert (done.stdout, done.stderr) == ("32×full set()\n", "")
+
+
+def test_each_thread_gets_the_answer_to_its_own_config():
+    depths = range(1, 50)
+    with ThreadPoolExecutor(8) as pool:
+        models = pool.map(from_config, [LLAMA | {"num_hidden_layers": n} for n in depths])
+    assert [model.pattern for model in models] == [f"{n}×full" for n in depths]
+
+
+def test_an_interrupted_read_does_not_answer_the_next_one(monkeypatch):
+    from_config(LLAMA)
+    with monkeypatch.context() as patch:
+        stdout = _process(os.getpid()).stdout
+        patch.setattr(stdout, "readline", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            from_config(LLAMA)
+    assert from_config(LLAMA | {"num_hidden_layers": 3}).pattern == "3×full"
+
+
+def test_a_size_that_is_stated_under_an_older_name_is_not_noted_as_a_default():
+    config = {"model_type": "kimi_linear", "linear_attn_config": {"num_heads": 32}}
+    note = from_config(config).notes[0]
+    assert "linear_head_dim 128" in note
+    assert "linear_num_heads" not in note
 
 
 def test_a_sparse_model_reads_its_index_and_only_the_selected_latents():
@@ -117,7 +163,16 @@ def test_the_notes_name_the_defaults_used_and_where_engines_keep_more():
         ({"model_type": "hunyuan_v1_moe", "use_cla": True}, "use_cla"),
         ({"model_type": "deepseek_v2", "use_mla": False}, "use_mla"),
         ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 32}, "no window is set"),
-        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M?"}, '"?" is not known'),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M?"}, "hybrid_override_pattern"),
+        ({"model_type": "nemotron_h", "num_hidden_layers": 52}, "hybrid_override_pattern"),
+        ({"model_type": "afmoe", "global_attn_every_n_layers": 0}, "global_attn_every_n_layers"),
+        ({"model_type": "step3p5", "num_nextn_predict_layers": 10**9}, "num_nextn_predict_layers"),
+        ({"model_type": "cohere2_moe", "first_k_dense_replace": 10**12}, "first_k_dense_replace"),
+        ({"model_type": "gpt_neo", "attention_types": [[[], 10**15]]}, "attention_types: "),
+        (
+            {"model_type": "mllama_text_model", "per_layer_config": {"0": {"hidden_size": 64}}},
+            "per_layer_config",
+        ),
         ({"model_type": "gemma4_text", "per_layer_config": {"0": {"skip": ["x"]}}}, '"skip"'),
         ({"model_type": "gemma4_text", "num_kv_shared_layers": 30}, "no cache to reuse"),
         (
@@ -144,13 +199,15 @@ def test_what_is_not_understood_is_refused_by_name(config, words):
 ODD = st.sampled_from(
     [None, True, 0, 1, 3, -1, 2**24, 10**30, 1.5, float("inf"), "", "auto", [], [0], [[]], {"0": 1}]
 )
+SIZE = re.compile("layer|head|window|hidden_size|conv|state|index|loop|_dim|rank")
 KEYS = "layer_types per_layer_config head_dim linear_attn_config kv_source_layers".split()
 
 
 @settings(max_examples=600)
 @given(st.sampled_from(sorted(READERS)), st.data())
 def test_no_value_causes_another_error_than_bad_input(name, data):
-    keys = st.sampled_from([*recorded()[name]["defaults"], *KEYS])
+    fields = [field.name for field in dataclasses.fields(CONFIG_MAPPING[name])]
+    keys = st.sampled_from([*filter(SIZE.search, fields), *KEYS])
     config = {"model_type": name} | data.draw(st.dictionaries(keys, ODD, min_size=1, max_size=2))
     try:
         model = from_config(config)
