@@ -48,6 +48,8 @@ class Slot(Spec):
     """If it is not 0, the layer only reads the slot of this name that an earlier layer stores."""
     format: FormatName | None = None
     """How its rows are packed. The variant's key `cache` sets this, and not the mixer."""
+    block: Size | None = None
+    """If what it keeps depends on the order of the tokens, the most that one pass may append."""
 
     @model_validator(mode="after")
     def _limit_matches_growth(self) -> Self:
