@@ -23,8 +23,7 @@ SHARED_NOTE = (
 )
 
 
-Layer = LayerPlan
-NO_CACHE = Layer("feed-forward")
+NO_CACHE = LayerPlan("feed-forward")
 
 
 def _tokens(name: str, heads: int, width: int, window: int | None, reads: int | None) -> Slot:
@@ -50,7 +49,7 @@ def attention(
     value_dim: int | None = None,
     key_is_value: bool = False,
     reads: int | None = None,
-) -> Layer:
+) -> LayerPlan:
     slots = [_tokens("key", kv_heads, head_dim, window, reads)]
     label, notes = (f"window {window}", [WINDOW_NOTE]) if window else ("full", [])
     if key_is_value:
@@ -58,13 +57,13 @@ def attention(
         notes.append(KEY_IS_VALUE_NOTE)
     else:
         slots.append(_tokens("value", kv_heads, value_dim or head_dim, window, reads))
-    return Layer(label, tuple(slots), head_dim=head_dim, notes=tuple(notes))
+    return LayerPlan(label, tuple(slots), head_dim=head_dim, notes=tuple(notes))
 
 
 def latent(
     rank: int, rope_dim: int, head_dim: int, window: int | None = None, reads: int | None = None
-) -> Layer:
-    return Layer(
+) -> LayerPlan:
+    return LayerPlan(
         f"mla window {window}" if window else "mla",
         (_tokens("latent", 1, rank + rope_dim, window, reads),),
         head_dim=head_dim,
@@ -73,22 +72,24 @@ def latent(
     )
 
 
-def index(width: int) -> Layer:
+def index(width: int) -> LayerPlan:
     """Return the indexer's keys, with which sparse attention selects its tokens."""
-    return Layer("index", (_tokens("index", 1, width, None, None),))
+    return LayerPlan("index", (_tokens("index", 1, width, None, None),))
 
 
-def convolution(channels: int, kernel: int) -> Layer:
+def convolution(channels: int, kernel: int) -> LayerPlan:
     slots = (_fixed("conv", 1, kernel - 1, channels, False),) if kernel > 1 else ()
-    return Layer("conv", slots, notes=(CONV_NOTE,))
+    return LayerPlan("conv", slots, notes=(CONV_NOTE,))
 
 
-def recurrent(label: str, heads: int, rows: int, width: int, conv: Layer = NO_CACHE) -> Layer:
+def recurrent(
+    label: str, heads: int, rows: int, width: int, conv: LayerPlan = NO_CACHE
+) -> LayerPlan:
     """Return a layer with a state matrix for each head, and the convolution before it."""
     state = _fixed("state", heads, rows, width, True)
-    return Layer(label, (state, *conv.slots), notes=(STATE_NOTE, *conv.notes))
+    return LayerPlan(label, (state, *conv.slots), notes=(STATE_NOTE, *conv.notes))
 
 
-def mamba2(heads: int, head_dim: int, groups: int, state_dim: int, kernel: int) -> Layer:
+def mamba2(heads: int, head_dim: int, groups: int, state_dim: int, kernel: int) -> LayerPlan:
     conv = convolution(heads * head_dim + 2 * groups * state_dim, kernel)
     return recurrent("mamba2", heads, state_dim, head_dim, conv)
