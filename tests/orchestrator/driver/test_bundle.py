@@ -93,11 +93,11 @@ def test_a_model_travels_with_all_its_settings(tmp_path):
     assert {each.name for each in sent.iterdir()} == expected
 
 
-def test_a_bundle_has_the_data_files_that_the_code_reads(tmp_path):
+def test_a_bundle_holds_only_code_the_suite_and_its_data(tmp_path):
     pack(write_suite(tmp_path), tmp_path)
     with zipfile.ZipFile(tmp_path / "bundle.zip") as packed:
         others = {name for name in packed.namelist() if not name.endswith(".py")}
-    assert others == {"orchestrator/sizing/defaults.json", "files/0/corpus.txt", "submission.json"}
+    assert others == {"files/0/corpus.txt", "submission.json"}
 
 
 def test_large_data_is_refused_unless_its_path_is_absolute(tmp_path):
