@@ -12,7 +12,7 @@ from dashboard.charts.recovery import recovery
 from dashboard.charts.run import CURVE_TITLES, curves, difference_from_baseline
 from dashboard.charts.sweep import sweep
 from orchestrator.analysis.comparison import Comparison
-from orchestrator.analysis.display import comparison_rows, format_interval, interval_form
+from orchestrator.analysis.display import format_interval, interval_form, quality_columns
 from orchestrator.analysis.published import Published, published_for
 from orchestrator.analysis.speed_ratio import format_ratio
 from orchestrator.analysis.tradeoff import TradeOff
@@ -116,17 +116,8 @@ class Gallery:
 def tradeoff_rows(tradeoff: TradeOff) -> list[dict[str, str]]:
     """Return the comparison's table, with the chosen cost in place of the usual cost columns."""
     comparison, axis, rows = tradeoff.comparison, tradeoff.axis, []
-    replaced = (
-        "front",
-        "cache",
-        "of it, source",
-        "parameters",
-        "MACs",
-        "decode tok/s",
-        "speed ratio",
-    )
-    for row, result in zip(comparison_rows(comparison), comparison.results, strict=True):
-        name, metric = row["variant"], comparison.metric
+    for result in comparison.results:
+        name, metric, row = result.run.variant, comparison.metric, quality_columns(result, {})
         places = {
             "best": name == tradeoff.best,
             "tied with the best": name in tradeoff.ties,
@@ -141,7 +132,7 @@ def tradeoff_rows(tradeoff: TradeOff) -> list[dict[str, str]]:
             | {column: texts.get(name, "") for column, texts in axis.details.items()}
             | {metric.label: row[metric.label]}
             | {"its 95% interval": format_interval(result.quality, form)}
-            | {column: text for column, text in row.items() if column not in replaced}
+            | row
             | {"lr": f"{result.run.lr:g}" if result.samples and result.run.lr else ""}
             | {"place": ", ".join(place for place, holds in places.items() if holds)}
         )

@@ -24,7 +24,6 @@ p.heading { margin: 0; font-size: 1.15rem; font-weight: 600; }
 p.section { margin: 0; font-size: 1.4rem; font-weight: 700; }
 .stack p { overflow-wrap: anywhere; }
 .stack { display: grid; gap: 0.35rem; grid-template-columns: minmax(0, 1fr); }
-.stack summary { cursor: pointer; font-size: 0.9rem; overflow-wrap: anywhere; }
 pre.text { margin: 0.3rem 0; padding: 0.7rem; font-size: 0.8rem; background: #8881;
   border-radius: 4px; overflow: auto; max-height: 28rem; }
 """
@@ -41,10 +40,6 @@ def stack(parts: Iterable[str]) -> str:
 
 def preformatted(text: str) -> str:
     return f'<pre class="text">{escape(text)}</pre>'
-
-
-def folded(summary: str, text: str) -> str:
-    return f"<details><summary>{escape(summary)}</summary>{preformatted(text)}</details>"
 
 
 def grid(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -71,7 +71,7 @@ def curves(
     data: str,
 ) -> Figure | None:
     """Return a chart of `column`, a key of `CURVE_TITLES`, or None if no run has measured it."""
-    rows, drawn, started = [], [], []
+    rows, drawn, started = [], list[Row](), []
     for place, run in enumerate(runs):
         curve = [p for p in by_run.get(run.run_id, ()) if getattr(p, column) is not None]
         started += [run] if curve else []
@@ -83,10 +83,9 @@ def curves(
         for index, point in enumerate(shown):
             value = getattr(point, column)
             marked = index % spacing == place * spacing // len(runs)
-            drawn.append({"variant": run.variant, "x": point.step, "y": value})
-            drawn[-1] |= {"bare": not marked, "line": place}
-            if marked:
-                drawn[-1]["tip"] = f"{run.variant}, step {point.step:,}: {value:.4g}"
+            mark = {"variant": run.variant, "x": point.step, "y": value, "bare": not marked}
+            tip = {"tip": f"{run.variant}, step {point.step:,}: {value:.4g}"} if marked else {}
+            drawn.append(mark | {"line": place} | tip)
     if not drawn:
         return None
     title = CURVE_TITLES[column]

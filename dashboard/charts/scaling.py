@@ -43,7 +43,7 @@ def fitted_gaps(scaling: Scaling, size: float | None, palette: Palette, data: st
     first = scaling.comparisons[0]
     measure = Measure(first.metric, first.setting.baseline, paired=True)
     rows = [row for trend in scaling.trends for row in _rows(trend, size)]
-    drawn = []
+    drawn: list[Row] = []
     for row in rows:
         name, at, mean = row["variant"], row["parameters"], row["mean"]
         tip = f"{name}, {row['kind']} at {format_count(at)}: {measure.amount(mean)}"

@@ -51,7 +51,7 @@ def _speed_chart(
     cells: Sequence[DecodeResult], along: str, measure: SpeedMeasure, palette: Palette
 ) -> alt.LayerSpec:
     title, column, unit, factor = measure
-    drawn = []
+    drawn: list[Row] = []
     for cell in filter(attrgetter(column), cells):
         y = factor * getattr(cell, column)
         point = _point(cell, getattr(cell, along), y, f"{y:,.1f} {unit}", speed_notes(cell))

@@ -33,7 +33,7 @@ def show(gallery: Gallery, selections: Selections) -> None:
     with controls:
         suite = setting.choose_suite(gallery, selections)
     if not suite.trained:
-        setting.say_untrained()
+        elements.write("notice", setting.UNTRAINED)
         return
     with controls:
         task, scale = setting.choose_setting(suite, selections)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from dashboard.gallery import Gallery
-from dashboard.widgets import elements
 from dashboard.widgets.selections import Selections
 from orchestrator.analysis.comparison import headline_size
 from orchestrator.analysis.display import format_bytes
@@ -12,6 +11,10 @@ from orchestrator.store.catalog import PlannedSuite
 from orchestrator.store.reader import DecodeResult, Run, ServingResult
 
 NO_RESULT = "No run here has finished with a result. The Runs page shows progress and errors."
+UNTRAINED = (
+    "This suite trains nothing, so it has no quality to show. "
+    "Its timings, if it has any, are on the page Speed and memory."
+)
 
 
 def choose_suite(gallery: Gallery, selections: Selections) -> PlannedSuite:
@@ -56,11 +59,3 @@ def choose_size(cells: Sequence[DecodeResult], selections: Selections) -> tuple[
     if isinstance(cells[0], ServingResult):
         return context, selections.one("Memory", "memory", amounts, amount, shown=format_bytes)
     return context, selections.one("Batch", "batch", amounts, amount)
-
-
-def say_untrained() -> None:
-    elements.write(
-        "notice",
-        "This suite trains nothing, so it has no quality to show. "
-        "Its timings, if it has any, are on the page Speed and memory.",
-    )

@@ -71,7 +71,7 @@ def show(gallery: Gallery, selections: Selections) -> None:
     with first:
         suite = setting.choose_suite(gallery, selections)
     if not suite.trained:
-        setting.say_untrained()
+        elements.write("notice", setting.UNTRAINED)
         return
     with first:
         task, scale = setting.choose_setting(suite, selections)

@@ -58,12 +58,34 @@ def without_empty_columns(rows: Sequence[dict[str, str]]) -> list[dict[str, str]
     return [{name: text for name, text in row.items() if name in used} for row in rows]
 
 
-def _result_row(result: VariantResult) -> dict[str, str]:
-    run, metric, means = result.run, result.metric, result.means
-    quality, change, speed = result.quality, result.change, result.speed
+def quality_columns(result: VariantResult, speeds: Mapping[str, str]) -> dict[str, str]:
+    """Return the columns of a variant's row that follow its cost, with `speeds` among them."""
+    metric, means, quality, change = result.metric, result.means, result.quality, result.change
     paired = change.mean if change and result.difference else None
-    sequences = means["sequence_accuracy"]
+    row = {
+        metric.label: format_number(quality.mean if quality else None, metric.form),
+        f"change {metric.change_unit}": format_number(paired, metric.change_form),
+        "95% interval": format_interval(change, interval_form(change, metric, metric.change_form)),
+        "verdict": result.verdict,
+    }
+    for each in (KL, SAME_TOP, SEQUENCES):
+        mean = means[each.column]
+        row.setdefault(each.label, format_number(mean and each.shown(mean), each.form))
     solved = format_number(means["steps_to_99"], ",.0f") or "not all"
+    return row | {
+        "steps to 99%": solved if row[SEQUENCES.label] else "",
+        **speeds,
+        f"{result.run.unit}s": f"{result.samples:,}",
+        "left out": result.lost if result.samples else "",
+    }
+
+
+def _result_row(result: VariantResult) -> dict[str, str]:
+    run, speed = result.run, result.speed
+    speeds = {
+        "decode tok/s": format_number(speed.tokens_per_second if speed else None, ",.0f"),
+        "speed ratio": format_ratio(speed_ratio(speed) if speed else None),
+    }
     return {
         "variant": run.variant,
         "front": "*" if result.on_front else "",
@@ -71,24 +93,7 @@ def _result_row(result: VariantResult) -> dict[str, str]:
         "of it, source": format_bytes(run.source_cache_bytes or None),
         "parameters": "" if run.has_cache else f"{run.parameters:,}",
         "MACs": "" if run.has_cache else f"{run.macs:,}",
-        metric.label: format_number(quality.mean if quality else None, metric.form),
-        f"change {metric.change_unit}": format_number(paired, metric.change_form),
-        "95% interval": format_interval(change, interval_form(change, metric, metric.change_form)),
-        "verdict": result.verdict,
-        **{
-            each.label: ""
-            if (mean := means[each.column]) is None
-            else format_number(each.shown(mean), each.form)
-            for each in (KL, SAME_TOP)
-            if each != metric
-        },
-        SEQUENCES.label: "" if sequences is None else f"{100 * sequences:.1f}",
-        "steps to 99%": "" if sequences is None else solved,
-        "decode tok/s": format_number(speed.tokens_per_second if speed else None, ",.0f"),
-        "speed ratio": format_ratio(speed_ratio(speed) if speed else None),
-        f"{run.unit}s": f"{result.samples:,}",
-        "left out": result.lost if result.samples else "",
-    }
+    } | quality_columns(result, speeds)
 
 
 def comparison_rows(comparison: Comparison) -> list[dict[str, str]]:

@@ -72,9 +72,3 @@ def compared_losses(outcomes: Outcomes) -> dict[float, dict[int, float]]:
         lr: {seed: own[seed] for seed in sorted(seeds & own.keys() or own)}
         for lr, own in _finished(outcomes).items()
     }
-
-
-def is_provisional(outcomes: Outcomes) -> bool:
-    """Return whether a run that could change the choice has neither finished nor diverged."""
-    swept = swept_seeds(outcomes)
-    return any(own[seed] is None for own in outcomes.values() for seed in swept & own.keys())

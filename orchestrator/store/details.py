@@ -113,6 +113,5 @@ def mapped_layers(reader: Reader, run: Run) -> list[str]:
 
 def attention_map(reader: Reader, run: Run, layer: str) -> AttentionMap | None:
     maps = tables.attention_maps
-    query = select(*(maps.c[field.name] for field in fields(AttentionMap)))
-    rows = reader.rows(query.filter_by(run_id=run.run_id, layer=layer))
-    return AttentionMap(*rows[0]) if rows else None
+    found = _by_run(reader, maps, AttentionMap, [run], maps.c.layer == layer)[run.run_id]
+    return found[0] if found else None

@@ -32,6 +32,7 @@ def results(
     reader = Reader(chosen_store(db, example))
     suites = chosen_suites(reader, suite)
     if scale is not None:
-        rows = (row for each in suites for row in (*reader.runs(each), *reader.cells(each)))
-        require_known("--scale", [scale], (row.scale for row in rows))
+        reads = reader.runs, reader.cells
+        known = (row.scale for each in suites for read in reads for row in read(each))
+        require_known("--scale", [scale], known)
     print_results(reader, suites, form, decode, baseline, scale)

@@ -64,7 +64,7 @@ def result_record(result: VariantResult) -> dict[str, object]:
         "pairs": difference and difference.pairs,
         **{column: result.means[column] for column in FROM_RELEASED},
         **{key: run[key] for key in ("cache_format", "train_tokens")},
-        **estimate_columns(speed and speed_ratio(speed), "speed_ratio"),
+        **estimate_columns(speed_ratio(speed) if speed else None, "speed_ratio"),
         "kl_floor": result.run.kl_floor,
     }
 

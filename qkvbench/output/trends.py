@@ -40,7 +40,7 @@ def _record(scaling: Scaling, trend: Trend, size: float) -> dict[str, object]:
         "scales": len(trend.gaps),
         "largest_scale": largest.scale if largest else None,
         **estimate_columns(trend.left_out, "largest_predicted"),
-        **estimate_columns(largest and largest.change, "largest_measured"),
+        **estimate_columns(largest.change if largest else None, "largest_measured"),
         "notes": trend.notes,
     }
 

@@ -9,8 +9,8 @@ from orchestrator.analysis.learning_rate import (
     DIVERGED,
     choose_learning_rate,
     compared_losses,
-    is_provisional,
     outcomes_of,
+    swept_seeds,
 )
 from orchestrator.store.reader import Reader
 from tests.orchestrator.analysis.stores import store_of
@@ -43,6 +43,12 @@ CASES = {
     "all diverged": ({MIDDLE: [D], LOW: [D]}, LOW, False),
     "no sweep": ({MIDDLE: [2, None]}, MIDDLE, False),
 }
+
+
+def is_provisional(outcomes):
+    """Whether a run that could change the choice has neither finished nor diverged."""
+    swept = swept_seeds(outcomes)
+    return any(own[seed] is None for own in outcomes.values() for seed in swept & own.keys())
 
 
 def outcomes(lists):
