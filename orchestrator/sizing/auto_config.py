@@ -6,7 +6,6 @@ whatever length the config asks for. That process runs this file, which imports 
 """
 
 import dataclasses
-import gc
 import json
 import linecache
 import os
@@ -149,15 +148,12 @@ def _serve() -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     sys.modules["torch"] = sys.modules["timm"] = None  # type: ignore[assignment]
-    gc.disable()  # Collecting garbage only slows the imports.
     import huggingface_hub.dataclasses
     import psutil
 
     # These checks refuse released configs over keys that have no bearing on the cache.
     vars(huggingface_hub.dataclasses)["strict"] = lambda cls=None, **_: cls or (lambda cls: cls)
     _describe("llama", {}, False)  # The slow imports come before the limits.
-    gc.freeze()
-    gc.enable()
     limit, hard = psutil.Process().memory_info().vms + _SPARE_BYTES, resource.RLIM_INFINITY
     if resource.getrlimit(resource.RLIMIT_AS)[0] == hard:
         resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
