@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
-from orchestrator.resolution.plugins import load_catalogue as load_catalogue
 from orchestrator.resolution.plugins import suite_catalogue
 from orchestrator.suite.loading import SuiteFile
 from orchestrator.suite.settings import Scale, Suite, check_label

@@ -16,7 +16,7 @@ def _by_variant(
 ) -> dict[str, VariantResult]:
     cells = reader.cells(runs[0].suite) if runs else []
     comparisons = compare(runs, cells, metric)
-    return {each.run.variant: each for own in comparisons for each in own.results if each.samples}
+    return {each.run.variant: each for own in comparisons for each in own.results}
 
 
 def _quality(best: VariantResult) -> str:
@@ -32,6 +32,9 @@ def _quality(best: VariantResult) -> str:
 def _retrieval(best: VariantResult | None, released: VariantResult | None) -> str:
     if not (best and released):
         return ""
+    if lost := [each.run for each in (best, released) if not each.samples]:
+        status = lost[0].status.replace("_", " ")
+        return f"The pass key has no result for {lost[0].variant}: {status}."
     ours, theirs = (round(sum(each.values.values())) for each in (best, released))
     return f"It finds {ours} of {best.samples} pass keys, and the released model {theirs}."
 
@@ -71,4 +74,4 @@ def shrinking_answer(reader: Reader, suite: str, budget: str) -> list[str]:
         _retrieval(keys.get(tradeoff.best), keys.get(baseline)),
         _speed(best),
     ]
-    return [*filter(None, sentences), *tradeoff.warnings]
+    return [*filter(None, sentences), *tradeoff.warnings, *comparison.rounding_notes]

@@ -1,4 +1,4 @@
-"""Writes the suite of `shrink`: the ways to fit a released model's cache into a budget."""
+"""The candidates of `shrink`: the ways to fit a released model's cache into a budget."""
 
 from collections.abc import Iterator
 from fractions import Fraction
@@ -13,8 +13,6 @@ from workers.spec.model import ModelSpec
 from workers.spec.variants import RELEASED, Catalogue
 
 SINKS = 4
-TEST_WINDOWS, BYTES_A_TOKEN = 6, 4
-CALIBRATION_TOKENS = 8192
 Variant = dict[str, Any]
 
 
@@ -53,13 +51,12 @@ def _families(model: ModelSpec) -> Iterator[list[Variant]]:
         {"name": f"window-{n}", "window": n, "sinks": SINKS}
         for n in range(shape.context - step, SINKS, -step)
     ]
-    int4 = {"name": "int4", "cache": "int4"}
 
     def packed(variants: list[Variant], form: str) -> list[Variant]:
         return [each | {"name": f"{each['name']}-{form}", "cache": form} for each in variants]
 
-    yield [{"name": "int8", "cache": "int8"}, *packed(ranks, "int8")]
-    yield [int4, *packed(ranks, "int4")]
+    for form in ("int8", "int4"):
+        yield [{"name": form, "cache": form}, *packed(ranks, form)]
     yield ranks
     yield windows
     yield [{"name": "q-k=v"}, *packed([{"name": "q-k=v", "kind": "q-k=v"}], "int8")]
@@ -71,10 +68,8 @@ def candidates(model: ModelSpec, budget: float) -> list[Variant | str]:
     """Return the released model, and the largest variant of each family that fits the budget."""
     found: list[Variant | str] = [RELEASED]
     for family in _families(model):
-        for variant in family:
-            if _cache_bytes(model, variant) <= budget:
-                found.append(variant if len(variant) > 1 else variant["name"])
-                break
+        if variant := next((v for v in family if _cache_bytes(model, v) <= budget), None):
+            found.append(variant if len(variant) > 1 else variant["name"])
     if not found[1:]:
         raise InputError(
             f"--budget: no variant has a cache of only {format_bytes(budget)}; raise it"
@@ -84,26 +79,3 @@ def candidates(model: ModelSpec, budget: float) -> list[Variant | str]:
     if int8 not in found and _cache_bytes(model, int8) <= 1.1 * budget:
         found.insert(1, int8)
     return found
-
-
-def shrink_suite(
-    name: str, location: str, text: str, model: ModelSpec, budget: float
-) -> dict[str, Any]:
-    """Return the suite's keys. The end of the text is scored, and the rest calibrates."""
-    context = model.shape.context
-    holdout = {"fraction": 0.25, "max_bytes": TEST_WINDOWS * BYTES_A_TOKEN * context}
-    tests = {"pass-key": {"pass_key": [context], "depths": 5, "trials": 1}}
-    return {
-        "name": name,
-        "variants": candidates(model, budget),
-        "scales": {
-            "model": {
-                "model": location,
-                "context": context,
-                "calibration_tokens": CALIBRATION_TOKENS,
-            }
-        },
-        "tasks": {"text": {"corpus": text, "holdout": holdout, "tests": tests}},
-        "train": None,
-        "decode": {"contexts": [context], "turns": 3, "max_turns": 6, "prefill": False},
-    }

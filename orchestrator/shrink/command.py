@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from orchestrator.driver.launch import Outcome
 from orchestrator.driver.options import Options
+from orchestrator.driver.outcome import Outcome
 from orchestrator.resolution.released_model import open_config
 from orchestrator.shrink.answer import shrinking_answer
 from orchestrator.shrink.candidates import candidates, read_budget

@@ -104,7 +104,7 @@ def test_a_gated_model_is_refused_as_such(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"variants": "[released, mla]"}, "cannot be converted to mla"),
+        ({"variants": "[released, mla]"}, "mla: a released model cannot be converted"),
         ({"scales": "{s: {model: model, context: 8, layers: 2}}"}, "has its own shape"),
         ({"scales": "{s: {model: model}}"}, "context: this key is required"),
         ({"scales": "{s: {model: model/config.json, context: 8}}"}, "name the folder"),

@@ -9,6 +9,7 @@ from orchestrator.executors.in_process import InProcessExecutor
 from tests.released_models import make_model
 from tests.suites import cli
 from tests.support import prose
+from workers.run import run_job
 from workers.spec.events import Finished
 
 SUITE = Path("shrink.yaml")
@@ -55,14 +56,27 @@ def test_a_refusal_leaves_no_suite(model, mistake):
 
 @pytest.mark.parametrize("ending", ["cancelled", "failed", "interrupted"])
 def test_jobs_that_give_no_result_leave_no_suite(model, monkeypatch, ending):
-    def run_job(*_):
+    def end(*_):
         if ending == "interrupted":
             raise KeyboardInterrupt
         yield Finished(ending, error="the model is too large")
 
-    monkeypatch.setattr("orchestrator.executors.in_process.run_job", run_job)
+    monkeypatch.setattr("orchestrator.executors.in_process.run_job", end)
     done = shrink(model)
     assert (done.status, SUITE.exists()) == (130 if ending == "interrupted" else 1, False), done.err
+
+
+def test_the_answer_says_when_the_best_variant_s_pass_key_failed(model, monkeypatch):
+    def fail_pass_keys(job, *rest):
+        if job.kind == "timing" or job.data.kind == "pass-key":
+            yield Finished("out_of_memory", error="no room")
+        else:
+            yield from run_job(job, *rest)
+
+    monkeypatch.setattr("orchestrator.executors.in_process.run_job", fail_pass_keys)
+    done = shrink(model, "--budget", "10%")
+    assert (done.status, SUITE.exists()) == (1, True)
+    assert "The pass key has no result" in done.out
 
 
 def test_the_corrected_command_runs_and_keeps_what_the_user_writes(model, monkeypatch):

@@ -79,7 +79,7 @@ def outcome(load):
 
 
 def test_the_sweep_covers_every_section():
-    assert SECTIONS.keys() == {"Suite", *SCHEMA["$defs"]} - {"Variant"}
+    assert SECTIONS.keys() == {"Suite", *SCHEMA["$defs"]} - {"Variant", "CacheFormats"}
 
 
 @pytest.mark.parametrize("section", SECTIONS)
