@@ -93,8 +93,14 @@ def hub_file(name: str, filename: str, offline: bool = False) -> Path:
             return Path(cached)
         if cached is None and not offline:  # The cache also remembers that a file is missing.
             _require_answer(repo, "model", revision)
-            with suppress(RemoteEntryNotFoundError):
+            try:
                 return Path(client.hf_hub_download(repo, filename, revision=revision))
+            except RemoteEntryNotFoundError:
+                pass
+            except LocalEntryNotFoundError as error:  # A mirror's 404 lacks the hub's error code.
+                cause = error.__cause__
+                if type(cause) is not HfHubHTTPError or cause.response.status_code != 404:
+                    raise
     if cached is None and offline:
         raise NotHereError
     raise MissingFileError(f'the hub\'s "{name}" has no {filename}; name a model that does')

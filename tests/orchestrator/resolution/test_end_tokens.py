@@ -7,12 +7,13 @@ import torch
 
 from orchestrator.resolution.released_model import open_config, with_weights
 from tests.released_models import QUIZ, make_model, reloaded, their_tokenizer, write_quiz
+from workers.backends.native import NativeBackend
 from workers.data.downstream import downstream_source
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import Request
 from workers.errors import InputError
-from workers.model.language_model import LanguageModel
 from workers.released.loading import load_released
+from workers.scoring.generation import LanguageModel
 from workers.spec.settings import DownstreamTest
 
 WRITING = QUIZ.replace("multiple_choice", "generate_until").replace("doc_to_choice: choices\n", "")
@@ -38,7 +39,8 @@ def test_generation_stops_where_transformers_stops_and_the_weights_keep_their_id
     after = opened(folder, [0, free[-6]] if listed else free[-6])
     *theirs, _ = reloaded(folder / "model").generate(prompt, max_new_tokens=12)[0].tolist()
     module = load_released(after.config.model, after.files, "cpu", "float32")
-    ours = LanguageModel(module, ModelTokenizer.of_arrays(after.files)).generate("the quick", 12)
+    model = LanguageModel(NativeBackend(module), ModelTokenizer.of_arrays(after.files))
+    ours = model.generate("the quick", 12)
     assert len(theirs) <= len(free) - 6
     assert ours == tokenizer.decode(theirs)[len(tokenizer.decode(prompt[0])) :]
     assert after.weights.weights_id == before.weights.weights_id

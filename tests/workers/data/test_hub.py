@@ -28,6 +28,8 @@ class Handler(BaseHTTPRequestHandler):
             status, headers = 429, {"Retry-After": "7"}
         elif name == "absent.json":
             status, headers["X-Error-Code"] = 404, "EntryNotFound"
+        elif name == "absent-on-a-mirror.json":
+            status, headers = 404, {}
         self.send_response(status)
         for key, value in (headers | {"Content-Length": str(len(body))}).items():
             self.send_header(key, value)
@@ -80,8 +82,9 @@ def test_a_rate_limit_that_does_not_end_is_named(hub):
 def test_a_model_s_files_come_from_one_commit_while_its_branch_moves(hub, tmp_path):
     assert commit_of(hub, "config.json") == OLD
     hub.main = NEW
-    with pytest.raises(MissingFileError):
-        commit_of(hub, "absent.json")
+    for name in ("absent.json", "absent-on-a-mirror.json"):
+        with pytest.raises(MissingFileError):
+            commit_of(hub, name)
     assert commit_of(hub, "tokenizer.json") == OLD
     (ref,) = Path(tmp_path).glob("*/refs/main")
     assert ref.read_text() == OLD  # so a later command goes on with the same commit
