@@ -111,7 +111,8 @@ class Plan:
 
 def make_plan(suite: Suite, resolution: Resolution, probe_hardware: HardwareProbe) -> Plan:
     """Return a suite's plan before any result is known. `Plan.given` takes a search further."""
-    trainings, scorings, probe_hardware = [], [], cache(probe_hardware)
+    probe_hardware = cache(probe_hardware)
+    trainings, scorings = list[Training](), list[PlannedRun]()
     for entry in resolution.entries:
         if entry.setting.task is None:
             continue

@@ -86,7 +86,7 @@ class _Resolver:
             if isinstance(scale, ReleasedScale):
                 self._add_released_scale(name, *released[name])
                 continue
-            for task in suite.tasks_of(name) or [None]:
+            for task in suite.tasks_of(name) or (None,):
                 with located(place_in_words(name, task)):
                     setting = self._trained_setting(name, scale, task, sources)
                 self._add_entries(setting, list(self._trained_variants(setting)))
@@ -188,7 +188,7 @@ class _Resolver:
                 released, notes = with_weights(released, self._request(f'scale "{name}"'))
             self._warner(f'scale "{name}"')(*notes)
         converts = any(released.needs_conversion(each.model) for each in variants)
-        for task in suite.tasks_of(name) or [None]:
+        for task in suite.tasks_of(name) or (None,):
             with located(place_in_words(name, task)):
                 train, resources = suite.train_settings(name, task), suite.resources_of(name, task)
                 resources = resources.on_one_device()
