@@ -9,6 +9,7 @@ from orchestrator.resolution.released_config import read_config
 from tests.released_models import LLAMA
 from tests.suites import cli
 from workers.cache import formats
+from workers.conversion.targets import released_variant
 from workers.errors import InputError
 from workers.model.cache import Cache
 from workers.spec.shape import Shape
@@ -57,7 +58,9 @@ def test_every_variant_that_a_released_model_can_run(tmp_path, name):
     variants = in_every_format(NAMED + WRITTEN) + [each | {"name": "pair"} for each in pair]
     for each in variants:
         try:
-            runs[each["name"]] = allocated(Catalogue().resolve_released(each, released).model)
+            runs[each["name"]] = allocated(
+                released_variant(Catalogue().design(each), released).model
+            )
         except InputError:
             refused.add(each.get("kind"))
     assert not refused & {None, "released", "mha", "gqa", "mqa", "swa", "low-rank", "local-global"}

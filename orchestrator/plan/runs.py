@@ -10,6 +10,7 @@ from orchestrator.plan.search import Result, VariantSearch
 from orchestrator.resolution.entries import Entry, TestSet
 from orchestrator.resolution.released_model import ReleasedModel
 from orchestrator.suite.settings import Suite
+from workers.conversion.targets import weights_of
 from workers.data.inputs import Inputs
 from workers.spec.base import Dtype, digest
 from workers.spec.data import LanguageData, TaskData, TestData
@@ -23,7 +24,6 @@ from workers.spec.jobs import (
     TrainJob,
 )
 from workers.spec.recipe import Recipe
-from workers.spec.released_variants import weights_of
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from orchestrator.resolution.released_config import ReleasedConfig, read_config
 from orchestrator.sizing.released import MAX_CONFIG_BYTES, parse_config
+from workers.conversion.targets import weights_of
 from workers.data.arrays import Prepared
 from workers.data.files import read_object, reading, require_fetched
 from workers.data.hub import MissingFileError, model_file
@@ -22,7 +23,6 @@ from workers.errors import InputError, located
 from workers.released.files import prepare_weights
 from workers.spec.jobs import ReleasedWeights
 from workers.spec.model import ModelSpec
-from workers.spec.released_variants import weights_of
 
 CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 

@@ -30,6 +30,7 @@ from orchestrator.resolution.scored_data import (
 from orchestrator.resolution.validation import PLACEHOLDER_CONTEXT, check_variants, variants_at
 from orchestrator.suite.loading import SuiteFile
 from orchestrator.suite.settings import ReleasedScale, Scale, SeedSearch, Suite
+from workers.conversion.targets import released_variant
 from workers.data.corpus import language_source
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import Request, Source
@@ -158,7 +159,7 @@ class _Resolver:
         model = released.config.model
         for index, entry in variants_at(suite, name):
             with located(f'variants[{index}] at scale "{name}"'):
-                variants.append(self.catalogue.resolve_released(entry, model))
+                variants.append(released_variant(self.catalogue.design(entry), model))
         converted = [each.name for each in variants if released.needs_conversion(each.model)]
         with located(f"scales.{name}"):
             require_positions(model.shape, scale.context)

@@ -7,6 +7,7 @@ from typing import Any
 from orchestrator.analysis.display import format_bytes
 from orchestrator.units import BYTE_UNITS, read_amount
 from workers.cache.formats.base import GROUP
+from workers.conversion.targets import released_variant
 from workers.errors import InputError
 from workers.spec.attention import AttentionSpec
 from workers.spec.model import ModelSpec
@@ -17,7 +18,7 @@ Variant = dict[str, Any]
 
 
 def _cache_bytes(model: ModelSpec, variant: Variant) -> int:
-    changed = Catalogue().resolve_released(variant, model).model
+    changed = released_variant(Catalogue().design(variant), model).model
     return changed.cache_layout().stored_bytes(model.shape.context)
 
 

@@ -8,7 +8,7 @@ from workers.spec.cache import CacheLayout
 from workers.spec.layer_plan import LayerPlan, count_in_words
 from workers.spec.mixer import MixerSpec
 from workers.spec.model import ModelSpec
-from workers.spec.released_variants import own_layers
+from workers.spec.released_layers import own_layers
 
 _SIZES = "kv_heads", "share", "window", "latent", "top_k", "rank", "layers_back"
 

@@ -43,6 +43,7 @@ def _from_suite(wanted: str, path: Path) -> list["Variant"]:
     from orchestrator.resolution.validation import check_variants, variants_at
     from orchestrator.suite.loading import load_suite
     from orchestrator.suite.settings import Scale
+    from workers.conversion.targets import released_variant
     from workers.data.source import Request
     from workers.spec.data import BYTES_VOCAB
     from workers.spec.variants import canonical_name, variant_name
@@ -61,7 +62,7 @@ def _from_suite(wanted: str, path: Path) -> list["Variant"]:
                     )
             elif entries[name] in dict(variants_at(file.suite, label)).values():
                 config = open_config(scale.model, scale.context, Request(file.path.parent)).config
-                found.append(catalogue.resolve_released(entries[name], config.model))
+                found.append(released_variant(catalogue.design(entries[name]), config.model))
         if not found:
             raise InputError(f"{name} is no decoder at any of its scales, so it cannot be checked")
     return found

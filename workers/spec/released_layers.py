@@ -15,6 +15,7 @@ from workers.spec.grouped_tied import GroupedTiedSpec
 from workers.spec.latent import LatentSettings, SparseSpec
 from workers.spec.layer_plan import LayerPlan
 from workers.spec.mixer import MixerSpec
+from workers.spec.model import ModelSpec
 from workers.spec.recurrent import Mamba2Spec
 from workers.spec.shape import Shape
 
@@ -22,6 +23,15 @@ Slots = tuple[Slot, ...]
 # A default window or top-k is a quarter of the context, but at most Mistral's 4,096. A quarter of a
 # million tokens would save nothing at the usual contexts.
 LONGEST_DEFAULT_CONTEXT = 4 * 4096
+
+
+def own_layers(released: ModelSpec) -> list[LayerPlan]:
+    shape, layers = released.shape, []
+    for mixer in released.mixers:
+        assert isinstance(mixer, AttentionSpec)
+        label = f"window {mixer.window}" if mixer.window else "full"
+        layers.append(LayerPlan(label, mixer.slots(shape), head_dim=shape.head_dim))
+    return layers
 
 
 def describe_rows(slots: Sequence[Slot], is_low_rank: bool = False) -> str:

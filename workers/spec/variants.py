@@ -5,23 +5,22 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import get_args
+from typing import Self, get_args
 
 from pydantic import TypeAdapter, field_validator
 
 from workers.errors import InputError, located, suggest
-from workers.spec.applying import plan_new_layers, plan_released_layers
+from workers.spec.applying import plan_new_layers
 from workers.spec.base import Size, Spec
 from workers.spec.cache import FormatName
 from workers.spec.design import RELEASED as RELEASED
 from workers.spec.design import Change, Design
 from workers.spec.io_layers import IOLayers
-from workers.spec.layer_plan import CacheFormats, count_in_words
+from workers.spec.layer_plan import CacheFormats
 from workers.spec.mixer import MixerSpec
 from workers.spec.model import BuiltinMixer, ModelSpec
 from workers.spec.plugin import UNNAMED_FILE, Plugin
 from workers.spec.plugin_import import Modules
-from workers.spec.released_variants import own_layers, planned_model
 from workers.spec.shape import Depth, Shape
 
 Settings = dict[str, object]
@@ -86,6 +85,11 @@ class Variant:
     model: ModelSpec
     pattern: str
     """The layers in words, such as "3×kda, mla"."""
+
+    @classmethod
+    def of(cls, design: Design, model: ModelSpec, layers: str) -> Self:
+        pattern = f"{layers} in {design.cache}" if design.cache else layers
+        return cls(design.name, model.replace(cache=design.cache), pattern)
 
 
 def canonical_name(name: str) -> str:
@@ -156,15 +160,7 @@ class Catalogue:
         with located(design.name):
             layers = plan_new_layers(design, shape, ends)
         model = ModelSpec.of_layers(shape, [e.conversion for e in layers if e.conversion], ends)
-        return _variant(design, model, _in_words([each.label for each in layers]))
-
-    def resolve_released(self, entry: object, released: ModelSpec) -> Variant:
-        """Return a released model with only those changes that the variant names."""
-        design = self.design(entry)
-        with located(design.name):
-            layers = plan_released_layers(design, released.shape, own_layers(released))
-            model = planned_model(released, layers)
-        return _variant(design, model, count_in_words(each.label for each in layers))
+        return Variant.of(design, model, _in_words([each.label for each in layers]))
 
     def design(self, entry: object) -> Design:
         """Read a variant as it is written in a suite."""
@@ -234,11 +230,6 @@ class Catalogue:
             if owners and key not in spec.model_fields:
                 raise InputError(f"{key}: {_why_not(key, kind)}; it applies to {', '.join(owners)}")
         return Change(kind, kind, spec, merged)
-
-
-def _variant(design: Design, model: ModelSpec, layers: str) -> Variant:
-    pattern = f"{layers} in {design.cache}" if design.cache else layers
-    return Variant(design.name, model.replace(cache=design.cache), pattern)
 
 
 def _in_words(labels: list[str]) -> str:

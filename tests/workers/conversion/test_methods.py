@@ -10,6 +10,7 @@ from tests.workers.released.test_loading import opened, ours
 from workers.conversion.calibration import Statistics, layer_statistics
 from workers.conversion.model import convert, with_mixers
 from workers.conversion.registry import CONVERSIONS
+from workers.conversion.targets import released_variant
 from workers.spec.data import LanguageData
 from workers.spec.jobs import ConvertedWeights
 from workers.spec.variants import Catalogue
@@ -32,7 +33,9 @@ def folders(tmp_path_factory):
 def converted(folder, variant, released=None, name=""):
     """`name` keeps the calibration of edited weights apart from that of the model's own."""
     model, released = opened(folder), released or ours(folder)
-    spec = Catalogue().resolve_released({"name": "test"} | variant, model.config.model).model
+    spec = released_variant(
+        Catalogue().design({"name": "test"} | variant), model.config.model
+    ).model
     corpus = LanguageData(tokenizer="", vocab=VOCAB, fingerprint=name)
     conversion = ConvertedWeights(
         released=model.weights, model=spec, corpus=corpus, calibration_tokens=1024, dtype="float32"

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support import model_spec, shape, train_job
+from workers.conversion.targets import released_variant
 from workers.errors import InputError
 from workers.spec.attention import AttentionSpec
 from workers.spec.base import digest
@@ -85,7 +86,7 @@ def test_keys_and_values_have_formats_of_their_own():
 def released(variant, *mixers):
     model = ModelSpec.of(shape(heads=9, layers=4), mixers)
     entry = {"name": "x", **variant} if isinstance(variant, dict) else variant
-    return Catalogue().resolve_released(entry, model).model.mixers
+    return released_variant(Catalogue().design(entry), model).model.mixers
 
 
 def test_gqa_keeps_the_key_heads_of_a_released_model_that_is_grouped():

@@ -1,25 +1,19 @@
-"""Turns a released model's spec into layer plans, and changed plans back into a spec to run."""
+"""Gives the spec that runs a variant of a released model, if the conversions can reach it."""
 
-from collections.abc import Sequence
-
-from workers.errors import InputError
+from workers.conversion.registry import CONVERSIONS
+from workers.errors import InputError, located
+from workers.spec.applying import plan_released_layers
 from workers.spec.attention import AttentionSpec
-from workers.spec.layer_plan import LayerPlan
+from workers.spec.design import Design
+from workers.spec.layer_plan import LayerPlan, count_in_words
 from workers.spec.mixer import MixerSpec
 from workers.spec.model import ModelSpec
+from workers.spec.released_layers import own_layers
 from workers.spec.shape import Shape
+from workers.spec.variants import Variant
 
-CONVERTED = ("kv_heads", "share", "rank", "unrotated_value")
+CONVERTED = [key for each in CONVERSIONS for key in each.keys]
 WAY_OUT = "it can only be trained from scratch, so keep it to other scales with their `variants`"
-
-
-def own_layers(released: ModelSpec) -> list[LayerPlan]:
-    shape, layers = released.shape, []
-    for mixer in released.mixers:
-        assert isinstance(mixer, AttentionSpec)
-        label = f"window {mixer.window}" if mixer.window else "full"
-        layers.append(LayerPlan(label, mixer.slots(shape), head_dim=shape.head_dim))
-    return layers
 
 
 def _planned_mixer(own: MixerSpec, plan: LayerPlan, shape: Shape) -> MixerSpec:
@@ -44,10 +38,14 @@ def _planned_mixer(own: MixerSpec, plan: LayerPlan, shape: Shape) -> MixerSpec:
     return own.replace(**named, window=plan.window, sinks=plan.sinks or None)
 
 
-def planned_model(released: ModelSpec, layers: Sequence[LayerPlan]) -> ModelSpec:
-    """Return the model that runs these plans, or refuse those that no conversion reaches."""
-    shape, pairs = released.shape, zip(released.mixers, layers, strict=True)
-    return ModelSpec.of(shape, [_planned_mixer(own, plan, shape) for own, plan in pairs])
+def released_variant(design: Design, released: ModelSpec) -> Variant:
+    """Return a released model with only those changes that the design names."""
+    shape = released.shape
+    with located(design.name):
+        layers = plan_released_layers(design, shape, own_layers(released))
+        pairs = zip(released.mixers, layers, strict=True)
+        model = ModelSpec.of(shape, [_planned_mixer(own, plan, shape) for own, plan in pairs])
+    return Variant.of(design, model, count_in_words(each.label for each in layers))
 
 
 def weights_of(model: ModelSpec, released: ModelSpec) -> ModelSpec:
