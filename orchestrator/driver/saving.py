@@ -154,7 +154,10 @@ def _labels(plan: Plan) -> tuple[list[Row], list[Row]]:
 def _search_prefix(plan: Plan) -> str:
     """Return the start of a search's digest, which is the same in all of its rounds."""
     first_round = _labels(plan.given({}))
-    return f"{digest(first_round, plan.resolution.baseline, plan.suite.seeds)}-"
+    # A list of learning rates can give the same first round as `lr: auto`, and then stays as it is.
+    rates = [each.entry.setting.train.lr for each in plan.trainings]
+    listed = [place for place, own in enumerate(rates) if own != "auto" and len(own) > 1]
+    return f"{digest(first_round, plan.resolution.baseline, plan.suite.seeds, *listed)}-"
 
 
 def _insert_labels(connection: Connection, table: Table, plan_id: int, rows: list[Row]) -> None:

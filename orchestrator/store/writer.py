@@ -123,6 +123,7 @@ class Writer:
     def enter(self, connection: Connection, suite: str) -> None:
         """Record that this driver runs the suite, in the transaction that saves its plan."""
         own = {"name": self.name, "suite": suite, "lease_until": self._lease["lease_until"]}
+        self.leave(connection)
         connection.execute(drivers.insert().values(own))
 
     def leave(self, connection: Connection) -> None:

@@ -51,10 +51,6 @@ def show_run(file: "SuiteFile", options: Options, form: Format) -> "Outcome":
     return outcome
 
 
-def run_and_show(file: "SuiteFile", options: Options, form: Format) -> int:
-    return show_run(file, options, form).status
-
-
 def run(
     suite: flags.SuitePath = DEFAULT_SUITE,
     overrides: flags.Overrides = None,

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -145,3 +146,13 @@ def test_a_run_that_shares_stored_weights_trains_them_itself(monkeypatch):
     step = Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda self, n: step(self, 0))
     assert "gave another result" in cli(*further, "--db", "both.db").err
+
+
+def test_no_text_of_a_store_becomes_a_command():
+    store(variants="[mha]", seeds="[0]")
+    reader = Reader("r.db")
+    (suite,), (run,) = read_catalog(reader).suites.values(), reader.runs("small")
+    record, odd = details.job_record(reader, run), "a b; touch made"
+    command = reproducing_command(replace(run, run_id=odd), suite.settings, record)
+    subprocess.run(["sh", "-c", f"qkvbench() {{ :; }}\n{command}"], check=True)
+    assert [path.name for path in Path().glob("*made*")] == [f"run-{odd}.yaml"]

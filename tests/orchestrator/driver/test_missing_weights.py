@@ -4,6 +4,7 @@ import pytest
 
 from tests.dashboard.stores import change
 from tests.project import Project
+from tests.suites import spawned
 from workers.training.loop import Training
 
 TASKS = "{text: {corpus: corpus.txt, tests: {a: test.txt}}}"
@@ -47,3 +48,12 @@ def test_a_rebuild_that_fails_is_reported_and_loses_no_result(project, monkeypat
     monkeypatch.setattr(Training, "run", lambda _: 1 / 0)
     done = project.cli("run", project.suite(variants="mha"), "--in-process")
     assert (done.status, "Failed: mha" in done.err, project.select(STORED)) == (1, True, before)
+
+
+@pytest.mark.slow
+def test_lost_weights_are_made_again_through_ray(project):
+    project.run(variants="mha")
+    (file,) = project.files()
+    file.unlink()
+    done = spawned("run", project.suite(variants="mha"), *project.flags)
+    assert (done.status, project.files()) == (0, {file}), done.err

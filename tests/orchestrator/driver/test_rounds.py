@@ -207,6 +207,17 @@ def test_two_drivers_share_one_plan_and_one_with_other_settings_adds_only_its_ow
                 connection.execute(tables.runs.update().values(validation_loss=-tables.runs.c.lr))
 
 
+def test_a_search_for_the_rate_does_not_share_its_plan_with_a_list_of_its_first_rates(tmp_path):
+    keys = {"seeds": "0", "tasks": "{a: {corpus: corpus.txt}, b: {corpus: corpus.txt}}"}
+    db, path, ids = str(tmp_path / "r.db"), write_suite(tmp_path, **SEARCH | keys), []
+    for overrides in ([], ["tasks.b.train.lr=[5e-4, 1e-3, 2e-3]"]):
+        file = load_suite(path, overrides)
+        with open_for_writing(db) as store:
+            rounds = Rounds(local_plan(file, resolve_entries(file)), store, Options(db), print)
+            ids.append((rounds.advance()[1], rounds.plan_id))
+    assert ids == [(ids[0][0], 1), (ids[0][0], 2)]
+
+
 def test_a_new_target_is_stored_even_where_it_asks_for_the_same_jobs(tmp_path):
     for within in (500, 600):
         keys = SEARCH | {"seeds": f"{{within: {within}, max: 4}}", "train": "{steps: 1, batch: 1}"}

@@ -20,11 +20,11 @@ def project(tmp_path):
 @pytest.mark.slow
 def test_remove_keeps_what_another_suite_needs_and_what_we_did_not_write(tmp_path, new_store):
     project = Project(tmp_path, new_store())
-    project.run(name="old", variants="[mha, mqa, gqa-2]", decode=DECODE)
+    project.run(name="old", variants="[mha, mqa, q-mqa]", decode=DECODE)
     project.run(name="same", variants="mha")
     (tmp_path / "test.txt").write_text(prose(80)[::-1])
     project.run(name="rescored", variants="mqa")  # with the weights that "old" trained
-    (own,) = rows_of(project.db, "SELECT run_id FROM results WHERE variant = 'gqa-2'")
+    (own,) = rows_of(project.db, "SELECT run_id FROM results WHERE variant = 'q-mqa'")
     foreign = {
         project.storage / own / "notes.txt",
         project.storage / ("f" * 20) / f"weights-{'0' * 12}.safetensors",
