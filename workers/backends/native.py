@@ -39,6 +39,8 @@ class NativeBackend(Backend):
     def __init__(self, model: Decoder, dtype: Dtype = "float32") -> None:
         self.module, self.embedding, self._dtype = model, model.embedding, dtype
         self.device, self.vocab = model.device, model.spec.shape.vocab
+        slots = model.spec.cache_layout().slots
+        self.block = min((slot.block for slot in slots if slot.block), default=None)
         self._decoding: Decoding | None = None
 
     def new_cache(self, batch: int, capacity: int) -> Cache:

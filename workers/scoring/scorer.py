@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 
 import torch
@@ -26,7 +27,7 @@ class Scorer:
     batch: int
     """The examples in one pass, which changes only rounding."""
 
-    @property
+    @cached_property
     def backend(self) -> NativeBackend:
         assert isinstance(self.model, Decoder)
         return NativeBackend(self.model, self.dtype)

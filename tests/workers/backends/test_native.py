@@ -10,6 +10,7 @@ from workers.kernels.step import Step
 from workers.scoring import loss
 from workers.scoring.generation import LanguageModel, Sampling
 from workers.scoring.likelihood import log_likelihoods
+from workers.spec.attention import AttentionSpec
 from workers.tasks.base import Watched
 from workers.tasks.language import LanguageTask
 
@@ -69,8 +70,12 @@ def test_a_method_that_depends_on_the_order_of_tokens_is_scored_as_it_runs(monke
     logits = masked_logits(model, inputs, [8, 16, 24, 32, 40, 46], monkeypatch)
     expected = F.cross_entropy(logits.mT, targets, reduction="none").mean(1).tolist()
     monkeypatch.setattr(Step, "attend", evict)
-    assert window_losses(in_blocks(model)) == pytest.approx(expected, rel=1e-5)
     assert window_losses(NativeBackend(model)) != pytest.approx(expected, rel=1e-3)
+    slots = AttentionSpec.slots
+    monkeypatch.setattr(
+        AttentionSpec, "slots", lambda *own: [slot.replace(block=BLOCK) for slot in slots(*own)]
+    )
+    assert window_losses(NativeBackend(model)) == pytest.approx(expected, rel=1e-5)
 
 
 def test_such_a_method_sees_no_padding_and_generates_through_its_blocks(monkeypatch):
