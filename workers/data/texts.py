@@ -120,7 +120,9 @@ def open_text(source: str, split: str, settings: LanguageSettings, folder: Path)
         raise InputError(f"{source} holds only documentation, such as {found[0].name}; add text")
     ignored = documentation(found)
     files = tuple(file for file in found if file not in ignored)
-    notes = (f"{and_others(ignored)} is documentation, and is left out",) if ignored else ()
+    notes: tuple[str, ...] = ()
+    if ignored:
+        notes = (f"{and_others(ignored)} is documentation, and is left out",)
     if not (plain := [file for file in files if format_suffix(file) not in TABLES]):
 
         def read_documents() -> Iterator[str]:
