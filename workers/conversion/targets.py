@@ -20,7 +20,8 @@ def _planned_mixer(own: MixerSpec, plan: LayerPlan, shape: Shape) -> MixerSpec:
     assert isinstance(own, AttentionSpec)
     change = plan.conversion or AttentionSpec()
     if not isinstance(change, AttentionSpec) or change.layers_back or change.share in ("qk", "qkv"):
-        design = "cross-layer sharing" if getattr(change, "layers_back", None) else "this design"
+        design = "Q=K" if change.kind == "attention" else getattr(change, "name", change.kind)
+        design = "cross-layer sharing" if getattr(change, "layers_back", None) else design
         raise InputError(f"a released model cannot be converted to {design}; {WAY_OUT}")
     named = change.model_dump(exclude_unset=True)
     for key in sorted(named.keys() - CONVERTED):
