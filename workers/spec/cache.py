@@ -7,7 +7,6 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, GetPydanticSchema, model_validator
 
 from workers.cache.formats import FORMATS, format_named
-from workers.cache.formats.base import GROUP as GROUP
 from workers.errors import InputError
 from workers.spec.base import Size, Spec
 
