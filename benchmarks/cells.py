@@ -74,7 +74,7 @@ def reading() -> None:
 
 
 def formats() -> None:
-    forms = {form: model({"cache": form}, MEDIUM) for form in FORMATS}
+    forms = {form: model({"cache": form}, MEDIUM) for form in FORMATS if FORMATS[form].kernels}
     timings = timing_round(_models("mha") | forms, [4096], [8], turns=12)
     whole, cells = timings["mha", 4096, 8], {form: timings[form, 4096, 8] for form in forms}
     rows = [

@@ -29,7 +29,7 @@ CONFIGS = {
 SHAPE = Shape(
     layers=8, width=48, heads=4, head_dim=16, ffn=8, context=CONTEXT, vocab=8, style="llama"
 )
-FORMATS = [None, *formats.FORMATS]
+FORMATS = [None, *(name for name, form in formats.FORMATS.items() if not form.engine)]
 NAMED = [{"kind": name} for name in ("released", *CAUSAL_NAMES)]
 WRITTEN = [{"window": 12, "sinks": 2}, {"window": 30}, {"kind": "low-rank", "rank": 10}]
 

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.cache.formats import CacheFormat, format_named
+from workers.cache.formats.base import PLAIN_ORDER, CacheFormat, KeyOrder
 from workers.kernels import fused, recurrence, rope, selection, softmax
 from workers.spec.cache import CacheLayout, Slot
 from workers.spec.rope import PLAIN_ROPE, Rope
@@ -60,16 +60,17 @@ class SlotRules:
     """The slots with a format, a dtype or sinks."""
     shared: Mapping[str, int] = field(default_factory=dict)
     """The layer that stores each slot which several layers read."""
+    order: KeyOrder = PLAIN_ORDER
 
     @classmethod
-    def of_layers(cls, layout: CacheLayout) -> list["SlotRules"]:
+    def of_layers(cls, layout: CacheLayout, order: KeyOrder = PLAIN_ORDER) -> list["SlotRules"]:
         shared: list[dict[str, int]] = [{} for _ in layout.layers]
         for reader, source, name in layout.borrowings():
             shared[reader][name] = shared[source][name] = source
         special = (
             {s.name: s for s in own if s.format or s.dtype or s.sinks} for own in layout.layers
         )
-        return list(map(cls, special, shared))
+        return [cls(*each, order) for each in zip(special, shared, strict=True)]
 
 
 NO_RULES = SlotRules()
@@ -140,8 +141,8 @@ class Step:
         The rows come back as the slot holds them, also in a pass that keeps no cache.
         """
         special = self._rules.special.get(slot)
-        if special and special.format:
-            seen = self._store_packed(slot, rows, format_named(special.format), special.sinks)
+        if special and (form := special.form(self._rules.order)):
+            seen = self._store_packed(slot, rows, form, special.sinks)
         elif special:
             typed = rows.to(getattr(torch, special.dtype)) if special.dtype else rows
             seen = self._store(slot, typed, special.sinks)
@@ -193,6 +194,9 @@ class Step:
         `mask` [..., time, rows] is false where a query must not see a row that it otherwise would.
         """
         scale = scale or query.shape[-1] ** -0.5
+        key = self._rules.special.get("key")
+        if key and key.width == query.shape[-1] and (form := key.form(self._rules.order)):
+            query = form.round_query(query).to(query.dtype)
         if sinks or mask is not None:
             return softmax.attend(query, keys, values, window, scale, sinks, mask)
         return fused.attend(query, keys, values, window, scale)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workers.cache.formats import KeyOrder
 from workers.kernels.step import Positions, SlotRules, Step, WholeStep
 from workers.mixers.attention import Attention
 from workers.mixers.base import Mixer
@@ -16,6 +17,14 @@ from workers.model.encoders import Encoder
 from workers.spec.model import ModelSpec
 
 WIDENED_WEIGHTS = 2**22  # so many of an output layer's 16-bit weights become float32 at once
+
+
+def _key_order(spec: ModelSpec) -> KeyOrder:
+    """Our rotated keys are in pairs. A checkpoint of them is laid out as Qwen's or Llama's."""
+    if not spec.shape.rotary:
+        return KeyOrder()
+    is_qwen = spec.shape.biases == ("qkv",) or getattr(spec.pattern[0], "qk_norm", False)
+    return KeyOrder("qwen2" if is_qwen else "llama", paired=True)
 
 
 class Decoder(Stack):
@@ -38,7 +47,9 @@ class Decoder(Stack):
 
     @cached_property
     def slot_rules(self) -> list[SlotRules]:
-        return SlotRules.of_layers(self.spec.cache_layout())[: len(self.blocks)]
+        return SlotRules.of_layers(self.spec.cache_layout(), _key_order(self.spec))[
+            : len(self.blocks)
+        ]
 
     def new_cache(self, batch: int, capacity: int, source_length: int = 0) -> Cache:
         layout, weight = self.spec.cache_layout(), self.embedding.weight

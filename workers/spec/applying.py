@@ -131,13 +131,25 @@ def _packed(design: Design, layers: list[LayerPlan]) -> list[LayerPlan]:
     names = {slot.name for layer in layers for slot in layer.slots if slot.can_be_packed}
     if not names:
         raise InputError("cache: it keeps only a fixed state, with no rows to pack; drop this key")
-    if isinstance(design.cache, CacheFormats) and "value" not in names:
-        raise InputError("cache: it keeps no values apart from its keys; name one format for both")
-    return [
+    if isinstance(design.cache, CacheFormats):
+        keys, values = design.cache.keys, design.cache.values
+        if keys != values and "value" not in names:
+            raise InputError(
+                "cache: it keeps no values apart from its keys; name one format for both"
+            )
+        if any(isinstance(each, tuple) and len(each) > len(layers) for each in (keys, values)):
+            raise InputError(f"cache: the list is longer than the model's {len(layers)} layers")
+    packed = [
         replace(
             layer,
-            slots=in_formats(layer.slots, design.cache),
-            borrowed=in_formats(layer.borrowed, design.cache),
+            slots=in_formats(layer.slots, design.cache, number),
+            borrowed=in_formats(layer.borrowed, design.cache, number),
         )
-        for layer in layers
+        for number, layer in enumerate(layers)
     ]
+    slots = [slot for layer in packed for slot in layer.slots if slot.format]
+    if not slots:
+        raise InputError("cache: no layer that the list gives a format stores any rows to pack")
+    if reason := next(filter(None, (slot.misfit for slot in slots)), None):
+        raise InputError(f"cache: {reason}; int8 and int4 take rows of any width")
+    return packed

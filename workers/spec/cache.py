@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, GetPydanticSchema, model_validator
 
-from workers.cache.formats import FORMATS, format_named
+from workers.cache.formats import FORMATS, CacheFormat, KeyOrder, format_named
 from workers.errors import InputError
 from workers.spec.base import Size, Spec
 
@@ -65,6 +65,19 @@ class Slot(Spec):
     @property
     def can_be_packed(self) -> bool:
         return self.growth in ("token", "window") and not self.own_dtype
+
+    @property
+    def misfit(self) -> str | None:
+        """Why its format cannot store its rows, if that is so."""
+        multiple = format_named(self.format).width_multiple if self.format else 1
+        if not self.width % multiple:
+            return None
+        needs = f"{self.format} needs rows of a multiple of {multiple} numbers"
+        return f"{needs}, but each {self.name} has {self.width}"
+
+    def form(self, order: KeyOrder) -> CacheFormat | None:
+        """Return what packs its rows, for a backend that holds its keys in this order."""
+        return format_named(self.format).for_slot(self.name, order) if self.format else None
 
     def rows(self, context: int) -> int:
         if self.limit is None:

@@ -4,11 +4,11 @@ import inspect
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from typing import Self, get_args
 
 from pydantic import TypeAdapter, field_validator
 
+from workers.cache.formats import FORMATS
 from workers.errors import InputError, located, suggest
 from workers.spec.applying import plan_new_layers
 from workers.spec.base import Size, Spec
@@ -16,7 +16,7 @@ from workers.spec.cache import FormatName
 from workers.spec.design import RELEASED as RELEASED
 from workers.spec.design import Change, Design
 from workers.spec.io_layers import IOLayers
-from workers.spec.layer_plan import CacheFormats
+from workers.spec.layer_plan import CacheFormats, LayerFormats, runs_in_words
 from workers.spec.mixer import MixerSpec
 from workers.spec.model import BuiltinMixer, ModelSpec
 from workers.spec.plugin import UNNAMED_FILE, Plugin
@@ -69,14 +69,17 @@ class WholeModel(Spec):
     cache: FormatName | CacheFormats | None = None
     cla: Size | None = None
 
-    @field_validator("cache", mode="before")
+    @field_validator("cache", mode="before", json_schema_input_type=LayerFormats | CacheFormats)
     @classmethod
     def _read_formats(cls, value: object) -> object:
         """Equal formats become their one name, so that equal models have equal specs."""
+        if isinstance(value, list | tuple):
+            value = {"keys": value, "values": value}
         if not isinstance(value, Mapping):
             return TypeAdapter(FormatName | None).validate_python(value)
         formats = CacheFormats.model_validate(value)
-        return formats.keys if formats.keys == formats.values else formats
+        is_one = formats.keys == formats.values and not isinstance(formats.keys, tuple)
+        return formats.keys if is_one else formats
 
 
 @dataclass(frozen=True)
@@ -160,13 +163,18 @@ class Catalogue:
         with located(design.name):
             layers = plan_new_layers(design, shape, ends)
         model = ModelSpec.of_layers(shape, [e.conversion for e in layers if e.conversion], ends)
-        return Variant.of(design, model, _in_words([each.label for each in layers]))
+        return Variant.of(design, model, runs_in_words([each.label for each in layers]))
 
     def design(self, entry: object) -> Design:
         """Read a variant as it is written in a suite."""
         with located(name := variant_name(entry)):
             settings = _split(entry)[1]
             keys = {key: settings.pop(key) for key in WholeModel.model_fields if key in settings}
+            form = str(settings.get("kind", name)).lower()
+            if form in FORMATS and form not in self.plugins:  # the model with its cache in it
+                keys.setdefault("cache", form)
+                if "kind" in settings:
+                    settings["kind"] = "attention"
             if "layers" in settings:
                 design = Design(name, self._written_pattern(settings))
             elif (kind := self._kind(name, settings, bool(keys))) in PATTERNS:
@@ -187,7 +195,9 @@ class Catalogue:
         is_label = not name or (not self._knows(name) and (settings or has_keys))
         kind = str(settings.pop("kind", "attention" if is_label else name))
         if not self._knows(kind):
-            choices = [*BUILTIN_NAMES, RELEASED, *self.plugins]
+            if kind.lower() in FORMATS:
+                raise InputError(f"{kind} is a format; write it under the variant's key `cache`")
+            choices = [*BUILTIN_NAMES, *FORMATS, RELEASED, *self.plugins]
             raise InputError(f'unknown variant "{kind}"; {suggest(kind, choices)}')
         return canonical_name(kind).lower()
 
@@ -230,14 +240,6 @@ class Catalogue:
             if owners and key not in spec.model_fields:
                 raise InputError(f"{key}: {_why_not(key, kind)}; it applies to {', '.join(owners)}")
         return Change(kind, kind, spec, merged)
-
-
-def _in_words(labels: list[str]) -> str:
-    """Name the layers of the pattern, or every layer if its last repeat is cut short."""
-    depth = len(labels)
-    period = next(n for n in range(1, depth + 1) if labels[:n] * (depth // n) == labels)
-    runs = [(len(list(run)), label) for label, run in groupby(labels[:period])]
-    return ", ".join(f"{n}×{label}" if n > 1 else label for n, label in runs)
 
 
 def _why_not(key: str, kind: str) -> str:

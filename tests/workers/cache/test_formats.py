@@ -14,7 +14,7 @@ from workers.spec.cache import Slot
 
 
 def rounded(x, form):
-    return FORMATS[form].unpack(FORMATS[form].pack(x), x.shape[-1])
+    return FORMATS[form].rounded(x)
 
 
 def theirs(x, kind):
@@ -26,11 +26,17 @@ def test_a_head_of_64_takes_the_stated_bits_for_each_number(form, bits):
     assert FORMATS[form].pack(torch.randn(3, 64)).nbytes * 8 == 3 * 64 * bits
 
 
-@pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("width", [1, 7, 16, 33, 80, 192])
+def on_widths(*widths):
+    cases = [(e, n) for e, form in FORMATS.items() for n in widths if not n % form.width_multiple]
+    return pytest.mark.parametrize(("form", "width"), cases)
+
+
+@on_widths(1, 7, 16, 32, 33, 80, 96, 192)
 def test_any_width_and_size_of_number_comes_back_within_the_format_s_precision(form, width):
     x = torch.randn(2, 40, width) * torch.logspace(-2, 3, 40)[:, None]
     x[0, 0] = 0
+    if form == "fp8":  # it has no scale
+        x = x.sign() * x.abs().clamp(2**-6, 448)
     packed, size = FORMATS[form].pack(x), FORMATS[form].row_bytes(width)
     assert (packed.dtype, packed.shape) == (torch.uint8, (2, 40, size))
     # Any format keeps at least half of its bits as precision, less two.
@@ -39,8 +45,7 @@ def test_any_width_and_size_of_number_comes_back_within_the_format_s_precision(f
     assert ((rounded(x, form) - x).norm(dim=-1) <= precision * x.norm(dim=-1) + 1e-6).all()
 
 
-@pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("width", [48, 64])
+@on_widths(48, 64)
 def test_autocast_changes_no_byte_and_no_number(form, width):
     x = torch.randn(3, 2, 5, width).bfloat16()
     with torch.autocast("cpu", torch.bfloat16):

@@ -49,7 +49,7 @@ def literal_logits(model, tokens):
     x, earlier, form = model.embedding(tokens), [], FORMATS.get(model.spec.cache)
 
     def stored(rows):
-        return form.unpack(form.pack(rows), rows.shape[-1]) if form else rows
+        return form.rounded(rows) if form else rows
 
     for block in model.blocks:
         query, keys, values = projections(block.mixer, block.mixer_norm(x), earlier, stored)
@@ -96,7 +96,7 @@ def test_every_layer_reads_a_shared_cache():
     assert (4 * shared.stored_bytes(50), shared.read_bytes(50)) == (whole.stored_bytes(50),) * 2
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", [name for name, form in FORMATS.items() if not form.engine])
 @pytest.mark.parametrize("variant", [STREAM | {"cla": 2}, {"kind": "low-rank"}], ids=str)
 def test_scoring_and_decoding_both_see_the_rounded_rows(variant, form):
     model, tokens = loud_model(variant | {"cache": form}), torch.randint(256, (2, TIME))

@@ -9,7 +9,7 @@ from tests.suites import run_here, select
 from workers.cache.formats import FORMATS
 
 VARIANTS = ["released", "{name: lossless, kind: low-rank, rank: 96}"]
-VARIANTS += [f"{{name: {name}, cache: {name}}}" for name in FORMATS]
+VARIANTS += [f"{{name: {name}, cache: {name}}}" for name, e in FORMATS.items() if not e.engine]
 SCALES = "{s: {model: model, context: 64, calibration_tokens: 512}}"
 KEY = "{pass_key: [96], trials: 1, depths: 2}"
 TASKS = f"{{t: {{corpus: corpus.txt, tests: {{text: test.txt, key: {KEY}}}}}}}"

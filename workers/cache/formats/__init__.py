@@ -1,16 +1,18 @@
-"""The registry of cache formats. Each format has a file here, which docs/variants.md describes."""
+"""The registry of cache formats. docs/variants.md describes each of them."""
 
-from workers.cache.formats.base import CacheFormat
+from workers.cache.formats import llama_cpp, vllm
+from workers.cache.formats.base import CacheFormat, KeyOrder
 from workers.cache.formats.float8 import Float8
 from workers.cache.formats.float16 import BFloat16, Float16
 from workers.cache.formats.int4 import Int4
 from workers.cache.formats.int8 import Int8
 from workers.errors import InputError
 
-__all__ = ["FORMATS", "CacheFormat", "format_named"]
+__all__ = ["FORMATS", "CacheFormat", "KeyOrder", "format_named"]
 
 FORMATS: dict[str, CacheFormat] = {
-    each.name: each for each in (Int8(), Int4(), Float8(), Float16(), BFloat16())
+    each.name: each
+    for each in (Int8(), Int4(), Float8(), Float16(), BFloat16(), *llama_cpp.FORMATS, *vllm.FORMATS)
 }
 
 

@@ -6,6 +6,7 @@ Specs and sizing ask a format for its bytes, so torch is imported only where ten
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, ClassVar
 
@@ -21,6 +22,19 @@ GROUP = 32  # So many numbers of a row share a scale, in the formats that have g
 FLOAT16_MAX, FLOAT16_TINY = 65_504.0, 2.0**-24
 
 
+@dataclass(frozen=True)
+class KeyOrder:
+    """The order in which a backend holds a key's channels. An engine may store them in another."""
+
+    model_type: str = ""
+    """The family, as `transformers` names the text model."""
+    paired: bool = False
+    """Whether the backend has moved the checkpoint's channels i and i + width / 2 side by side."""
+
+
+PLAIN_ORDER = KeyOrder()
+
+
 class CacheFormat(ABC):
     """A way to store one head's row of keys or values as bytes."""
 
@@ -28,6 +42,10 @@ class CacheFormat(ABC):
     """What a suite calls it, in lower case."""
     kernels: ClassVar[tuple[str, ...]] = ()
     """The fast kernels that read it: "numba", "triton" or both. Elsewhere it decodes as `plain`."""
+    engine: ClassVar[str | None] = None
+    """The engine that has it under this name, as `orchestrator.sizing.engines` lists them."""
+    width_multiple: ClassVar[int] = 1
+    """It is defined only for rows whose width is a multiple of this."""
 
     def __init_subclass__(cls) -> None:
         cls.kernels = vars(cls).get("kernels", ())  # A parent's kernels would read other bytes.
@@ -48,6 +66,18 @@ class CacheFormat(ABC):
         """Return an orthogonal matrix that multiplies each block of a row before it is encoded."""
         return None
 
+    def for_slot(self, slot: str, order: KeyOrder) -> CacheFormat:
+        """Return the format as it stores this slot, such as "key" or "value", of some model."""
+        return self
+
+    def round_query(self, query: Tensor) -> Tensor:
+        """Return the query that an engine multiplies with keys in this format."""
+        return query
+
+    def rounded(self, rows: Tensor) -> Tensor:
+        """Return rows of any dtype as they come back from a cache, in float32."""
+        return self.unpack(self.pack(rows), rows.shape[-1])
+
     def into_basis(self, rows: Tensor, inverse: bool = False) -> Tensor:
         """Rotate float32 rows into the format's basis, or with `inverse` back out of it."""
         matrix = _basis_matrix(self, rows.shape[-1], inverse, rows.device)
@@ -64,6 +94,28 @@ class CacheFormat(ABC):
         """Return the float32 rows that a cache's bytes stand for."""
         with _without_autocast(packed):
             return self.into_basis(self.decode(packed, width), inverse=True)
+
+
+@dataclass(frozen=True)
+class OrderedFormat(CacheFormat):
+    """An engine's format whose rounding depends on the slot, and on the order of its channels."""
+
+    slot: str = "key"
+    order: KeyOrder = PLAIN_ORDER
+
+    def for_slot(self, slot: str, order: KeyOrder) -> CacheFormat:
+        return replace(self, slot=slot, order=order if slot == "key" else PLAIN_ORDER)
+
+    def reordered(
+        self, rotation: NDArray[np.float64], width: int, paired: bool
+    ) -> NDArray[np.float64]:
+        """Return a basis that first puts a row into the engine's order, which may be `paired`."""
+        import numpy as np
+
+        if paired == self.order.paired:
+            return rotation
+        places = np.arange(width).reshape((-1, 2) if paired else (2, -1)).T.flatten()
+        return np.kron(np.eye(width // len(rotation)), rotation)[places].astype(np.float64)
 
 
 @cache
@@ -114,3 +166,11 @@ def grouped(x: Tensor) -> Tensor:
 def finite_half(x: Tensor, least: float = FLOAT16_TINY) -> Tensor:
     """Round to float16 without overflow. By default the result is positive, as a scale must be."""
     return x.clamp(least, FLOAT16_MAX).half()
+
+
+def hadamard_matrix(size: int) -> NDArray[np.float64]:
+    """Return Sylvester's Hadamard matrix, scaled to be a rotation."""
+    from scipy.linalg import hadamard
+
+    matrix: NDArray[np.float64] = hadamard(size) / size**0.5
+    return matrix

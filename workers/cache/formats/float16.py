@@ -23,7 +23,7 @@ class Float16(CacheFormat):
     def decode(self, packed: Tensor, width: int) -> Tensor:
         import torch
 
-        return packed.view(getattr(torch, self.name)).float()
+        return packed.view(torch.float16).float()
 
 
 class BFloat16(Float16):
@@ -32,3 +32,8 @@ class BFloat16(Float16):
 
     def encode(self, rows: Tensor) -> Tensor:
         return as_bytes(rows.bfloat16())
+
+    def decode(self, packed: Tensor, width: int) -> Tensor:
+        import torch
+
+        return packed.view(torch.bfloat16).float()

@@ -17,6 +17,7 @@ from workers.cache.formats.base import (
     finite_half,
     from_bytes,
     grouped,
+    hadamard_matrix,
 )
 
 if TYPE_CHECKING:
@@ -37,11 +38,7 @@ class Int4(CacheFormat):
 
     def basis(self, width: int) -> NDArray[np.float64]:
         """The rotation spreads a row's outliers over its numbers."""
-        from scipy.linalg import hadamard
-
-        size = math.gcd(width, LARGEST_ROTATION)
-        matrix: NDArray[np.float64] = hadamard(size) / math.sqrt(size)
-        return matrix
+        return hadamard_matrix(math.gcd(width, LARGEST_ROTATION))
 
     def encode(self, rows: Tensor) -> Tensor:
         import torch
