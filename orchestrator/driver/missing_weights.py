@@ -27,7 +27,7 @@ def runs_to_rebuild(plan: Plan, storage: Storage | None, options: Options) -> se
     for row in done:
         if row.weights:
             files[row.weights_id, row.device].add(file_at(row.weights))
-    wanted = {}
+    wanted: dict[tuple[str, str], str] = {}
     for run in plan.runs:
         if (row := rows.get(run.job.id)) and (run.job.training or run.job.conversion):
             was_here = (

@@ -156,7 +156,7 @@ def _search_prefix(plan: Plan) -> str:
     first_round = _labels(plan.given({}))
     # A list of learning rates can give the same first round as `lr: auto`, and then stays as it is.
     rates = [each.entry.setting.train.lr for each in plan.trainings]
-    listed = [place for place, own in enumerate(rates) if own != "auto" and len(own) > 1]
+    listed = [place for place, own in enumerate(rates) if own != "auto" and len(own or ()) > 1]
     return f"{digest(first_round, plan.resolution.baseline, plan.suite.seeds, *listed)}-"
 
 

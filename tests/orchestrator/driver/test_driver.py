@@ -138,7 +138,7 @@ def test_the_store_follows_a_job_s_stages_and_its_time_over_a_lost_attempt(tmp_p
 
     monkeypatch.setattr("orchestrator.driver.loop.monotonic", lambda: clock.now)
     monkeypatch.setattr("orchestrator.executors.in_process.run_job", job)
-    assert run_here(tmp_path, variants="mha", seeds="0").status == 0
+    assert run_here(tmp_path, variants="mha", seeds="0").status == 1  # its only run diverged
     assert seen == [None, 0, 0.1, 0.1] * 2
     assert select(tmp_path, "SELECT seconds FROM jobs") == [0.5 + 3.5]
 

@@ -84,15 +84,14 @@ def test_named_tests_share_one_training_and_score_as_the_main_test_would(tmp_pat
 
 @pytest.mark.parametrize("fate", ["not kept", "deleted", "damaged"])
 def test_without_its_weights_a_run_trains_again_and_says_so(tmp_path, steps, fate):
-    flags = ("--storage", "none") * (fate == "not kept")
+    flags = ("--storage", "none") if fate == "not kept" else ()
     keys = KEYS | {"variants": "mha"}
     run_here(tmp_path, *flags, **keys)
     for file in tmp_path.glob("r.db.storage/*/weights-*"):
         file.unlink() if fate == "deleted" else file.write_bytes(file.read_bytes()[:-4] + bytes(4))
     steps()
-    done = run_here(
-        tmp_path, "--set", "tasks.text.tests={a: test.txt, b: {test: test.txt, context: 8}}", **keys
-    )
+    tests = "tasks.text.tests={a: test.txt, b: {test: test.txt, context: 8}}"
+    done = run_here(tmp_path, "--no-rebuild-weights", "--set", tests, **keys)
     assert (done.status, done.err.count("it has to train again"), steps()) == (0, 1, 4), done.err
     assert select(tmp_path, "SELECT COUNT(DISTINCT loss) FROM results") == [2]
 
