@@ -13,7 +13,7 @@ from orchestrator.store.query import run_query
 from orchestrator.store.schema import exclusive_transaction, migration_config
 from orchestrator.store.tables import metadata
 from tests.orchestrator.store.first_format import create_tables
-from tests.suites import cli, write_suite
+from tests.suites import cli, rows_of, write_suite
 
 PROMISED = {
     "results": "suite run_id variant task scale seed lr status error comparison_id selected device "
@@ -106,3 +106,12 @@ def test_no_mistake_in_a_url_echoes_its_password(postgres):
         done = cli("results", "--db", url)
         assert (done.status, done.err.count("\n")) == (2, 1)
         assert "s3cret" not in done.err
+
+
+def test_a_migration_reopens_the_training_of_mixed_up_kernels_on_either_kind_of_store(new_store):
+    db = of_the_first_format(new_store())
+    sign = "status = 'diverged', device_name = 'AMD EPYC', error = 'and the gradient inf by step 9'"
+    with exclusive_transaction(locate(db)) as connection:
+        connection.exec_driver_sql(f"UPDATE jobs SET {sign}")
+    assert cli("migrate", "--db", db).status == 0
+    assert rows_of(db, "SELECT status, loss FROM results") == [("pending", None)]
