@@ -1,0 +1,191 @@
+"""The backend for any causal language model of `transformers`, with our cache inside it.
+
+It takes nothing about a family on trust. A few short passes show that the model is causal, that
+attention reads each layer's rounded rows, and that it sees nothing outside a window.
+"""
+
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import DynamicCache, PreTrainedModel
+
+from workers.backends.attention import Attention
+from workers.backends.packed_cache import OutOfReachError, PackedCache, stores_tokens
+from workers.backends.protocol import Backend
+from workers.backends.tracing import Trace, empty_cache, sample_tokens
+from workers.backends.wrapping import Forward, Intercepted, wrapped
+from workers.errors import located
+from workers.model.decoder import WIDENED_WEIGHTS
+from workers.spec.cache import CacheLayout
+
+PASS_TOKENS = 512  # A pass holds attention scores of this many tokens by the context.
+
+
+class _ReachedOutputError(Exception):
+    """Ends a pass before the output layer, whose input is its argument."""
+
+
+def _stop(_: nn.Module, __: Forward, features: Tensor) -> None:
+    raise _ReachedOutputError(features)
+
+
+def _in_float32(linear: Forward, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.dtype == torch.float32:
+        return F.linear(x.float(), weight, bias)
+    parts = weight.split(WIDENED_WEIGHTS // weight.shape[1])
+    product = torch.cat([linear(x.float(), part.float()) for part in parts], dim=-1)
+    return product if bias is None else product + bias
+
+
+class TransformersBackend(Backend):
+    """Runs `model` with the cache that `layout` describes, or raises an `InputError`.
+
+    The model has `eager` or `sdpa` attention, and may lie on several devices.
+    """
+
+    module: PreTrainedModel
+
+    def __init__(self, model: PreTrainedModel, layout: CacheLayout) -> None:
+        self.module, self.embedding, self.layout = (
+            model.eval(),
+            model.get_input_embeddings(),
+            layout,
+        )
+        self._tolerance = 1e-4 if model.dtype == torch.float32 else 0.1
+        tokens = sample_tokens(model)
+        self.device = tokens.device
+        with located(f"{model.config.model_type} cannot be scored"), torch.no_grad():
+            self._trace = trace = Trace(model, tokens)
+            self.vocab = trace.logits.shape[-1]
+            self._attention = Attention(model, trace.attention_kinds, self._order_of_layers())
+            self._cache_kind = type("PackedCache", (PackedCache, trace.cache_kind), {})
+            self._continues = self._check_as_released(tokens)
+            self._prove_formats(tokens[:, :2])
+            self._prove_windows(tokens)
+
+    def new_cache(self, batch: int, capacity: int) -> PackedCache:
+        """Frequencies of RoPE that depend on a text's length are those for `capacity` tokens."""
+        return self._new_cache(self.layout, capacity)
+
+    @torch.no_grad()
+    def features(self, tokens: Tensor, cache: PackedCache | None = None) -> Tensor:
+        if cache is None:
+            cache = self.new_cache(*tokens.shape)
+        if self._continues:
+            return torch.cat([self._pass(part, cache) for part in tokens.split(PASS_TOKENS, 1)], 1)
+        text = tokens if cache.text is None else torch.cat((cache.text, tokens), 1)
+        vars(cache).update(vars(self.new_cache(len(text), cache.capacity)), text=text)
+        return self._pass(text, cache if cache.rows else None)[:, -tokens.shape[1] :]
+
+    @torch.no_grad()
+    def logits(self, features: Tensor) -> Tensor:
+        """Run the model without its layers, so that it scales or caps the logits itself."""
+
+        def output_layer(_: nn.Module, forward: Forward, x: Tensor) -> Any:
+            with Intercepted(["linear"], _in_float32):
+                return forward(features[None].to(x.device, torch.float32))
+
+        trace = self._trace
+        with (
+            wrapped(trace.outputs, lambda body, *_, **__: trace.outputs[body]),
+            wrapped([trace.head], output_layer),
+        ):
+            logits: Tensor = self.module(input_ids=trace.tokens, use_cache=False).logits
+        return logits[0].to(self.device, torch.float32)
+
+    def _new_cache(self, layout: CacheLayout, capacity: int) -> PackedCache:
+        own: DynamicCache = empty_cache(self.module, self._trace.cache_kind)
+        family = self.module.config.get_text_config(decoder=True).model_type
+        cache: PackedCache = self._cache_kind(own, layout, family, capacity)
+        return cache
+
+    def _pass(self, tokens: Tensor, cache: PackedCache | None) -> Tensor:
+        reading = (
+            nullcontext() if cache is None else self._attention.reading(cache, tokens.shape[1])
+        )
+        given = {"use_cache": False} if cache is None else {"use_cache": True, "cache": cache}
+        try:
+            with reading, wrapped([self._trace.head], _stop):
+                self.module(input_ids=tokens.to(self.device), **given)
+        except _ReachedOutputError as reached:
+            features: Tensor = reached.args[0]
+            return features.to(self.device)
+        raise OutOfReachError("it never calls its output layer")
+
+    def _order_of_layers(self) -> list[int]:
+        layers, order = list(enumerate(self.layout.layers)), [*self._trace.rows]
+        planned = {number for number, slots in layers if any(map(stores_tokens, slots))}
+        if differing := planned ^ {*order}:
+            raise OutOfReachError(f"layer {min(differing)} does not use its cache as was planned")
+        borrowing = [number for number, slots in layers if any(e.layers_back for e in slots)]
+        return sorted({*order, *borrowing}) if borrowing else order
+
+    def _with_slots(self, changes: Forward) -> CacheLayout:
+        layers = tuple(tuple(e.replace(**changes(e)) for e in each) for each in self.layout.layers)
+        return CacheLayout(layers=layers)
+
+    def _agree(self, found: Tensor, expected: Tensor) -> bool:
+        """Compare a typical token, since rounding may send a single one to other experts."""
+        errors = (found - expected).float().norm(dim=-1) / expected.float().norm(dim=-1)
+        return bool(errors.median() < self._tolerance)
+
+    def _check_as_released(self, tokens: Tensor) -> bool:
+        """Return whether the model can go on from a cache, as if it had read the text at once."""
+        half, unpacked = tokens.shape[1] // 2, self._with_slots(lambda _: {"format": None})
+        fresh = partial(self._new_cache, unpacked, tokens.shape[1])
+        whole = self._pass(tokens, fresh() if self._trace.rows else None)
+        if not self._agree(self.logits(self._pass(tokens, None)[0]), self._trace.logits[0]):
+            raise OutOfReachError("its logits do not come from its output layer alone")
+        with suppress(Exception):  # A model may refuse a cache with any error.
+            start = self._pass(tokens[:, :half], cache := fresh())
+            self._pass(tokens.flip(1)[:, :2], None)  # which spoils a state that a module keeps
+            rest = [self._pass(part, cache) for part in tokens[:, half:].split(half - 1, 1)]
+            parts = [start, *rest]
+            if all(map(self._agree, parts, whole.split([e.shape[1] for e in parts], 1))):
+                return True
+        start = self._pass(tokens[:, :half], fresh() if self._trace.rows else None)
+        if not self._agree(start, whole[:, :half]):
+            raise OutOfReachError("it is not causal, since later tokens change its predictions")
+        return False
+
+    def _prove_formats(self, tokens: Tensor) -> None:
+        """Spoil the packed rows of one layer at a time. That must spoil the result."""
+
+        def spoil(target: int, layer: int, name: str, rows: Tensor) -> Tensor:
+            is_packed = layer == target and name != "index" and cache.rows[layer][name].form
+            return rows * torch.nan if is_packed else rows
+
+        for layer, slots in enumerate(self.layout.layers):
+            if any(slot.format and stores_tokens(slot) for slot in slots):
+                cache = self.new_cache(*tokens.shape)
+                cache.watch = partial(spoil, layer)
+                if self._pass(tokens, cache).isfinite().all():
+                    raise OutOfReachError(f"a format has no effect on layer {layer}")
+
+    def _prove_windows(self, tokens: Tensor) -> None:
+        """Narrow each window to two rows, and put noise where rows were dropped. None may show."""
+        if not any(slot.growth == "window" for slot in self.layout.slots):
+            return
+        narrow = self._with_slots(
+            lambda slot: (
+                {"limit": min(slot.rows(2), 2), "sinks": min(slot.sinks, 1)}
+                if slot.growth == "window"
+                else {}
+            )
+        )
+
+        def fill(loudness: float, _layer: int, _name: str, rows: Tensor) -> Tensor:
+            noise = loudness * torch.arange(rows.numel(), device=rows.device).sin().view(rows.shape)
+            return rows.where(rows.any(-1, keepdim=True), noise.to(rows.dtype))
+
+        found = []
+        for loudness in 0, 1000:
+            self._pass(tokens[:, :-2], cache := self._new_cache(narrow, tokens.shape[1]))
+            cache.watch = partial(fill, loudness)
+            found.append(self._pass(tokens[:, -2:], cache))
+        if not self._agree(*found):
+            raise OutOfReachError("a window has no effect on some of its layers")

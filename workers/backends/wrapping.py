@@ -1,0 +1,38 @@
+"""Changes what parts of a `transformers` model compute, for the length of one pass."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+Forward = Callable[..., Any]
+
+
+@contextmanager
+def wrapped(modules: Iterable[nn.Module], wrapper: Forward) -> Iterator[None]:
+    """Have each module call `wrapper(module, forward, *args, **kwargs)` in place of `forward`."""
+    before = {module: vars(module).get("forward") for module in modules}  # accelerate sets one
+    for module in before:
+        module.forward = partial(wrapper, module, module.forward)
+    try:
+        yield
+    finally:
+        for module, forward in before.items():
+            del module.forward
+            if forward:
+                module.forward = forward
+
+
+class Intercepted(TorchFunctionMode):
+    """Calls `wrapper(function, *args, **kwargs)` in place of torch's functions of these names."""
+
+    def __init__(self, names: Collection[str], wrapper: Forward) -> None:
+        super().__init__()
+        self._names, self._wrapper = names, wrapper
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = partial(self._wrapper, func) if func.__name__ in self._names else func
+        return call(*args, **(kwargs or {}))
