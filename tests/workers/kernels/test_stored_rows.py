@@ -7,11 +7,13 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from tests.support import cached_logits, loud_model
 from workers.cache.formats import FORMATS
 from workers.kernels.cpu.step import NumbaPositions, NumbaStep
 from workers.kernels.cpu.tape import Tape
 from workers.kernels.step import Positions, SlotRules, Step
 from workers.kernels.stored import NoKernelError, StaticPositions
+from workers.model.decoding import Decoding
 from workers.spec.cache import Slot
 
 
@@ -166,6 +168,17 @@ def test_keys_and_values_may_have_different_formats(backend, key_form, value_for
     forms, query = {"key": key_form, "value": value_form}, torch.randn(2, 2 * group, 1, 64)
     (ours, _), (theirs, _) = fast_and_plain(backend, forms, rows, 70, 0, operation, query)
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize("plain", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cache", [{"keys": "int8", "values": "int4"}, {"values": "int8"}], ids=str)
+def test_a_model_with_two_formats_decodes_as_it_is_scored(cache, plain):
+    model, exact = loud_model({"kv_heads": 2, "cache": cache}), loud_model("gqa-2")
+    exact.load_state_dict(model.state_dict())
+    tokens = torch.randint(256, (2, 40))
+    effect = (exact(tokens) - model(tokens)).abs().mean()
+    assert (cached_logits(model, tokens, plain) - model(tokens)).abs().mean() < 0.05 * effect
+    assert Decoding(model, model.new_cache(1, 8), plain).kernel == ("plain" if plain else "numba")
 
 
 def attend_to_packed_rows(use):
