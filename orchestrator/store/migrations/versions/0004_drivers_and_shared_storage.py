@@ -8,24 +8,27 @@ from alembic import op
 revision = "0004"
 down_revision = "0003"
 
+SURE_STEPS = 80  # with the wrong kernels, every run of this length that was tried diverged
+
 
 def _reopen_mixed_up_trainings() -> None:
     """Make the runs pending again whose gradients may have come from mixed-up kernels.
 
     With format 0002 on a Zen 4 or 5, two workers that compiled at once could leave a wrong backward
     pass on disk. Within tens of steps it makes a gradient infinite, at any learning rate. So if
-    that happened to a run at an ordinary rate, no training of that kind in the store is trusted.
+    that happened to a run at an ordinary rate, only trainings that lasted longer are trusted.
     """
     connection = op.get_bind()
     query = sa.text(
-        "SELECT id, error, provenance, lr, weights FROM jobs JOIN runs USING (id) "
+        "SELECT id, error, provenance, spec, lr, weights FROM jobs JOIN runs USING (id) "
         "WHERE kind = 'train' AND status IN ('done', 'diverged') AND device = 'cpu' "
         "AND dtype = 'float32' AND device_name LIKE 'AMD%'"
     )
-    found = connection.execute(query.columns(provenance=sa.JSON())).all()
+    found = connection.execute(query.columns(provenance=sa.JSON(), spec=sa.JSON())).all()
     exposed = [row for row in found if "shard" not in (row.provenance or {}).get("placement", {})]
     if not any(row.lr <= 1 and re.search("gradient (inf|nan)", row.error or "") for row in exposed):
         return
+    exposed = [row for row in exposed if row.error or row.spec["recipe"]["steps"] < SURE_STEPS]
     chosen = "IN (SELECT id FROM runs WHERE id = :id OR weights = :weights)"  # and their scorings
     figures = "loss validation_loss perplexity bits_per_byte accuracy bleu weights"
     figures += " sequence_accuracy steps_to_99"
