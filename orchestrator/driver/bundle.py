@@ -24,7 +24,7 @@ from workers.data.paths import expand_home
 from workers.data.source import Request
 from workers.data.tokens import CONFIG_FILES, TOKENIZER_FILE
 from workers.errors import InputError, located
-from workers.released.files import weight_files
+from workers.released.files import Checkpoint
 from workers.spec.settings import DownstreamTest, ImageSourceSettings
 
 REQUEST = "submission.json"
@@ -135,10 +135,13 @@ class _Packer:
 
     def _model(self, name: str) -> Folder:
         """A model goes with all its settings, and with its weights in one format only."""
-        folder = self.request.path(name)
-        return _together(
-            folder, [*sorted(folder.glob("*.json")), *weight_files(name, self.request)]
-        )
+        folder, checkpoint = self.request.path(name), Checkpoint.named(name, self.request)
+        files = {*folder.glob("*.safetensors")}
+        if (base := self.request.path(checkpoint.base)).is_dir():  # else the head fetches it
+            files = {*checkpoint.files(self.request)}
+        for pattern in ("*.json", "*.jinja", "*.model", "merges.txt"):
+            files |= {*folder.glob(pattern), *base.glob(pattern)}
+        return _together(folder, sorted(files))
 
     def _images(self, task: object, name: str) -> Folder:
         """A table goes with the images that it lists, wherever they lie."""

@@ -85,7 +85,7 @@ def _probe_this_machine(in_process: bool) -> HardwareProbe:
 def _require_fit_here(model: ModelSpec, train: TrainSettings, resources: Resources) -> None:
     device = choose_device([this_machine()], resources)
     if device == "cpu" or gpu_count():  # a missing GPU is refused when the suite is planned
-        require_fit(model, device, choose_dtype(train.precision, device))
+        require_fit(model, device, choose_dtype(train.precision, device), resources.world)
 
 
 def _cluster(autoscales: bool = False) -> "Cluster":

@@ -54,6 +54,8 @@ class Node:
         if demand.accelerator not in (None, *self.accelerators):
             return 0
         on_gpus = self.gpus * math.floor(1 / demand.gpus + 1e-9) if demand.gpus else self.cpus
+        if demand.gpus > 1:
+            on_gpus = self.gpus // round(demand.gpus)
         return min(self.cpus // demand.cpus, on_gpus)
 
     def __str__(self) -> str:

@@ -24,11 +24,12 @@ class PlannedTiming:
 def plan_timings(
     entries: list[Entry], suite: Suite, probe_hardware: HardwareProbe
 ) -> Iterator[PlannedTiming]:
-    """Yield the timings of the decoders. Those of one scale and one vocabulary take turns."""
+    """Yield the timings of our own decoders. Those of one scale and one vocabulary take turns."""
     decoders: dict[tuple[str, int], dict[str, Entry]] = {}
     for entry in entries:
         setting = entry.setting
-        if entry.model.ends is None and not (setting.source and setting.source.unknown == "sizes"):
+        is_unknown = setting.source and setting.source.unknown == "sizes"
+        if not (entry.model.ends or entry.model.hosted or is_unknown):
             decoders.setdefault((setting.scale, setting.shape.vocab), {})[entry.variant] = entry
     for (scale, _), same in decoders.items():
         if decode := suite.decode_settings(scale):

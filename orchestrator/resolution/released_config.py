@@ -1,14 +1,17 @@
-"""Turns a released model's config.json into the spec of our model that computes the same.
+"""Turns a released model's config.json into its spec, and chooses the backend that runs it.
 
-`sizing` reads the layers and their caches. This adds what else the computation depends on, and
-refuses what we do not implement, since ignoring it would give a plausible but wrong number.
+`sizing` reads the layers and their caches. For our own backend, this adds what else the computation
+depends on. Nothing that we do not implement is ignored, which would give a plausible wrong number.
 """
 
+import json
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from orchestrator.resolution.released_hosted import NO_REMOTE_CODE, hosted_spec
+from orchestrator.sizing.architecture import Architecture
 from orchestrator.sizing.config import Config, shown
 from orchestrator.sizing.released import read_architecture
 from workers.errors import InputError
@@ -36,11 +39,20 @@ _COMPUTATION = re.compile(
     "rope|rotary|alibi|cap|scal|multiplier|factor|norm|bias|act|att|expert|moe|clip|window|logit"
     "|emb|resid|mlp|ffn|head|layer|parallel|bits|quant"
 )
+# These say where the file came from, or would have transformers read other files or fetch code.
+_NOT_PASSED_ON = re.compile(r"_.*|(torch_)?dtype|transformers_.*|.*_implementation|auto_map")
+_DEQUANTISED = "mxfp4", "fp8"
+
+
+class NotNativeError(InputError):
+    """`transformers` implements something in the model, and our own backend does not."""
 
 
 @dataclass(frozen=True)
 class ReleasedConfig:
     model: ModelSpec
+    text: str
+    """The config.json that `transformers` is given."""
     own_context: int
     """The longest context that the model was made for."""
     end_tokens: tuple[int, ...]
@@ -56,10 +68,12 @@ def _number(config: Config, key: str, otherwise: float | None = None) -> float:
 
 
 def _not_implemented(config: Config, key: str, value: object) -> InputError:
-    return config.error(
-        key,
-        f"{shown(value)} would change what the model computes, and is not implemented; "
-        "remove the key only if the model does not use it",
+    problem = f"{config.prefix}{key}: {shown(value)} would change what the model computes"
+    if key in config.own and key != "partial_rotary_factor":  # which these families ignore there
+        return NotNativeError(problem)
+    return InputError(
+        f"{problem}, and neither backend implements it; remove the key only if the model does not "
+        "use it"
     )
 
 
@@ -89,9 +103,7 @@ def _rope(config: Config, own_context: int) -> tuple[Rope, int]:
     fields: dict[str, object] = {"base": None if base == BASE else base}
     kind, key = keys.get("rope_type") or "default", "original_max_position_embeddings"
     if kind not in ("default", "linear", "llama3", "yarn"):
-        raise keys.error(
-            "rope_type", f"{shown(kind)} is not implemented; only linear, llama3 and yarn are"
-        )
+        raise NotNativeError(f"{prefix}rope_type: {shown(kind)} is not linear, llama3 or yarn")
     original = config.size(key, keys.size(key, own_context))
     if kind != "default":
         factor = _number(keys, "factor", own_context / original if kind == "yarn" else None)
@@ -137,22 +149,13 @@ def _unread_keys(config: Config) -> list[str]:
     return unknown
 
 
-def _require_supported(values: Mapping[str, object]) -> None:
-    if values.get("auto_map"):
-        raise InputError("auto_map: it names remote code, which is never run; name another model")
-    if values.get("quantization_config") or values.get("quantization"):
-        raise InputError("its weights are quantised; name the model that it was made from")
-    if not isinstance(name := values.get("model_type"), str) or name not in FAMILIES:
-        raise InputError(
-            f"model_type: {shown(name)} cannot be loaded, but {', '.join(FAMILIES)} can; "
-            "`qkvbench size` knows many more"
-        )
-
-
-def read_config(values: Mapping[str, object], context: int) -> ReleasedConfig:
-    """Describe the model of a parsed config.json, as it is scored at `context`."""
-    _require_supported(values)
-    sized, config = read_architecture(values, allow_bare=False)
+def _native(sized: Architecture, config: Config, context: int) -> tuple[ModelSpec, int, list[str]]:
+    """Return the spec of our own model that computes the same, its longest context, and notes."""
+    if sized.name not in FAMILIES:
+        raise NotNativeError(f"model_type: {shown(sized.name)} is none of {', '.join(FAMILIES)}")
+    for key in ("auto_map", "quantization_config"):
+        if config.values.get(key):
+            raise NotNativeError(f"it has the key {key}")
     assert sized.dimensions
     own_context, is_gpt2 = config.size("max_position_embeddings"), config.model_type == "gpt2"
     usual_epsilon = LAYER_NORM_EPSILON if is_gpt2 else RMS_EPSILON
@@ -179,10 +182,38 @@ def read_config(values: Mapping[str, object], context: int) -> ReleasedConfig:
         AttentionSpec(kv_heads=layer.slots[0].heads, window=layer.window, qk_norm=qk_norm)
         for layer in sized.layers
     ]
-    ends = values.get("eos_token_id")
-    return ReleasedConfig(
-        ModelSpec.of(Shape.parse(fields), mixers),
-        own_context,
-        tuple(each for each in (ends if isinstance(ends, list) else [ends]) if type(each) is int),
-        (note,) if unknown else (),
-    )
+    return ModelSpec.of(Shape.parse(fields), mixers), own_context, [note] if unknown else []
+
+
+def _for_transformers(values: Mapping[str, object]) -> str:
+    keys = {key: value for key, value in values.items() if not _NOT_PASSED_ON.fullmatch(key)}
+    if packing := keys.pop("quantization_config", None) or keys.get("quantization"):
+        if not isinstance(packing, dict) or packing.get("quant_method") not in _DEQUANTISED:
+            raise InputError("its weights are quantised; name the model that it was made from")
+        keys["quantization_config"] = packing | {"dequantize": True}
+    return json.dumps(keys, sort_keys=True)
+
+
+def read_config(
+    values: Mapping[str, object], context: int, backend: str = "auto"
+) -> ReleasedConfig:
+    """Describe the model of a parsed config.json, as it is scored at `context`."""
+    text, found = _for_transformers(values), None
+    try:
+        sized, config = read_architecture(values, allow_bare=False)
+    except InputError as error:
+        if values.get("auto_map"):
+            raise InputError(f"{error}. {NO_REMOTE_CODE}") from None
+        raise
+    try:
+        found = None if backend == "transformers" else _native(sized, config, context)
+    except NotNativeError as error:
+        if backend == "native":
+            raise InputError(
+                f"{error}, so the native backend cannot run it; drop `backend: native`"
+            ) from None
+    model, own_context, notes = found or hosted_spec(sized, text, values.get("auto_map"), context)
+    ends = values.get("eos_token_id", config.values.get("eos_token_id"))
+    listed = ends if isinstance(ends, list) else [ends]
+    end_tokens = tuple(each for each in listed if type(each) is int)
+    return ReleasedConfig(model, text, own_context, end_tokens, tuple(notes))

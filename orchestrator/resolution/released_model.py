@@ -20,11 +20,12 @@ from workers.data.tokens import (
     special_token_in,
 )
 from workers.errors import InputError, located
-from workers.released.files import prepare_weights
+from workers.released.files import Checkpoint, prepare_weights
+from workers.released.pretrained import CONFIG_FILE
 from workers.spec.jobs import ReleasedWeights
 from workers.spec.model import ModelSpec
 
-CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
+GENERATION_FILE = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class ReleasedModel:
 
     name: str
     config: ReleasedConfig
+    checkpoint: Checkpoint
     tokenizer: ModelTokenizer | None = None
     weights: ReleasedWeights | None = None
     files: Prepared | None = None
@@ -41,16 +43,17 @@ class ReleasedModel:
         return weights_of(variant, self.config.model) != self.config.model
 
 
-def open_config(name: str, context: int, request: Request) -> ReleasedModel:
+def open_config(name: str, context: int, request: Request, backend: str = "auto") -> ReleasedModel:
     """Read the model's config.json. It is so small that even `plan` fetches it."""
     if request.path(name).is_file():
         raise InputError("this is a file; name the folder that holds config.json and the weights")
-    path = model_file(name, CONFIG_FILE, replace(request, offline=False))
+    checkpoint = Checkpoint.named(name, request)
+    path = model_file(checkpoint.base, CONFIG_FILE, replace(request, offline=False))
     require_fetched(path)
     with reading(path), path.open("rb") as file:
         content = file.read(MAX_CONFIG_BYTES + 1)
     with located(CONFIG_FILE):
-        return ReleasedModel(name, read_config(parse_config(content), context))
+        return ReleasedModel(name, read_config(parse_config(content), context, backend), checkpoint)
 
 
 def _start_token(name: str, description: str, request: Request) -> int | None:
@@ -112,11 +115,24 @@ def _tokenizer(model: ReleasedModel, request: Request) -> tuple[ModelTokenizer, 
     ), notes + generation_notes
 
 
+def _with_tokenizer(checkpoint: Checkpoint, request: Request) -> str:
+    """Return the model that has the tokenizer. An adapter may bring its own."""
+    with suppress(MissingFileError):
+        if checkpoint.adapter and model_file(checkpoint.adapter, TOKENIZER_FILE, request):
+            return checkpoint.adapter
+    return checkpoint.base
+
+
 def with_weights(model: ReleasedModel, request: Request) -> tuple[ReleasedModel, tuple[str, ...]]:
     """Add the model's tokenizer and weights, unless they are out of an offline request's reach."""
     try:
-        tokenizer, notes = _tokenizer(model, request)
-        files, fingerprint = prepare_weights(model.name, model.config.model, tokenizer, request)
+        config, checkpoint = model.config, model.checkpoint
+        tokenizer, notes = _tokenizer(
+            replace(model, name=_with_tokenizer(checkpoint, request)), request
+        )
+        files, fingerprint = prepare_weights(
+            checkpoint, config.text, config.model, tokenizer, request
+        )
     except NotHereError:
         return model, ()
     folder = request.path(model.name)

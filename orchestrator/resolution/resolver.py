@@ -37,6 +37,7 @@ from workers.data.source import Request, Source
 from workers.errors import InputError, UnsuitedError, located
 from workers.model.costs import costs, match_parameters
 from workers.spec.data import BYTES_VOCAB, LanguageData, TaskData
+from workers.spec.hosted import not_timed
 from workers.spec.io_layers import TranslationIO
 from workers.spec.model import ModelSpec
 from workers.spec.resources import Resources
@@ -154,8 +155,8 @@ class _Resolver:
         """Read a released model's config, and apply the scale's variants to it."""
         suite, variants = self.suite, []
         with located(f"scales.{name}.model: {scale.model}"):
-            released = open_config(scale.model, scale.context, self.request)
-        self._warner(f'scale "{name}"')(*released.config.notes)
+            released = open_config(scale.model, scale.context, self.request, scale.backend)
+        self._warner(f'scale "{name}"')(*released.checkpoint.notes, *released.config.notes)
         model = released.config.model
         for index, entry in variants_at(suite, name):
             with located(f'variants[{index}] at scale "{name}"'):
@@ -189,10 +190,16 @@ class _Resolver:
                 released, notes = with_weights(released, self._request(f'scale "{name}"'))
             self._warner(f'scale "{name}"')(*notes)
         converts = any(released.needs_conversion(each.model) for each in variants)
+        spreads = bool(released.config.model.hosted)
+        if spreads and (decode := suite.decode_settings(name)):
+            layouts = {each.name: each.model.cache_layout() for each in variants}
+            for context in sorted(decode.contexts):
+                reads = {name: layout.read_bytes(context) for name, layout in layouts.items()}
+                self._warner(f'scale "{name}"')(not_timed(reads, context))
         for task in suite.tasks_of(name) or (None,):
             with located(place_in_words(name, task)):
                 train, resources = suite.train_settings(name, task), suite.resources_of(name, task)
-                resources = resources.on_one_device()
+                resources = resources.in_one_process() if spreads else resources.on_one_device()
                 setting = Setting(name, task, shape, None, train, resources, released=released)
                 if task:
                     setting = self._with_texts(setting, task, released, converts)

@@ -18,6 +18,7 @@ from orchestrator.suite.stored_run import StoredRun
 from orchestrator.units import BYTE_UNITS, read_amount
 from workers.errors import InputError, located, suggest
 from workers.spec.base import Count, Dtype, Size, Spec, Whole, is_none, one_form
+from workers.spec.hosted import BackendName
 from workers.spec.resources import Resources
 from workers.spec.settings import Distinct, Listed, TaskSettings, TrainSettings
 from workers.spec.shape import Depth, PositionCode, Shape, Style, Taps, default_ffn
@@ -118,6 +119,7 @@ class ReleasedScale(_AnyScale):
     model: Annotated[str, Field(min_length=1)]
     context: Size
     calibration_tokens: Count = 16_384
+    backend: Literal["auto", BackendName] = "auto"
 
 
 class Scale(_AnyScale):

@@ -1,10 +1,12 @@
 """Gives the spec that runs a variant of a released model, if the conversions can reach it."""
 
+from dataclasses import replace
+
 from workers.conversion.registry import CONVERSIONS
 from workers.errors import InputError, located
 from workers.spec.applying import plan_released_layers
 from workers.spec.attention import AttentionSpec
-from workers.spec.design import Design
+from workers.spec.design import RELEASED, Design
 from workers.spec.layer_plan import LayerPlan, count_in_words
 from workers.spec.mixer import MixerSpec
 from workers.spec.model import ModelSpec
@@ -39,18 +41,41 @@ def _planned_mixer(own: MixerSpec, plan: LayerPlan, shape: Shape) -> MixerSpec:
     return own.replace(**named, window=plan.window, sinks=plan.sinks or None)
 
 
+def _hosted_layers(design: Design, released: ModelSpec) -> list[LayerPlan]:
+    """Return the layers without their formats. Only the tokens that they keep may change."""
+    own, shape = own_layers(released), released.shape
+    if not any(layer.token_slots for layer in own):
+        if design.cache or any(each.kind != RELEASED or each.settings for each in design.pattern):
+            raise InputError("the model keeps only a fixed state, with no keys or values to change")
+        return own
+    for before, after in zip(own, plan_released_layers(design, shape, own), strict=True):
+        heads = next((slot.heads for slot in before.token_slots if slot.name == "key"), None)
+        if after.conversion not in (None, AttentionSpec(kv_heads=heads)):
+            raise InputError(
+                "it needs other weights, and only the native backend converts and recovers a "
+                "model, but this one runs on `transformers`; use a cache format or a window"
+            )
+    return plan_released_layers(replace(design, cache=None), shape, own)
+
+
 def released_variant(design: Design, released: ModelSpec) -> Variant:
     """Return a released model with only those changes that the design names."""
     shape = released.shape
     with located(design.name):
-        layers = plan_released_layers(design, shape, own_layers(released))
-        pairs = zip(released.mixers, layers, strict=True)
-        model = ModelSpec.of(shape, [_planned_mixer(own, plan, shape) for own, plan in pairs])
+        if released.hosted:
+            layers = _hosted_layers(design, released)
+            model = ModelSpec.of_plans(shape, layers, released.hosted)
+        else:
+            layers = plan_released_layers(design, shape, own_layers(released))
+            pairs = zip(released.mixers, layers, strict=True)
+            model = ModelSpec.of(shape, [_planned_mixer(own, plan, shape) for own, plan in pairs])
     return Variant.of(design, model, count_in_words(each.label for each in layers))
 
 
 def weights_of(model: ModelSpec, released: ModelSpec) -> ModelSpec:
     """Return the released model with only those of a variant's changes that need other weights."""
+    if released.hosted:
+        return released
     layers = zip(released.mixers, model.mixers, strict=True)
     mixers = [own.replace(**{key: getattr(new, key) for key in CONVERTED}) for own, new in layers]
     return ModelSpec.of(released.shape, mixers)

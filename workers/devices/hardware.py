@@ -91,7 +91,7 @@ def probe(device: DeviceKind, threads: int) -> Hardware:
 def versions() -> dict[str, str]:
     found = {
         name: distribution.version
-        for name in ("qkvbench", "numpy", "numba", "triton")
+        for name in ("qkvbench", "numpy", "numba", "triton", "transformers", "peft")
         for distribution in metadata.distributions(name=name)
     }
     cuda = {"cuda": torch.version.cuda} if torch.version.cuda else {}

@@ -47,6 +47,8 @@ class Costs:
 
 @cache
 def costs(spec: ModelSpec) -> Costs:
+    if hosted := spec.hosted:
+        return Costs(spec, hosted.parameters, hosted.matrix_entries * spec.shape.context)
     with torch.device("meta"):
         model = build_model(spec)
     return Costs(spec, sum(weight.numel() for weight in model.parameters()), model.matrix_macs())

@@ -1,33 +1,41 @@
-"""Finds a released model's safetensors files, checks them, and copies them into the data cache.
+"""Finds a released model's files, identifies them, and copies them into the data cache.
 
 From there they reach a cluster's nodes in the same way as a task's data.
 """
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from workers.data.arrays import Draft, Facts, Prepared
-from workers.data.files import content_key, damaged_error, is_costly, require_fetched
+from workers.data.files import content_key, damaged_error, is_costly, read_object, require_fetched
 from workers.data.hub import MissingFileError, hub_listing, model_file
 from workers.data.model_tokenizer import ARRAY, ModelTokenizer
 from workers.data.source import NotHereError, Request
 from workers.errors import InputError
 from workers.released.layout import OUTPUT_LAYER, links, short_name
+from workers.released.pretrained import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG_FILE,
+    STORED_ADAPTER_CONFIG,
+    read_pretrained,
+)
 from workers.spec.base import digest
 from workers.spec.model import ModelSpec
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
+FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float32"}
+_ADAPTER_LABELS = "base_model_name_or_path", "revision", "peft_version", "inference_mode"
 
 
 def _no_weights_error(names: Sequence[str]) -> InputError:
@@ -38,11 +46,11 @@ def _no_weights_error(names: Sequence[str]) -> InputError:
         )
     if gguf := next((name for name in names if name.endswith(".gguf")), None):
         return InputError(f"{gguf} is a quantised GGUF file; name the model that it was made from")
-    return InputError(f"it has neither {SINGLE_FILE} nor {INDEX_FILE}; fetch its weights")
+    return InputError("it has no safetensors file of the usual name; fetch its weights")
 
 
-def _single_file_or_index(model: str, request: Request) -> Path:
-    for name in (SINGLE_FILE, INDEX_FILE):
+def _first_of(names: Sequence[str], model: str, request: Request) -> Path:
+    for name in names:
         with suppress(NotHereError, MissingFileError):
             return model_file(model, name, replace(request, offline=True))
     if (folder := request.path(model)).is_dir():
@@ -50,7 +58,7 @@ def _single_file_or_index(model: str, request: Request) -> Path:
     if request.offline:
         raise NotHereError
     listed = hub_listing(model)
-    for name in (SINGLE_FILE, INDEX_FILE):
+    for name in names:
         if name in listed:
             request.announce("fetching its weights")
             return model_file(model, name, request)
@@ -69,96 +77,122 @@ def _shard_names(index: Path) -> list[str]:
     return names
 
 
-def weight_files(model: str, request: Request) -> list[Path]:
-    """Return the safetensors files of a folder or of a model on the hub, fetched if need be."""
-    first = _single_file_or_index(model, request)
-    if first.name == SINGLE_FILE:
-        return [first]
-    try:
-        return [model_file(model, name, request) for name in _shard_names(first)]
-    except MissingFileError as error:
-        missing = str(error).rpartition(";")[0]
-        raise InputError(f"a shard is missing: {missing}; fetch the model again") from None
-
-
 @dataclass(frozen=True)
-class StoredTensor:
-    file: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
+class Checkpoint:
+    """The folders or hub names that hold a model, and the LoRA adapter that is applied to it."""
 
-    def read(self) -> Tensor:
-        # The file is opened for each tensor, so that the pages of earlier ones leave the memory.
-        with safe_open(self.file, "pt") as opened:
-            tensor: Tensor = opened.get_tensor(self.name)
-        return tensor
+    base: str
+    adapter: str | None = None
+    adapter_config: dict[str, Any] | None = None
+    notes: tuple[str, ...] = ()
 
-
-def stored_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
-    """Describe the files' tensors by their short names. Only the headers are read."""
-    found: dict[str, StoredTensor] = {}
-    for file in files:
-        require_fetched(file)
+    @classmethod
+    def named(cls, name: str, request: Request) -> Self:
+        """As in `transformers`, an adapter names its base unless its folder has a config.json."""
         try:
-            with safe_open(file, "pt") as opened:
-                slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-        except SafetensorError as error:
-            raise damaged_error(file, "safetensors", error) from None
-        for name, each in slices.items():
-            if (short := short_name(name)) in found:
-                raise InputError(f"{file} repeats the tensor {name}; fetch the model again")
-            if short:
-                found[short] = StoredTensor(file, name, tuple(each.get_shape()), each.get_dtype())
+            path = model_file(name, ADAPTER_CONFIG, replace(request, offline=False))
+        except MissingFileError:
+            return cls(name)
+        except InputError:  # The model's other files may all be in the hub's cache.
+            return cls(name, notes=("the hub cannot be asked whether it has an adapter",))
+        keys, folder = read_object(path), request.path(name).absolute()
+        if (kind := keys.get("peft_type")) != "LORA":
+            raise InputError(f"{path}: the adapter is {kind!r:.40}, and only LORA is applied")
+        config = {key: value for key, value in keys.items() if key not in _ADAPTER_LABELS}
+        if isinstance(modules := config.get("target_modules"), list):  # peft writes a set
+            config["target_modules"] = sorted(modules, key=str)
+        if (folder / CONFIG_FILE).exists():
+            return cls(name, name, config)
+        if not (base := keys.get("base_model_name_or_path")) or not isinstance(base, str):
+            raise InputError(f"{path}: base_model_name_or_path: name the adapter's model here")
+        # A relative path starts where the adapter was trained, which is usually a folder above it.
+        places = (root / base for root in (*folder.parents, request.folder.absolute()))
+        on_hub = f"{base}@{keys['revision']}" if keys.get("revision") else base
+        return cls(str(next(filter(Path.is_dir, places), on_hub)), name, config)
+
+    def files(self, request: Request) -> list[Path]:
+        """Return the safetensors files with their index, if they have one, fetched if need be."""
+        found = [_first_of((SINGLE_FILE, INDEX_FILE), self.base, request)]
+        try:
+            if found[0].name == INDEX_FILE:
+                found += [model_file(self.base, name, request) for name in _shard_names(found[0])]
+        except MissingFileError as error:
+            missing = str(error).rpartition(";")[0]
+            raise InputError(f"a shard is missing: {missing}; fetch the model again") from None
+        if self.adapter:
+            found.append(_first_of((ADAPTER_WEIGHTS,), self.adapter, request))
+        return found
+
+
+def _hashes(file: Path) -> dict[str, tuple[str, str]]:
+    """Return the dtype and a hash of each tensor that was learned, by its short name."""
+    try:
+        with safe_open(file, "pt") as opened:
+            names = opened.keys()
+    except SafetensorError as error:
+        raise damaged_error(file, "safetensors", error) from None
+    found = {}
+    for name in names:
+        # The file is opened for each tensor, so that the pages of earlier ones leave the memory.
+        with safe_open(file, "pt") as opened:
+            tensor, dtype = opened.get_tensor(name), opened.get_slice(name).get_dtype()
+        content = hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data)
+        if short := short_name(name):
+            found[short] = dtype, digest(tensor.shape, dtype, content.hexdigest())
     return found
 
 
-def _require_match(tensors: dict[str, StoredTensor], spec: ModelSpec) -> None:
-    """Refuse a checkpoint that has other tensors than its config.json describes."""
-    for each in tensors.values():
-        if each.dtype not in FLOAT_DTYPES:
+def _write(files: Sequence[Path], texts: dict[str, str], draft: Draft) -> Facts:
+    tensors: dict[str, tuple[str, str]] = {}
+    for file in (file for file in files if file.name != INDEX_FILE):
+        if repeated := (found := _hashes(file)).keys() & tensors.keys():
+            raise InputError(f"{file} repeats the tensor {min(repeated)}; fetch the model again")
+        tensors |= found
+    dtypes = {name: dtype for name, (dtype, _) in tensors.items() if name.endswith("weight")}
+    for name, dtype in dtypes.items():
+        if dtype not in FLOAT_DTYPES and "quantization_config" not in texts[CONFIG_FILE]:
             raise InputError(
-                f"it is quantised ({each.name} is {each.dtype}); "
-                "name the model that it was made from"
+                f"it is quantised ({name} is {dtype}); name the model that it was made from"
             )
-    expected = {link.theirs: link.their_shape for link in links(spec)}
-    way_out = "give the config.json and the weights of one model"
-    for name, shape in expected.items():
-        if name not in tensors:
-            raise InputError(f"its weights lack {name}, which config.json implies; {way_out}")
-        if (found := tensors[name].shape) != shape:
-            raise InputError(f"{name} is {found}, but config.json implies {shape}; {way_out}")
-    if extra := sorted(tensors.keys() - expected.keys() - {OUTPUT_LAYER}):
-        raise InputError(
-            f"its weights have {extra[0]}, which config.json does not imply; {way_out}"
-        )
+    for name, text in texts.items():
+        draft.add_text(name, text)
+    copies = [draft.add_file(file.name, file) for file in files]
+    read_pretrained(copies[0].parent, torch.float32, device_map="meta")  # This only checks them.
+    stored = {FLOAT_DTYPES.get(dtype, "float32") for dtype, _ in tensors.values()}
+    exact = stored.pop() if len(stored) == 1 and STORED_ADAPTER_CONFIG not in texts else "float32"
+    return {"tensors": {name: content for name, (_, content) in tensors.items()}, "dtype": exact}
 
 
-def _write(files: Sequence[Path], tokenizer: ModelTokenizer, draft: Draft) -> Facts:
-    draft.add_text(ARRAY, tokenizer.model_dump_json())
-    copies = [draft.add_file(f"{number}.safetensors", file) for number, file in enumerate(files)]
-    hashes = {}
-    for name, each in stored_tensors(copies).items():
-        content = hashlib.sha256(each.read().flatten().view(torch.uint8).numpy().data)
-        hashes[name] = digest(each.shape, each.dtype, content.hexdigest())
-    return {"tensors": hashes}
-
-
-def prepare_weights(
-    model: str, spec: ModelSpec, tokenizer: ModelTokenizer, request: Request
-) -> tuple[Prepared, str]:
-    """Return a model's weights and tokenizer in the data cache, and a fingerprint of its tensors.
-
-    The fingerprint depends neither on the model's name nor on how it is divided into files.
-    """
-    files = weight_files(model, request)
-    _require_match(stored_tensors(files), spec)
-    key = digest("weights", content_key(files), tokenizer)
-    prepared = request.prepare(key, partial(_write, files, tokenizer), is_costly(files))
-    hashes, names = prepared.facts["tensors"], [link.theirs for link in links(spec)]
-    if spec.shape.tied and hashes.get(OUTPUT_LAYER) not in (None, hashes[names[0]]):
+def _fingerprint(hashes: dict[str, str], spec: ModelSpec, checkpoint: Checkpoint) -> str:
+    if spec.hosted:
+        return digest(hashes, checkpoint.adapter_config)
+    embedding, *others = (link.theirs for link in links(spec))
+    table = hashes.get(embedding) or hashes[OUTPUT_LAYER]  # A tied one may have either name.
+    if spec.shape.tied and hashes.get(OUTPUT_LAYER, table) != table:
         raise InputError(
             f"config.json ties the output layer to the embedding, but {OUTPUT_LAYER} differs from "
             "it; set tie_word_embeddings to false if the model was trained that way"
         )
-    return prepared, digest([hashes[name] for name in names])
+    if checkpoint.adapter:
+        return digest(hashes, checkpoint.adapter_config)
+    return digest([table, *(hashes[name] for name in others)])
+
+
+def prepare_weights(
+    checkpoint: Checkpoint,
+    config: str,
+    spec: ModelSpec,
+    tokenizer: ModelTokenizer,
+    request: Request,
+) -> tuple[Prepared, str]:
+    """Return a model's files in the data cache, and a fingerprint of its tensors and its adapter.
+
+    The fingerprint depends neither on the model's name nor on how it is divided into files.
+    """
+    files = checkpoint.files(request)
+    texts = {CONFIG_FILE: config, ARRAY: tokenizer.model_dump_json()}
+    if checkpoint.adapter:
+        texts[STORED_ADAPTER_CONFIG] = json.dumps(checkpoint.adapter_config)
+    key = digest("checkpoint", content_key(files), texts)
+    prepared = request.prepare(key, partial(_write, files, texts), is_costly(files))
+    return prepared, _fingerprint(prepared.facts["tensors"], spec, checkpoint)

@@ -11,9 +11,10 @@ from workers.spec.attention import AttentionSpec
 from workers.spec.base import Spec
 from workers.spec.cache import CacheLayout, FormatName, Slot
 from workers.spec.grouped_tied import GroupedTiedSpec
+from workers.spec.hosted import BackendName, Hosted, HostedLayer
 from workers.spec.io_layers import IOLayers, TokenIO, TranslationIO
 from workers.spec.latent import LatentSpec, SparseSpec
-from workers.spec.layer_plan import CacheFormats, in_formats
+from workers.spec.layer_plan import CacheFormats, LayerPlan, in_formats
 from workers.spec.mixer import MixerSpec
 from workers.spec.plugin import PluginSpec
 from workers.spec.recurrent import DeltaSpec, LightningSpec, LinearSpec, Mamba2Spec
@@ -48,11 +49,15 @@ def for_task(mixer: MixerSpec, ends: IOLayers | None) -> MixerSpec:
 
 class ModelSpec(Spec):
     shape: Shape
-    pattern: tuple[Annotated[BuiltinMixer | PluginSpec, Field(discriminator="kind")], ...]
+    pattern: tuple[
+        Annotated[BuiltinMixer | PluginSpec | HostedLayer, Field(discriminator="kind")], ...
+    ]
     ends: IOLayers | None = None
     """The input and output layers. Stored specs and job ids use this field's name."""
     cache: FormatName | CacheFormats | None = None
     """The format of the cache. It applies to scoring and decoding, and never to training."""
+    hosted: Hosted | None = None
+    """Set if `transformers` runs the model. Its shape then has only its main sizes."""
 
     @classmethod
     def of(cls, shape: Shape, pattern: Sequence[MixerSpec], ends: IOLayers | None = None) -> Self:
@@ -65,6 +70,14 @@ class ModelSpec(Spec):
         """The layers are cut to their shortest repeat, so that equal models have equal specs."""
         period = next(n for n in range(1, shape.layers + 1) if layers[n:] == layers[:-n])
         return cls.model_validate({"shape": shape, "pattern": layers[:period], "ends": ends})
+
+    @classmethod
+    def of_plans(cls, shape: Shape, plans: Sequence[LayerPlan], hosted: Hosted) -> Self:
+        return cls.of_layers(shape, list(map(HostedLayer.of, plans)), None).replace(hosted=hosted)
+
+    @property
+    def backend(self) -> BackendName:
+        return "transformers" if self.hosted else "native"
 
     @property
     def mixers(self) -> list[MixerSpec]:
@@ -92,7 +105,8 @@ class ModelSpec(Spec):
             tuple(slot.replace(growth="source") for slot in mixer.slots(self.shape))
             for mixer in self.cross_mixers
         ]
-        return CacheLayout(layers=tuple(in_formats(each, self.cache) for each in (*own, *cross)))
+        layers = enumerate((*own, *cross))
+        return CacheLayout(layers=tuple(in_formats(each, self.cache, n) for n, each in layers))
 
     def _convolution_slots(self) -> list[Slot]:
         """Return the slot of the convolution's last inputs, if the shape has a convolution."""

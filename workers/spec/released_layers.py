@@ -12,6 +12,7 @@ from workers.spec.attention import AttentionSpec, require_room_for_sinks
 from workers.spec.cache import Slot
 from workers.spec.design import Change
 from workers.spec.grouped_tied import GroupedTiedSpec
+from workers.spec.hosted import HostedLayer
 from workers.spec.latent import LatentSettings, SparseSpec
 from workers.spec.layer_plan import LayerPlan
 from workers.spec.mixer import MixerSpec
@@ -26,6 +27,8 @@ LONGEST_DEFAULT_CONTEXT = 4 * 4096
 
 
 def own_layers(released: ModelSpec) -> list[LayerPlan]:
+    if released.hosted:
+        return [each.plan for each in released.mixers if isinstance(each, HostedLayer)]
     shape, layers = released.shape, []
     for mixer in released.mixers:
         assert isinstance(mixer, AttentionSpec)

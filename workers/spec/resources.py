@@ -51,12 +51,16 @@ class Resources(Spec):
 
     @property
     def gpu_share(self) -> float:
-        """The share of a GPU that one rank takes, if the job runs on GPUs."""
-        return min(1, self.gpus or 1)
+        """The GPUs, or the share of one, that a rank takes if the job runs on GPUs."""
+        return self.gpus / self.world if self.gpus else 1
 
     def on_one_device(self) -> Self:
         """Return the request for a job that has only one rank, whatever training would have."""
-        return self.replace(ranks=None, gpus=self.gpus and self.gpu_share)
+        return self.replace(ranks=None, gpus=self.gpus and min(1, self.gpus))
+
+    def in_one_process(self) -> Self:
+        """Return the request for a job whose one rank has all the GPUs, to spread a model."""
+        return self.replace(ranks=1)
 
     def wants_gpu(self, available: bool) -> bool:
         asked = self.device == "cuda" or bool(self.gpus or self.accelerator)
