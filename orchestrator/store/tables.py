@@ -102,6 +102,8 @@ breakdowns = Table(
     Column("low", BigInteger, primary_key=True),
     *_columns(BigInteger, "high count", nullable=False),
     Column("value", Double, nullable=False),
+    Column("standard_error", Double),
+    Column("windows", BigInteger),
 )
 
 similarities = Table(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from workers.backends.logits import Figures, by_token
 from workers.backends.protocol import Backend
-from workers.tasks.base import predicted
+from workers.tasks.base import UNSCORED, predicted
 from workers.tasks.language import divergence
 
 
@@ -26,7 +26,7 @@ def _compared(backend: Backend, logits: Tensor, targets: Tensor, *theirs: Tensor
 
 @dataclass(frozen=True)
 class Reference:
-    """A released model's features for each token of the test text.
+    """A released model's features for each scored token of the test text.
 
     Every variant keeps the output layer, so these give the released logits without that model.
     """
@@ -36,15 +36,17 @@ class Reference:
     """Whether the scored model is the released one, which then need not run again."""
     rounding: dict[str, float] = field(default_factory=dict)
     """What `rounding_noise` found, in bfloat16."""
+    is_key: NDArray[np.bool_] | None = None
+    """Which of the tokens are key tokens, if those were looked for."""
 
     def compare(self, backend: Backend, inputs: Tensor, targets: Tensor, first: int) -> Figures:
-        """Return each token's figures, for windows that start at the text's token `first`."""
-        rows = np.array(self.features[first : first + inputs.numel()])
+        """Return each scored token's figures, for windows that follow `first` such tokens."""
+        scored = targets != UNSCORED
+        rows = np.array(self.features[first : first + int(scored.sum())])
         theirs, measure = torch.from_numpy(rows).to(backend.device), partial(_compared, backend)
         if self.is_own:
-            return by_token(backend, measure, theirs, targets.flatten())
-        ours = backend.read(inputs).flatten(0, 1)
-        return by_token(backend, measure, ours, targets.flatten(), theirs)
+            return by_token(backend, measure, theirs, targets[scored])
+        return by_token(backend, measure, backend.read(inputs)[scored], targets[scored], theirs)
 
 
 def rounding_noise(
@@ -66,5 +68,5 @@ def rounding_noise(
             found = reference.compare(released, inputs, targets, tokens)
             kl += float(found["kl"].sum())
             same += float(found["top_agreement"].sum())
-            tokens += inputs.numel()
+            tokens += len(found["kl"])
     return {"kl_floor": kl / tokens, "top_agreement_ceiling": same / tokens}

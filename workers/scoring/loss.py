@@ -6,7 +6,7 @@ which does not.
 
 import math
 from collections import defaultdict
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from statistics import fmean
 
 import torch
@@ -15,6 +15,8 @@ from torch import Tensor
 from workers.backends.logits import Figures, by_token
 from workers.backends.protocol import Backend
 from workers.data.source import SPLITS
+from workers.scoring import kl_profile
+from workers.scoring.items import numbered
 from workers.scoring.kl import Reference
 from workers.spec.events import Breakdown, Score
 from workers.tasks.base import UNSCORED, HeldOut, Scores, Watched, binned, predicted
@@ -35,6 +37,16 @@ def _position_edges(start: int, end: int) -> list[int]:
     return sorted(edge for edge in edges | {start} if start <= edge < end)
 
 
+def _kl_windows(
+    kl: Tensor, scored: Tensor, reference: Reference, before: int
+) -> Iterator[kl_profile.Window]:
+    """Split the KL of a batch's scored tokens, which follow `before` others, into its windows."""
+    for values, mask in zip(kl.split(scored.sum(1).tolist()), scored, strict=True):
+        own = slice(before, before := before + len(values))
+        is_key = None if reference.is_key is None else reference.is_key[own]
+        yield kl_profile.Window(values.numpy(), mask.nonzero()[:, 0].numpy(), is_key)
+
+
 def _at_context(
     backend: Backend,
     task: LanguageTask,
@@ -46,27 +58,37 @@ def _at_context(
     """Score a split at one context, and yield the number of tokens in each pass."""
     scores, (sums, counts) = Scores(), torch.zeros(2, context, dtype=torch.float64)
     by_window, sizes = defaultdict[str, list[float]](list), list[int]()
+    compared: list[kl_profile.Window] = []
     for inputs, targets in task.held_out(split, max(1, size * task.context // context), context):
+        scored, before = targets != UNSCORED, scores.tokens
         if reference:
-            found = reference.compare(backend, inputs, targets, scores.tokens)
+            found = reference.compare(backend, inputs, targets, before)
+            compared += _kl_windows(found["kl"], scored, reference, before)
         else:
             found = of_targets(backend, inputs, targets)
-        windows, time = inputs.shape
         scores.count(found["loss"], found["accuracy"])
-        sums[:time] += found["loss"].view(windows, time).sum(0)
-        counts[:time] += windows
+        positions, own = scored.nonzero()[:, 1], scored.sum(1).tolist()
+        sums += positions.bincount(found["loss"], context)
+        counts += positions.bincount(minlength=context)
         for name, values in found.items():
-            by_window[name] += values.view(windows, time).mean(1).tolist()
-        sizes += [time] * windows
-        yield windows * time
+            by_window[name] += [
+                float(part.mean()) if len(part) else 0 for part in values.split(own)
+            ]
+        sizes += own
+        yield inputs.numel()
     first = 0 if context == task.context else task.context  # earlier positions are known already
-    scores.breakdowns = binned("loss_by_position", _position_edges(first, context), sums, counts)
-    scores.by_item = [
-        Score(position, name, fmean(items, sizes), name in HIGHER_IS_BETTER, None, items, sizes)
-        for position, (name, items) in enumerate(by_window.items())
+    edges = _position_edges(first, context)
+    scores.breakdowns = binned("loss_by_position", edges, sums, counts)
+    metrics: list[Score | None] = [
+        Score(0, name, fmean(items, sizes), name in HIGHER_IS_BETTER, None, items, sizes)
+        for name, items in by_window.items()
     ]
-    for name, value in (reference.rounding if reference else {}).items():
-        scores.by_item.append(Score(len(scores.by_item), name, value, name in HIGHER_IS_BETTER))
+    if reference:
+        for name, value in reference.rounding.items():
+            metrics.append(Score(0, name, value, name in HIGHER_IS_BETTER))
+        metrics += kl_profile.scores(compared, context)
+        scores.breakdowns += kl_profile.by_position(compared, edges, context)
+    scores.by_item = numbered(metrics)
     return scores
 
 

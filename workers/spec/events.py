@@ -86,6 +86,9 @@ class Breakdown:
     high: int
     value: float
     count: int
+    standard_error: float | None = None
+    windows: int | None = None
+    """The number of windows over which the standard error is taken."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +115,7 @@ class AttentionMap:
 class Score:
     """One metric of a run, with its value on each item if intervals are taken over the items.
 
-    An item is a window of the test text, or a question of a downstream task.
+    An item is a window of the test text, a question, or a prompt that several questions share.
     """
 
     position: int
@@ -122,7 +125,7 @@ class Score:
     standard_error: float | None = None
     items: list[float] | None = None
     item_sizes: list[int] | None = None
-    """The weights of the items in their mean, if they differ."""
+    """The weights of the items in their mean, if they differ. An item of size 0 has no value."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Running drivers, and what a store needs in order to share a storage."""
+"""Running drivers, what a store needs in order to share a storage, and intervals of bins."""
 
 import re
 
@@ -52,3 +52,5 @@ def upgrade() -> None:
     )
     op.create_table("former_folders", sa.Column("name", sa.Text(), primary_key=True))
     op.create_table("origin", sa.Column("id", sa.Text(), primary_key=True))
+    op.add_column("breakdowns", sa.Column("standard_error", sa.Double()))
+    op.add_column("breakdowns", sa.Column("windows", sa.BigInteger()))
