@@ -14,7 +14,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -161,3 +161,18 @@ def joined_cluster(address: str) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+
+
+class RayConnection(ExitStack):
+    """Joins or starts a cluster when one is first needed, and keeps it for all later suites."""
+
+    _is_open = False
+
+    def open(self, address: str | None) -> None:
+        from workers.devices.hardware import cpu_count, gpu_count  # `status` needs no torch
+
+        if not self._is_open:
+            self.enter_context(
+                joined_cluster(address) if address else embedded_cluster(cpu_count(), gpu_count())
+            )
+            self._is_open = True
