@@ -10,9 +10,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from orchestrator.resolution.released_hosted import NO_REMOTE_CODE, hosted_spec
-from orchestrator.sizing.architecture import Architecture
+from orchestrator.resolution.released_hosted import hosted_spec
 from orchestrator.sizing.config import Config, shown
+from orchestrator.sizing.families import READERS
+from orchestrator.sizing.model_types import WRAPPERS
 from orchestrator.sizing.released import read_architecture
 from workers.errors import InputError
 from workers.kernels.rope import BASE
@@ -149,13 +150,14 @@ def _unread_keys(config: Config) -> list[str]:
     return unknown
 
 
-def _native(sized: Architecture, config: Config, context: int) -> tuple[ModelSpec, int, list[str]]:
+def _native(values: Mapping[str, object], context: int) -> tuple[ModelSpec, int, list[str]]:
     """Return the spec of our own model that computes the same, its longest context, and notes."""
-    if sized.name not in FAMILIES:
-        raise NotNativeError(f"model_type: {shown(sized.name)} is none of {', '.join(FAMILIES)}")
+    if (name := values.get("model_type")) not in FAMILIES:
+        raise NotNativeError(f"model_type: {shown(name)} is none of {', '.join(FAMILIES)}")
     for key in ("auto_map", "quantization_config"):
-        if config.values.get(key):
+        if values.get(key):
             raise NotNativeError(f"it has the key {key}")
+    sized, config = read_architecture(values, allow_bare=False)
     assert sized.dimensions
     own_context, is_gpt2 = config.size("max_position_embeddings"), config.model_type == "gpt2"
     usual_epsilon = LAYER_NORM_EPSILON if is_gpt2 else RMS_EPSILON
@@ -200,20 +202,18 @@ def read_config(
     """Describe the model of a parsed config.json, as it is scored at `context`."""
     text, found = _for_transformers(values), None
     try:
-        sized, config = read_architecture(values, allow_bare=False)
-    except InputError as error:
-        if values.get("auto_map"):
-            raise InputError(f"{error}. {NO_REMOTE_CODE}") from None
-        raise
-    try:
-        found = None if backend == "transformers" else _native(sized, config, context)
+        found = None if backend == "transformers" else _native(values, context)
     except NotNativeError as error:
         if backend == "native":
             raise InputError(
                 f"{error}, so the native backend cannot run it; drop `backend: native`"
             ) from None
-    model, own_context, notes = found or hosted_spec(sized, text, values.get("auto_map"), context)
-    ends = values.get("eos_token_id", config.values.get("eos_token_id"))
+    if found is None:
+        is_sized = values.get("model_type") in (*READERS, *WRAPPERS)
+        sized = read_architecture(values, allow_bare=False)[0] if is_sized else None
+        found = hosted_spec(sized, text, values.get("auto_map"), context)
+    (model, own_context, notes), section = found, values.get("text_config")
+    ends = ((section if isinstance(section, dict) else {}) | dict(values)).get("eos_token_id")
     listed = ends if isinstance(ends, list) else [ends]
     end_tokens = tuple(each for each in listed if type(each) is int)
     return ReleasedConfig(model, text, own_context, end_tokens, tuple(notes))

@@ -1,18 +1,22 @@
 """Describes a model that `transformers` runs, from its layer plans and its weights' shapes."""
 
 import re
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
-from orchestrator.sizing.architecture import Architecture
-from workers.errors import InputError
-from workers.released.pretrained import without_weights
+import numpy as np
+import torch
+
+from orchestrator.sizing.architecture import Architecture, Dimensions, from_layers
+from workers.errors import InputError, located
+from workers.released.pretrained import quietly, without_weights
 from workers.spec.base import digest
 from workers.spec.hosted import Hosted
 from workers.spec.model import ModelSpec
 from workers.spec.shape import Shape
 
-NO_REMOTE_CODE = "The remote code that `auto_map` names is never run"
+NO_REMOTE_CODE = "the remote code that `auto_map` names is never run"
 NO_LIMIT = 2**24
 
 
@@ -45,14 +49,36 @@ def _code_notes(model: Any, auto_map: object) -> list[str]:
     return [f"{NO_REMOTE_CODE}, so this is {own} as transformers defines it"]
 
 
+def _traced(model: Any, config: Any) -> Architecture:
+    """Describe a family that sizing does not know, from what it caches of a few tokens."""
+    from workers.backends.tracing import find_layers
+
+    # numpy's zeros take no memory until they are written to.
+    zeros = {
+        name: torch.from_numpy(np.zeros(weight.shape, np.float32))
+        for name, weight in model.named_parameters(remove_duplicate=False)
+    }
+    with quietly():
+        model.load_state_dict(zeros, strict=False, assign=True)
+        model.tie_weights()
+        layers = find_layers(model)
+    head_dim = next((layer.head_dim for layer in layers if layer.head_dim), None)
+    heads = getattr(config, "num_attention_heads", 1)
+    sizes = Dimensions(len(layers), config.hidden_size, heads, head_dim or 1)
+    return from_layers(model.config.model_type, layers, None, sizes)
+
+
 def hosted_spec(
-    sized: Architecture, text: str, auto_map: object, context: int
+    sized: Architecture | None, text: str, auto_map: object, context: int
 ) -> tuple[ModelSpec, int, list[str]]:
     """Return the spec of the model whose config.json is `text`, its longest context, and notes."""
-    model: Any = without_weights(text)
-    config, sizes = model.config.get_text_config(), sized.dimensions
+    with located(NO_REMOTE_CODE) if auto_map else nullcontext():
+        model: Any = without_weights(text)
+    config, notes = model.config.get_text_config(decoder=True), _code_notes(model, auto_map)
+    sized = sized or _traced(model, config)
+    sizes = sized.dimensions
     vocab = min(len(model.get_input_embeddings().weight), len(model.get_output_embeddings().weight))
-    own_context = sized.stated_context or NO_LIMIT
+    own_context = sized.stated_context or getattr(config, "max_position_embeddings", 0) or NO_LIMIT
     ffn = vars(config).get("intermediate_size")
     shape = Shape(
         layers=len(sized.layers),
@@ -72,5 +98,4 @@ def hosted_spec(
         parameters=model.num_parameters(),
         matrix_entries=_matrix_entries(model, config),
     )
-    spec = ModelSpec.of_plans(shape, sized.layers, hosted)
-    return spec, own_context, _code_notes(model, auto_map)
+    return ModelSpec.of_plans(shape, sized.layers, hosted), own_context, notes

@@ -45,7 +45,9 @@ def _hosted_layers(design: Design, released: ModelSpec) -> list[LayerPlan]:
     """Return the layers without their formats. Only the tokens that they keep may change."""
     own, shape = own_layers(released), released.shape
     if not any(layer.token_slots for layer in own):
-        if design.cache or any(each.kind != RELEASED or each.settings for each in design.pattern):
+        if design.cache or any(
+            each.mixer(shape) != AttentionSpec() or each.kind != RELEASED for each in design.pattern
+        ):
             raise InputError("the model keeps only a fixed state, with no keys or values to change")
         return own
     for before, after in zip(own, plan_released_layers(design, shape, own), strict=True):

@@ -25,7 +25,7 @@ _OTHER_SENSES = re.compile("vision|visual|image|audio|projector")
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Silence the libraries' reports, which we check ourselves, and word their errors."""
     from transformers import logging
 
@@ -50,13 +50,15 @@ def _reading() -> Iterator[None]:
 
 
 def without_weights(config: str) -> "PreTrainedModel":
-    """Build the model of a config.json's text on the meta device."""
+    """Build the model of a config.json's text with its weights on the meta device."""
+    from accelerate import init_empty_weights
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    with _reading(), TemporaryDirectory() as folder, torch.device("meta"):
+    with quietly(), TemporaryDirectory() as folder, init_empty_weights():
         Path(folder, CONFIG_FILE).write_text(config, "utf-8")
         parsed = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         model: PreTrainedModel = AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
+    model.tie_weights()
     return model
 
 
@@ -97,11 +99,10 @@ def read_pretrained(folder: Path, dtype: torch.dtype, **placing: Any) -> "PreTra
     """Load a folder that `prepare_weights` has filled, with its adapter merged into the weights."""
     from transformers import AutoModelForCausalLM
 
-    with _reading():
+    with quietly():
         model, report = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
-            attn_implementation="eager",  # The others leave out a soft cap without a word.
             use_safetensors=True,
             trust_remote_code=False,
             use_kernels=False,  # These are code from the hub too.
@@ -111,7 +112,7 @@ def read_pretrained(folder: Path, dtype: torch.dtype, **placing: Any) -> "PreTra
         )
     _require_match(report, CONFIG_FILE)
     if (folder / ADAPTER_WEIGHTS).exists():
-        with located("its adapter"), _reading():
+        with located("its adapter"), quietly():
             model = _with_adapter(model, folder)
     loaded: PreTrainedModel = model.eval().requires_grad_(False)
     return loaded
