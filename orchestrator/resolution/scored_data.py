@@ -1,7 +1,10 @@
 """Prepares the test sets of a language task that are no split of its training data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from statistics import median_low
+
+import numpy as np
 
 from orchestrator.resolution.entries import TestSet
 from workers.data.corpus import language_source, scored_text_source
@@ -12,6 +15,7 @@ from workers.errors import InputError, located
 from workers.spec.data import DownstreamData, LanguageData
 from workers.spec.settings import AnyTest, DownstreamTest, LanguageSettings, PassKeyTest
 from workers.spec.shape import Shape
+from workers.tasks.language import LanguageTask
 
 Warn = Callable[..., None]
 """Takes any number of warnings."""
@@ -56,6 +60,46 @@ def named_tests(
         warn(*(f"tests.{name}: {note}" for note in source.notes))
         found.append(TestSet(name, source, context))
     return tuple(found)
+
+
+def _conversation_notes(task: LanguageTask, lengths: list[int]) -> Iterator[str]:
+    whole = np.diff(task.arrays["test_ends"], prepend=0)
+    of_all = f"of its {len(whole):,} conversations"
+    if cut := (whole > task.context + 1).sum():
+        yield f"{of_all}, {cut:,} exceed context {task.context:,}, and only their start is scored"
+    if unscored := len(whole) - len(lengths):
+        yield f"{of_all}, {unscored:,} have no token to score within the context, and are left out"
+    if 2 * (middle := median_low(lengths)) <= max(lengths):
+        yield f"{of_all}, half have at most {middle:,} tokens, which a short cache may hold whole"
+
+
+def at_own_length(test: TestSet, warn: Warn) -> TestSet:
+    """Lower a released model's contexts to what the text fills, and say so.
+
+    Otherwise a cache that drops nothing of a short text would seem to save memory for free.
+    """
+    data, arrays = test.source.data, test.source.arrays
+    if not (isinstance(data, LanguageData) and arrays):
+        return test
+    key, asked = f"tests.{test.name}" if test.name else "test", longest_context(data, test.context)
+    task = LanguageTask(data, arrays, test.context, 0)
+    if not (lengths := task.window_lengths("test", test.context)):
+        raise InputError(
+            f"{key}: it has nothing to score in the first {test.context:,} tokens of any "
+            "conversation; raise the context, or add the assistant's messages"
+        )
+    longest = max(task.window_lengths("test", asked))
+    if longest < asked:
+        warn(
+            f"{key}: the text fills only {longest:,} tokens of context {asked:,}, so it is scored "
+            "at that length, and so is the size of its cache"
+        )
+    if "test_ends" in arrays:
+        warn(*(f"{key}: {note}" for note in _conversation_notes(task, lengths)))
+    context = max(lengths)
+    further = sorted({min(n, longest) for n in data.long_contexts} - {context})
+    source = replace(test.source, data=data.replace(long_contexts=tuple(further)))
+    return TestSet(test.name, source, context)
 
 
 def released_test_source(task: LanguageSettings, request: Request) -> Source | None:

@@ -8,7 +8,7 @@ from itertools import chain, combinations, groupby
 
 import numpy as np
 
-from workers.data import model_tokenizer
+from workers.data import conversations, model_tokenizer
 from workers.data.arrays import Draft, Facts
 from workers.data.files import BUILTIN, is_costly, read_blocks
 from workers.data.leaks import leak_error, require_distinct_files, unseen, with_unseen_end
@@ -16,12 +16,12 @@ from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import SPLITS, NotHereError, Request, Source
 from workers.data.splits import KEYS, held_out_bytes, split_corpus
 from workers.data.texts import Text, open_text, pieces
-from workers.data.tokenizer import Tokenizer, token_dtype
+from workers.data.tokenizer import Tokenizer, TrainedTokenizer, token_dtype
 from workers.data.tokens import KNOWN_VOCABS, load_tokenizer
 from workers.errors import InputError, located
 from workers.spec.base import digest
 from workers.spec.data import LanguageData
-from workers.spec.settings import LanguageSettings, TextTest
+from workers.spec.settings import LanguageSettings, Scored, TextTest
 
 BATCH_CHARACTERS = 2**20
 COMPARED_CHARACTERS = 2**26
@@ -46,7 +46,7 @@ def _document_pieces(documents: Iterable[str]) -> Iterator[tuple[str, bool]]:
         yield from ((part, index == len(parts)) for index, part in enumerate(parts, 1))
 
 
-def _write_split(
+def _write_text(
     draft: Draft,
     split: str,
     texts: Iterable[str],
@@ -56,8 +56,11 @@ def _write_split(
 ) -> tuple[int, bool]:
     """Write a split's tokens, with a separator after each document.
 
-    Return the bytes of its text, without separators, and whether the tokenizer loses any of it.
+    Return the bytes of its text, without special tokens, and whether the tokenizer loses any of it.
     """
+    special = (
+        tokenizer.special if isinstance(tokenizer, TrainedTokenizer) and tokenizer.rows else {}
+    )
     dtype, text_bytes, tokens, blank, lossy = token_dtype(tokenizer), 0, 0, True, False
     separator = np.array([tokenizer.separator], dtype)
     parts = _document_pieces(texts) if documents else ((piece, False) for piece in pieces(texts))
@@ -67,13 +70,64 @@ def _write_split(
             lossy = lossy or tokenizer.is_lossy(batch_texts)
         for (text, ends), ids in zip(batch, tokenizer.encode(batch_texts), strict=True):
             encoded += [ids, separator] if ends else [ids]
-            text_bytes += len(text.encode())
+            spelled = (
+                (special[token] for token in ids[np.isin(ids, list(special))]) if special else ()
+            )
+            text_bytes += len(text.encode()) - sum(
+                len(each.encode()) for each in spelled if each in text
+            )
             blank = blank and text.isspace()
         joined = np.concatenate(encoded)
         draft.append(split, joined[: int(min(len(joined), limit - tokens))], dtype)
         if (tokens := tokens + len(joined)) >= limit:
             break
     return 0 if blank else text_bytes, lossy
+
+
+def _write_split(
+    draft: Draft,
+    split: str,
+    texts: Iterable[str],
+    documents: bool,
+    tokenizer: Tokenizer,
+    limit: float,
+    score: Scored,
+) -> tuple[int, list[str]]:
+    """Write a split of either kind. Return the bytes of its text, and warnings."""
+    texts = iter(texts)
+    start = []
+    for text in texts:
+        start.append(text)
+        if text:
+            break
+    if start and isinstance(start[-1], conversations.Conversation):
+        assistant = split == "test" and score == "assistant"
+        return conversations.write(draft, split, chain(start, texts), limit, assistant)
+    if split == "test" and score == "assistant":
+        raise InputError(
+            "score: the test text has no records of messages, so no token is the assistant's; "
+            "name their `field`, or write `score: all`"
+        )
+    size, lossy = _write_text(draft, split, chain(start, texts), documents, tokenizer, limit)
+    return size, [LOSSY] if lossy else []
+
+
+def _write_start(draft: Draft, tokenizer: ModelTokenizer) -> list[str]:
+    """Write the tokens that windows follow. Return what a fingerprint must cover beside the text.
+
+    A test text that opens with its own start token, as a rendered conversation does, gets no other.
+    """
+    start, prefix, test = tokenizer.start, tokenizer.prefix, draft.read("test")
+    if tokenizer.special_tokens and "test_ends" not in draft.layouts:
+        own = prefix or [token for token in test[:1].tolist() if token in tokenizer.plain.special]
+        if own and test[: len(own)].tolist() == own and len(test) > len(own):
+            start, rest = own[0], np.array(test[len(own) :])
+            draft.remove("test")
+            draft.append("test", rest, rest.dtype)
+    draft.append("start", [start], np.int64)
+    if prefix:
+        draft.append("prefix", prefix, np.int64)
+    return draft.hashes(*(name for name in draft.layouts if name.startswith(("prefix", "test_"))))
 
 
 def _compared(corpus: Text, tokens: int | None) -> Iterator[str]:
@@ -96,14 +150,15 @@ def _without_leaks(texts: dict[str, Text], tokens: int | None) -> dict[str, Text
     return found
 
 
-def _notes(texts: dict[str, Text], lossy: bool) -> list[str]:
-    return [note for text in texts.values() for note in text.notes] + ([LOSSY] if lossy else [])
+def _notes(texts: dict[str, Text]) -> list[str]:
+    return [note for text in texts.values() for note in text.notes]
 
 
 def _write(
     texts: dict[str, Text],
     settings: LanguageSettings,
     tokenizer: Tokenizer,
+    released: ModelTokenizer | None,
     limit: int | None,
     draft: Draft,
 ) -> Facts:
@@ -117,11 +172,13 @@ def _write(
     parts = split_corpus(corpus, missing, holdout)
     given = ((split, texts[split].read()) for split in texts if split != "train")
     cut = ((split, (text for _, text in run)) for split, run in groupby(parts, lambda p: p[0]))
-    sizes, lossy = dict.fromkeys(SPLITS, 0), dict.fromkeys(SPLITS, False)
+    sizes, notes = dict.fromkeys(SPLITS, 0), dict[str, list[str]]()
     for split, stream in chain(given, cut):
         most = limit if limit and split == "train" else math.inf
         documents = texts.get(split, corpus).has_documents()
-        sizes[split], lossy[split] = _write_split(draft, split, stream, documents, tokenizer, most)
+        sizes[split], notes[split] = _write_split(
+            draft, split, stream, documents, tokenizer, most, settings.score
+        )
         if split == "train" and (documents or not corpus.files):
             break  # The held-out text came first, so the rest of the corpus is never read.
     for split, size in sizes.items():
@@ -134,14 +191,17 @@ def _write(
         )
     plain_bytes = tokenizer.name == "bytes" and not corpus.has_documents()
     start = ord("\n") if plain_bytes else tokenizer.separator
-    draft.append("start", [start], np.int64)
+    for_prompts = released or ModelTokenizer.of_trained(tokenizer, start)
+    layout = _write_start(draft, for_prompts)
+    if draft.read("start")[0] != start:
+        layout += draft.hashes("start")
     draft.append("text_bytes", [sizes[split] for split in SPLITS], np.int64)
-    for_prompts = ModelTokenizer.of_trained(tokenizer, start)
     draft.add_text(model_tokenizer.ARRAY, for_prompts.model_dump_json())
+    training, prefix = draft.training_fingerprint(), for_prompts.prefix
     return {
-        "fingerprint": digest(*draft.hashes(*SPLITS)),
-        "training_fingerprint": draft.training_fingerprint(),
-        "notes": _notes(texts, any(lossy.values())),
+        "fingerprint": digest(*draft.hashes(*SPLITS), *layout),
+        "training_fingerprint": digest(training, prefix) if prefix else training,
+        "notes": _notes(texts) + list(dict.fromkeys(chain(*notes.values()))),
     }
 
 
@@ -150,7 +210,7 @@ def _open_texts(settings: LanguageSettings, request: Request) -> dict[str, Text]
     for split, key in KEYS.items():
         if (source := getattr(settings, key)) is not None:
             with located(key):
-                texts[split] = open_text(source, split, settings, request.folder)
+                texts[split] = open_text(source, split, settings, request.folder, request.tokenizer)
     for earlier, later in combinations(texts, 2):
         if not texts[later].files and texts[later].key == texts[earlier].key:
             raise leak_error(getattr(settings, later), earlier, later)
@@ -183,32 +243,40 @@ def language_source(settings: LanguageSettings, request: Request) -> Source:
                 if request.tokenizer
                 else load_tokenizer(settings.tokenizer, request)
             )
-        data = data.replace(tokenizer=tokenizer.name, vocab=(vocab := tokenizer.vocab))
+        named = request.tokenizer.as_published.plain if request.tokenizer else tokenizer
+        data = data.replace(tokenizer=named.name, vocab=(vocab := named.vocab))
         options = settings.field, settings.encoding, settings.holdout, limit, tokenizer.name
-        key = digest({split: text.key for split, text in texts.items()}, *options)
-        write = partial(_write, texts, settings, tokenizer, limit)
+        further = (
+            [request.tokenizer, settings.score]
+            if request.tokenizer or settings.score != "all"
+            else []
+        )
+        key = digest({split: text.key for split, text in texts.items()}, *options, *further)
+        write = partial(_write, texts, settings, tokenizer, request.tokenizer, limit)
         arrays = request.prepare(key, write, _is_costly(texts))
     except NotHereError:
         return Source(data, unknown="content" if vocab else "sizes")
-    notes += (*_notes(texts, lossy=False), *arrays.facts["notes"])
+    notes += (*_notes(texts), *arrays.facts["notes"])
     data = data.replace(
         **{key: arrays.facts[key] for key in ("fingerprint", "training_fingerprint")}
     )
     return Source(data, arrays, notes, origin=f"corpus: {settings.corpus}")
 
 
-def _write_test(texts: dict[str, Text], request: Request, draft: Draft) -> Facts:
+def _write_test(texts: dict[str, Text], score: Scored, request: Request, draft: Draft) -> Facts:
     assert request.tokenizer
     texts = _without_leaks(texts, request.tokens)
     text, tokenizer = texts["test"], request.tokenizer
     documents = text.has_documents()
-    size, lossy = _write_split(draft, "test", text.read(), documents, tokenizer.plain, math.inf)
+    size, notes = _write_split(
+        draft, "test", text.read(), documents, tokenizer.plain, math.inf, score
+    )
     if not size:
         raise InputError(f"test: {text.name} is empty; add text")
-    draft.append("start", [tokenizer.start], np.int64)
+    layout = _write_start(draft, tokenizer)
     draft.append("text_bytes", [size * (split == "test") for split in SPLITS], np.int64)
-    fingerprint = digest(*draft.hashes("test", "start", "text_bytes"))
-    return {"fingerprint": fingerprint, "notes": _notes(texts, lossy)}
+    fingerprint = digest(*draft.hashes("test", "start", "text_bytes"), *layout)
+    return {"fingerprint": fingerprint, "notes": _notes(texts) + notes}
 
 
 def scored_text_source(
@@ -219,10 +287,11 @@ def scored_text_source(
     The `corpus` is not prepared, but what it has is taken out of the test.
     """
     assert request.tokenizer
-    own, tokenizer = task, request.tokenizer.plain
+    own, tokenizer = task, request.tokenizer.as_published.plain
     if test:
         field, encoding = test.field or task.field, test.encoding or task.encoding
         own = task.replace(test=test.test, field=field, encoding=encoding, long_contexts=None)
+        own = own.replace(score=test.score or task.score)
     texts = _open_texts(task.replace(validation=None, test=None), request)
     texts |= _open_texts(own.replace(corpus=None, validation=None), request)
     data = LanguageData(
@@ -234,9 +303,11 @@ def scored_text_source(
     streamed_tokens = None if all(text.files for text in texts.values()) else request.tokens
     options = task.field, task.encoding, own.field, own.encoding, streamed_tokens
     keys = [text.key for text in texts.values()]
-    key = digest("test", keys, *options, tokenizer.name, request.tokenizer.start)
+    key = digest("test", keys, *options, own.score, request.tokenizer)
     try:
-        arrays = request.prepare(key, partial(_write_test, texts, request), _is_costly(texts))
+        arrays = request.prepare(
+            key, partial(_write_test, texts, own.score, request), _is_costly(texts)
+        )
     except NotHereError:
         return Source(data, unknown="content")
     notes = (*texts["test"].notes, *arrays.facts["notes"])

@@ -98,16 +98,30 @@ def _special_stops(generations: list[Any], tokenizer: ModelTokenizer) -> list[st
     return sorted(stop for stop in stops if stop and any(s in stop or stop in s for s in special))
 
 
+def _changed_tokens(requests: list[Any], tokenizer: ModelTokenizer) -> list[str]:
+    """Return a hash of the requests' tokens, if they are not what tokenizer.json alone gives."""
+    alone = require_extra("tokenizers", "text").Tokenizer.from_str(
+        tokenizer.as_published.description
+    )
+    alone.no_truncation()
+    alone.no_padding()
+    texts = sorted({text for each in requests for text in each.args if isinstance(text, str)})
+    ours = list(map(tokenizer.encode, texts))
+    return [] if ours == [each.ids for each in alone.encode_batch_fast(texts)] else [digest(ours)]
+
+
 def _tokenizer_identity(requests: list[Any], tokenizer: ModelTokenizer) -> list[object]:
     """Return the tokenizer as it enters the fingerprint.
 
     The stops of generation_config.json and of special tokens count only where a task generates
     text, so that other tasks keep their stored results.
     """
+    named = tokenizer.as_published
+    changed = _changed_tokens(requests, tokenizer) if tokenizer.special_tokens else []
     if generations := [each for each in requests if each.request_type == "generate_until"]:
-        return [tokenizer, *_special_stops(generations, tokenizer)]
+        return [named, *_special_stops(generations, tokenizer), *changed]
     stops = tuple(stop for stop in tokenizer.stops if stop not in tokenizer.generation_stops)
-    return [tokenizer.replace(stops=stops)]
+    return [named.replace(stops=stops), *changed]
 
 
 def _without_address(value: object) -> object:

@@ -73,7 +73,7 @@ def _cached_commit(repo: str, revision: str | None, cache_dir: str) -> str:
     return client.resolve_revision(repo, revision=revision, **options).resolved
 
 
-def _locate(name: str) -> tuple[str, str | None]:
+def locate(name: str) -> tuple[str, str | None]:
     """Return the repository of `NAME[@REVISION]`, and the commit of its files in the hub's cache.
 
     The first download records that commit. Until then, this returns the revision as it is named.
@@ -87,7 +87,7 @@ def _locate(name: str) -> tuple[str, str | None]:
 def hub_file(name: str, filename: str, offline: bool = False) -> Path:
     """Return a file of the hub's model `NAME[@REVISION]`. All its files come from one commit."""
     with _hub_errors(name):
-        repo, revision = _locate(name)
+        repo, revision = locate(name)
         cached = client.try_to_load_from_cache(repo, filename, revision=revision)
         if isinstance(cached, str):
             return Path(cached)
@@ -109,7 +109,7 @@ def hub_file(name: str, filename: str, offline: bool = False) -> Path:
 def hub_listing(name: str) -> list[str]:
     """Return the names of the files of the hub's model `NAME[@REVISION]`."""
     with _hub_errors(name):
-        repo, revision = _locate(name)
+        repo, revision = locate(name)
         return client.list_repo_files(repo, revision=revision)
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from workers.data.arrays import Arrays
+from workers.data.chat import ChatTemplate
 from workers.data.tokenizer import ByteTokenizer, Tokenizer, TrainedTokenizer
-from workers.errors import require_extra
 from workers.spec.base import Spec
 
 ARRAY = "model_tokenizer"  # its name among a task's prepared arrays
@@ -29,6 +29,11 @@ class ModelTokenizer(Spec):
 
     A released model expects that. One that we trained has seen plain text only.
     """
+    published: str = ""
+    """A released model's tokenizer.json, from which `transformers` made `description`."""
+    rows: int = 0
+    """The size of a released model's embedding. Its tokenizer may have more tokens."""
+    chat: ChatTemplate | None = None
     _labels: ClassVar[tuple[str, ...]] = ("generation_stops",)
 
     @classmethod
@@ -41,40 +46,49 @@ class ModelTokenizer(Spec):
 
     @cached_property
     def plain(self) -> Tokenizer:
-        """The tokenizer of a corpus, which adds no token and reads all text as plain text."""
+        """The tokenizer of a corpus, which adds no token."""
         if not self.description:
             return ByteTokenizer()
-        return TrainedTokenizer(self.description, self.separator)
+        rows = (self.rows or 2**32) if self.special_tokens else 0
+        return TrainedTokenizer(self.description, self.separator, rows)
 
     @cached_property
-    def _with_special_tokens(self) -> Any:
-        tokenizer = require_extra("tokenizers", "text").Tokenizer.from_str(self.description)
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
+    def as_published(self) -> Self:
+        """What names the tokenizer in a job's id, whichever version of `transformers` read it.
+
+        The id also covers the tokens themselves.
+        """
+        if not self.rows:
+            return self
+        return self.replace(
+            description=self.published or self.description, published="", rows=0, chat=None
+        )
+
+    @property
+    def prefix(self) -> list[int]:
+        """The tokens that the model expects before a text. Most often one start token, or none."""
+        own = self.plain
+        return own.prefix if self.special_tokens and isinstance(own, TrainedTokenizer) else []
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if not self.special_tokens:
-            return list(self.plain.encode([text])[0].tolist())
-        tokens = self._with_special_tokens.encode(text, add_special_tokens=add_special_tokens).ids
+        """Encode a prompt. It goes on, so it gets no end token, even if the tokenizer adds one."""
+        tokens: list[int] = self.plain.encode([text])[0].tolist()
         # A text that spells out the start token must not get a second one.
-        doubled = add_special_tokens and tokens[:2] == [self.start] * 2
-        return self.encode(text, add_special_tokens=False) if doubled else list(tokens)
+        if not add_special_tokens or tokens[: len(self.prefix)] == self.prefix:
+            return tokens
+        return self.prefix + tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.plain.decode(tokens)
 
     def spelled_out(self, tokens: Sequence[int]) -> str:
         """Decode tokens with the special ones among them, which `decode` leaves out."""
-        if not self.description:
-            return self.decode(tokens)
-        return str(self._with_special_tokens.decode(tokens, skip_special_tokens=False))
+        return self.plain.decode(tokens, skip_special=False)
 
     def special_texts(self) -> list[str]:
         """Return the texts of the special tokens that do not end a generation by themselves."""
-        added = self._with_special_tokens.get_added_tokens_decoder() if self.description else {}
         ends = self.separator, *self.stops
-        return [each.content for token, each in added.items() if each.special and token not in ends]
+        return [text for token, text in self.plain.special.items() if token not in ends]
 
     def __repr__(self) -> str:
         return f"ModelTokenizer(vocab={self.plain.vocab})"

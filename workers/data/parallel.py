@@ -33,7 +33,9 @@ def _sentences(path: Path, encoding: str) -> Iterator[str]:
     """Yield each line of a text file, or the text of each row of a table as one line."""
     if format_suffix(path) not in TABLES:
         return (line.strip() for line in read_lines(path, encoding))
-    texts = documents(read_rows(path, encoding, [DEFAULT_FIELD]), DEFAULT_FIELD, "rename a column")
+    texts = documents(
+        read_rows(path, encoding, [DEFAULT_FIELD]), DEFAULT_FIELD, fix="rename a column"
+    )
     return (" ".join(text.strip().splitlines()) for text in texts)
 
 

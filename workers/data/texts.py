@@ -7,7 +7,7 @@ from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 
-from workers.data import hub
+from workers.data import conversations, hub
 from workers.data.files import (
     BLOCK,
     and_others,
@@ -19,13 +19,23 @@ from workers.data.files import (
     read_blocks,
     uncompressed_path,
 )
+from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.paths import expand_home
-from workers.data.tables import TABLES, Rows, field_value, find_delimiter, read_rows
-from workers.errors import InputError
+from workers.data.tables import (
+    COLUMNAR,
+    TABLES,
+    Rows,
+    field_value,
+    find_delimiter,
+    matching,
+    read_rows,
+)
+from workers.errors import InputError, located
 from workers.spec.base import digest
 from workers.spec.settings import LanguageSettings
 
 DEFAULT_FIELD = "text"
+LIST_MESSAGES = 'write each conversation as one record, {"messages": [...]}, or set `field`'
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
 _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 _LAST_LINE = re.compile(r".*\S\n(?=\S)", re.DOTALL)
@@ -61,10 +71,22 @@ def running_text(files: Iterable[Iterable[str]]) -> Iterator[str]:
     return (block for _, block in joined(files))
 
 
-def documents(rows: Rows, field: str, fix: str = "set `field`") -> Iterator[str]:
-    """Yield the text of each row. An empty cell is an empty document."""
+def _fields(field: str | None) -> list[str]:
+    return [field] if field else [DEFAULT_FIELD, *conversations.FIELDS]
+
+
+def documents(
+    rows: Rows, field: str | None, tokenizer: ModelTokenizer | None = None, fix: str = "set `field`"
+) -> Iterator[str]:
+    """Yield the text of each row, or its `Conversation`. An empty cell is an empty document."""
+    fields, kinds = _fields(field), set[type]()
     for place, row in rows:
-        text = field_value(place, row, [field], fix)
+        field = next(iter(matching(list(row), fields)), fields[0])
+        advice = LIST_MESSAGES if field not in row and conversations.is_message(row) else fix
+        text = field_value(place, row, [field], advice)
+        if conversations.is_conversation(field, text, row):
+            with located(place):
+                text = conversations.Conversation(text, row, tokenizer)
         if text is None or text != text:  # pandas has NaN for an empty cell.
             text = ""
         if not isinstance(text, str):
@@ -75,19 +97,25 @@ def documents(rows: Rows, field: str, fix: str = "set `field`") -> Iterator[str]
             text.encode()
         except UnicodeEncodeError:
             raise InputError(f'{place}: "{field}" has half a surrogate pair; fix it') from None
+        kinds |= {type(text)} if text else set()
+        if len(kinds) > 1:
+            raise InputError(f"{place}: the rows mix texts and conversations; keep one kind")
         yield text
 
 
-def _hub_text(source: str, split: str, field: str, encoding: str) -> Text:
+def _hub_text(
+    source: str, split: str, settings: LanguageSettings, tokenizer: ModelTokenizer | None
+) -> Text:
+    field, encoding = settings.field or DEFAULT_FIELD, settings.encoding
     dataset = hub.DataSet.parse(source, split)
     loader = cache(dataset.loader)
 
     def read() -> Iterator[str]:
         if loader() == "csv":  # By default, a text such as "NA" or "007" would not stay text.
             as_text = {"converters": {field: str}, "keep_default_na": False, "na_values": [""]}
-            return documents(dataset.rows(encoding=encoding, **as_text), field)
+            return documents(dataset.rows(encoding=encoding, **as_text), settings.field, tokenizer)
         if loader() != "text":
-            return documents(dataset.rows(), field)
+            return documents(conversations.unfilled(dataset.rows()), settings.field, tokenizer)
         # The rows are the lines of plain files, so they are joined again as running text.
         lines = documents(dataset.rows(keep_linebreaks=True, encoding=encoding), field)
         return running_text([line.removeprefix("\ufeff")] for line in lines)
@@ -111,10 +139,17 @@ def _looks_like_table(file: Path, field: str, encoding: str) -> bool:
     return bool(_JSON_START.match(start) or find_delimiter(start.partition("\n")[0], [field]))
 
 
-def open_text(source: str, split: str, settings: LanguageSettings, folder: Path) -> Text:
+def open_text(
+    source: str,
+    split: str,
+    settings: LanguageSettings,
+    folder: Path,
+    tokenizer: ModelTokenizer | None = None,
+) -> Text:
+    """Open a text. Conversations need the `tokenizer` of a released model, for its template."""
     field, encoding = settings.field or DEFAULT_FIELD, settings.encoding
     if source.startswith(hub.PREFIX):
-        return _hub_text(source, split, field, encoding)
+        return _hub_text(source, split, settings, tokenizer)
     found = find_files(source, folder)
     if (folder / expand_home(source)).is_dir() and all(map(is_documentation, found)):
         raise InputError(f"{source} holds only documentation, such as {found[0].name}; add text")
@@ -125,9 +160,12 @@ def open_text(source: str, split: str, settings: LanguageSettings, folder: Path)
         notes = (f"{and_others(ignored)} is documentation, and is left out",)
     if not (plain := [file for file in files if format_suffix(file) not in TABLES]):
 
+        def rows(file: Path) -> Rows:
+            found = read_rows(file, encoding, _fields(settings.field))
+            return conversations.unfilled(found) if format_suffix(file) in COLUMNAR else found
+
         def read_documents() -> Iterator[str]:
-            rows = chain.from_iterable(read_rows(file, encoding, [field]) for file in files)
-            return documents(rows, field)
+            return documents(chain.from_iterable(map(rows, files)), settings.field, tokenizer)
 
         key = content_key(files)
         return Text(source, read_documents, lambda: True, key, encoding, files, notes)

@@ -11,6 +11,18 @@ from workers.errors import InputError, require_extra
 
 TOKENIZER_FILE = "tokenizer.json"
 CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")  # They name the end token.
+SETTINGS_FILES = (
+    *CONFIG_FILES,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
+# `transformers` builds a tokenizer from some of these where there is no tokenizer.json.
+VOCABULARY_FILES = (
+    *("vocab.json", "merges.txt", "vocab.txt", "tekken.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+)
+MODEL_TOKENIZER_FILES = (TOKENIZER_FILE, *SETTINGS_FILES, *VOCABULARY_FILES)
 GPT2 = "openai-community/gpt2"
 # With these, `plan` sizes the paper's models offline.
 KNOWN_VOCABS = {GPT2: 50_257, "gpt2": 50_257}

@@ -166,8 +166,16 @@ class PassKeyData(Data):
     fingerprint: str
 
 
+class RetrievalData(Data):
+    """Prompts that hide keys and chains of variables, each with its questions."""
+
+    kind: Literal["retrieval"] = "retrieval"
+    fingerprint: str
+
+
 TestData = Annotated[
-    LanguageData | RecallData | DownstreamData | PassKeyData, Field(discriminator="kind")
+    LanguageData | RecallData | DownstreamData | PassKeyData | RetrievalData,
+    Field(discriminator="kind"),
 ]
 TaskData = Annotated[
     LanguageData | SyntheticData | RecallData | ImageData | SetData | TranslationData,

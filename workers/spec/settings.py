@@ -58,6 +58,8 @@ def _two_files(value: object) -> object:
 Listed = Annotated[tuple[T, ...], BeforeValidator(as_list)]
 Distinct = Annotated[Listed[T], AfterValidator(distinct)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
+Scored = Literal["all", "assistant"]
+"""Which tokens of a conversation are scored."""
 Parallel = Annotated[tuple[str, str], BeforeValidator(_two_files)]
 
 
@@ -146,6 +148,7 @@ class TextTest(Spec):
     context: Size | None = None
     field: str | None = None
     encoding: Encoding | None = None
+    score: Scored | None = None
 
 
 class DownstreamTest(Spec):
@@ -193,6 +196,7 @@ class LanguageSettings(_Task):
     validation: str | None = None
     test: str | None = None
     field: str | None = None
+    score: Scored = "all"
     tokenizer: str = "bytes"
     encoding: Encoding = "utf-8"
     holdout: Holdout = Holdout()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.data.arrays import Arrays
+from workers.data.source import SPLITS
 from workers.errors import InputError
 from workers.kernels import fused
 from workers.model.decoder import Decoder
 from workers.spec.data import LanguageData
-from workers.tasks.base import Batch, HeldOut, Task, integers
+from workers.tasks.base import UNSCORED, Batch, HeldOut, Task, integers
 
 
 def _head_loss(model: Decoder, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -30,17 +32,31 @@ def divergence(logits: Tensor, released: Tensor) -> Tensor:
 
 
 class LanguageTask(Task):
-    """An example is a window of the packed text, with the same window a token later as targets."""
+    """An example is a window of the packed text, with the same window a token later as targets.
+
+    A split of conversations also has the arrays that `workers.data.conversations` describes.
+    """
 
     data: LanguageData
 
     def __init__(self, data: LanguageData, arrays: Arrays, context: int, seed: int) -> None:
         super().__init__(data, arrays, context, seed)
         self._head_loss = _head_loss
+        self.prefix = integers(arrays["prefix"] if "prefix" in arrays else np.empty(0))
+        """The tokens that each window of a text begins with, if its tokenizer adds any."""
 
     @cached_property
     def _train(self) -> NDArray[Any]:
         return self.arrays["train"]
+
+    @cached_property
+    def _conversation_starts(self) -> list[int]:
+        """The starts of disjoint windows. Each opens a conversation, and later ones fill it."""
+        starts = [0]
+        for end in self.arrays["train_ends"].tolist():
+            if starts[-1] + self.context <= end < len(self._train) - self.context:
+                starts.append(end)
+        return starts
 
     @property
     def examples(self) -> int:
@@ -49,6 +65,8 @@ class LanguageTask(Task):
                 f"it leaves {len(self._train):,} training tokens, but a context of "
                 f"{self.context:,} needs more; add text or shorten the context"
             )
+        if "train_ends" in self.arrays:
+            return len(self._conversation_starts)
         return (len(self._train) - 1) // self.context
 
     @property
@@ -57,12 +75,16 @@ class LanguageTask(Task):
 
     def _order(self, random: np.random.Generator) -> NDArray[np.int64]:
         """Return the starts of disjoint windows, in a random order."""
+        if "train_ends" in self.arrays:
+            return random.permutation(self._conversation_starts)
         spare = len(self._train) - self.examples * self.context
         return random.integers(spare) + self.context * random.permutation(self.examples)
 
     def batch(self, step: int, size: int) -> Batch:
         places = self.draw(step, size)[:, None] + np.arange(self.context + 1)
         windows = integers(self._train[places])
+        if "train_ends" not in self.arrays:
+            windows[:, : len(self.prefix)] = self.prefix
         return windows[:, :-1], windows[:, 1:]
 
     def compile(self) -> None:
@@ -73,18 +95,61 @@ class LanguageTask(Task):
         return self._head_loss(model, model.hidden(inputs, model.steps(inputs)), targets)
 
     def held_out(self, split: HeldOut, size: int, context: int | None = None) -> Iterator[Batch]:
-        """Yield disjoint windows, without padding, so that each token is a target once.
+        """Yield disjoint windows, without padding. A target may be `UNSCORED`."""
+        context = context or self.context
+        if f"{split}_ends" not in self.arrays:
+            yield from self._running_text(split, size, context)
+            return
+        tokens = self.arrays[split]
+        for start, end, scored in self._conversations(split, context):
+            window = integers(tokens[None, start:end])
+            yield window[:, :-1], window[:, 1:].where(torch.from_numpy(scored), UNSCORED)
 
-        The first token is predicted from a start token: the separator, or a newline for plain
-        bytes.
+    def _running_text(self, split: HeldOut, size: int, context: int) -> Iterator[Batch]:
+        """Each token is a target once. A window follows `prefix`, or else the token before it.
+
+        Without either, it follows a start token, which is a newline for plain bytes.
         """
-        tokens, context = self.arrays[split], context or self.context
-        for start in range(0, len(tokens), size * context):
-            targets = integers(tokens[start : start + size * context])
+        tokens, length = self.arrays[split], max(1, context - len(self.prefix[1:]))
+        for start in range(0, len(tokens), size * length):
+            targets = integers(tokens[start : start + size * length])
             before = tokens[start - 1 : start] if start else self.arrays["start"]
             inputs = torch.cat((integers(before), targets[:-1]))
-            whole = len(targets) // context * context
-            if whole:
-                yield inputs[:whole].view(-1, context), targets[:whole].view(-1, context)
-            if whole < len(targets):
-                yield inputs[None, whole:], targets[None, whole:]
+            whole = len(targets) // length * length
+            for part, time in (slice(whole), length), (slice(whole, None), len(targets) - whole):
+                if len(targets[part]):
+                    yield self._after_prefix(
+                        inputs[part].view(-1, time), targets[part].view(-1, time)
+                    )
+
+    def _after_prefix(self, inputs: Tensor, targets: Tensor) -> Batch:
+        if not len(self.prefix):
+            return inputs, targets
+        inputs = torch.cat((self.prefix.expand(len(inputs), -1), inputs[:, 1:]), 1)
+        return inputs, F.pad(targets, (len(self.prefix) - 1, 0), value=UNSCORED)
+
+    def _conversations(
+        self, split: HeldOut, context: int
+    ) -> Iterator[tuple[int, int, NDArray[np.bool_]]]:
+        """Yield the start and the end of each conversation's window, and its scored targets."""
+        scored, size = self.arrays[f"{split}_scored"], len(self.arrays[split])
+        for start, end in pairwise([0, *self.arrays[f"{split}_ends"].tolist()]):
+            cut = min(end, start + context + 1, size)
+            if (own := np.array(scored[start + 1 : cut])).any():
+                yield start, cut, own
+
+    def window_lengths(self, split: HeldOut, context: int) -> list[int]:
+        return [inputs.shape[1] for inputs, _ in self.held_out(split, 1, context)]
+
+    def positions(self, split: HeldOut, context: int) -> int:
+        """Return the number of tokens that the model reads to score the split."""
+        return sum(inputs.numel() for inputs, _ in self.held_out(split, 1024, context))
+
+    def text_bytes(self, split: HeldOut) -> int:
+        """Return the bytes of text that the scored tokens stand for. A special token has none."""
+        if f"{split}_ends" not in self.arrays:
+            return int(self.arrays["text_bytes"][SPLITS.index(split)])
+        sizes, windows = self.arrays[f"{split}_bytes"], self._conversations(split, self.context)
+        return max(
+            1, sum(int(sizes[start + 1 : end][scored].sum()) for start, end, scored in windows)
+        )
