@@ -23,6 +23,7 @@ from benchmarks import peers
 from benchmarks.setups import show, timing_round
 from orchestrator.models.loading import StoredModel
 from workers.model.cache import storage_bytes
+from workers.model.decoder import Decoder
 
 CONTEXT, TIMED_CONTEXT, QUESTIONS, NEW_TOKENS = 1024, 2048, 40, 48
 PROMPT = "The history of the transistor begins"
@@ -137,6 +138,7 @@ def main() -> None:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             peak = pool.apply(loading_peak, (run.run_id, db))
         print(f"Loading peaks at {peak:.2f} times the weights.")
+    assert isinstance(model.module, Decoder)
     if model.module.spec.shape.style == "llama":
         show_speed(name, model.module.spec)
 
