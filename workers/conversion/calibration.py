@@ -69,7 +69,7 @@ class _Sums:
         return Statistics(self._z / self._weight, self._zz / self._weight, self._gg / self._tokens)
 
 
-def _sampled_loss(logits: Tensor, draws: Tensor) -> Tensor:
+def sampled_loss(logits: Tensor, draws: Tensor) -> Tensor:
     """Return the loss on targets that the uniform `draws` pick from the model's predictions."""
     targets = torch.searchsorted(logits.detach().softmax(-1).cumsum(-1), draws)[:, 0]
     return F.cross_entropy(logits, targets.clamp(max=logits.shape[1] - 1), reduction="sum")
@@ -80,7 +80,7 @@ def _backward(model: Decoder, tokens: Tensor, random: torch.Generator) -> None:
     embedded = model.embed(model.embedding, tokens).requires_grad_()
     hidden = model.transform(embedded, model.steps(tokens))[0]
     draws = torch.rand(len(hidden), 1, generator=random).to(hidden.device)
-    summed_loss(model, _sampled_loss, hidden, draws).backward()
+    summed_loss(model, sampled_loss, hidden, draws).backward()
 
 
 def calibrate(

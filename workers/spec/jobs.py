@@ -22,7 +22,10 @@ from workers.spec.recipe import Positive, Recipe
 TRAIN_NUMERICS = 1
 SCORE_NUMERICS = 1
 CONVERSION_METHOD = 1
+BALANCE_METHOD = 1
 TIMING_METHOD = 2
+BALANCE_WINDOW = 512  # the most tokens that balancing takes forward and back at once
+NOT_BALANCED = "the model cannot be balanced"  # how the error of a refusal starts
 MICRO_BATCH_TOKENS = {"cpu": 8192, "cuda": 32768}
 COMPILE_MACS = 1e16  # about a minute of an H100; below it, compiling costs more than it saves
 RELEASED_DIVISOR = 8  # a released model is far larger than one that we would train on the device
@@ -58,7 +61,7 @@ class ReleasedWeights(Spec):
 
 
 class ConvertedWeights(Spec):
-    """A released model whose attention is converted to that of `model`."""
+    """A released model whose attention is converted to that of `model`, or balanced."""
 
     kind: Literal["converted"] = "converted"
     released: ReleasedWeights
