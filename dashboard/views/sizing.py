@@ -29,6 +29,7 @@ from orchestrator.sizing import (
 from orchestrator.sizing.architecture import from_released_spec
 from orchestrator.sizing.presets import from_scale
 from orchestrator.sizing.released import parse_config
+from orchestrator.sizing.variants import typed_variant
 from orchestrator.store.catalog import PlannedSuite
 from orchestrator.store.details import model_spec
 from workers.errors import InputError, located
@@ -140,6 +141,7 @@ def show(gallery: Gallery | None, selections: Selections) -> None:
         context = selections.text("Context (tokens)", "context", "32768")
         dtype = selections.one("Cache dtype", "dtype", list(CACHE_ELEMENT_BYTES), "bfloat16")
         batch = selections.text("Batch", "batch", "1")
+        typed = selections.text("Another variant", "variant", hint="q5_1, or {window: 1024}")
     with st.container(horizontal=True):
         amounts = {
             key: selections.text(label, key, default, hint).strip() or None
@@ -155,7 +157,10 @@ def show(gallery: Gallery | None, selections: Selections) -> None:
         {"context": context, "dtype": dtype, "batch": batch.strip() or 1} | amounts
     )
     palette = gallery.palette if gallery else Palette()
-    others = [
-        each for each in other_variants(model, context=scenario.context) if each.name != model.name
-    ]
-    _show_sizes(model.name if name == CONFIG else name, [model, *others], scenario, palette)
+    with located("Another variant"):
+        entries = [typed_variant(typed)] if typed.strip() else []
+        added = other_variants(model, entries, context=scenario.context)
+    named = {model.name: model}
+    for each in (*added, *other_variants(model, context=scenario.context)):
+        named.setdefault(each.name, each)
+    _show_sizes(model.name if name == CONFIG else name, [*named.values()], scenario, palette)

@@ -39,6 +39,8 @@ class Architecture:
     """Which defaults were used, and where inference engines keep more than we count."""
     layers: tuple[LayerPlan, ...] = field(default=(), repr=False)
     """The layers of a released model."""
+    model_type: str = ""
+    """The family of a released model's text decoder, if it was read from a config."""
 
 
 def _label(mixer: MixerSpec) -> str:

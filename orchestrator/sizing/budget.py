@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from orchestrator.sizing.architecture import Architecture
+from orchestrator.sizing.engines import engine_refusal
 from orchestrator.units import BYTE_UNITS, COUNT_UNITS, read_amount, read_count, split_amount
 from workers.spec.base import Count, Spec
 from workers.spec.cache import CacheLayout
@@ -186,6 +187,9 @@ def variant_notes(
     sizes = {each.name: size_model(each, scenario) for each, scenario in variants}
     if too_large := [name for name, sizing in sizes.items() if sizing.batch_fits is False]:
         notes.append(f"Warning: the batch does not fit in the memory with {', '.join(too_large)}.")
+    for each, _ in variants:
+        if reason := engine_refusal(each.layout, each.model_type):
+            notes.append(f"Warning: no engine has the cache of {each.name}, because {reason}.")
     if variants and not model.spec:
         notes.append("A variant changes only what it names, and keeps the model's other sizes.")
     if same := [

@@ -53,7 +53,8 @@ class Engine(ABC):
         for keys, values in product(self.formats, repeat=2):
             cache: Cache = keys if keys == values else CacheFormats(keys=keys, values=values)
             packed = layout.replace(layers=tuple(in_formats(e, cache) for e in layout.layers))
-            if (keys == values or _formats(layout, "value")) and self.runs(packed, model_type):
+            has_rows = _formats(layout) if keys == values else _formats(layout, "value")
+            if has_rows and self.runs(packed, model_type):
                 offers[cache] = packed
         return offers
 
@@ -153,3 +154,9 @@ class Vllm(Engine):
 
 LLAMA_CPP, VLLM = LlamaCpp(), Vllm()
 ENGINES: dict[str, Engine] = {each.name: each for each in (LLAMA_CPP, VLLM)}
+
+
+def engine_refusal(layout: CacheLayout, model_type: str = "") -> str | None:
+    """Say why a cache does not run in the engine whose format it has, if that is so."""
+    owners = (each for each in ENGINES.values() if _formats(layout) & {*each.formats})
+    return next(filter(None, (each.refusal(layout, model_type) for each in owners)), None)

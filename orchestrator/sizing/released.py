@@ -135,7 +135,8 @@ def read_architecture(
     refuse_unread_keys(decoder, values, layers)
     _refuse_only_defaults(decoder, allow_bare)
     notes = _notes(decoder, name, layers)
-    return from_layers(name, layers, _stated_context(decoder), dimensions, notes), decoder
+    model = from_layers(name, layers, _stated_context(decoder), dimensions, notes)
+    return replace(model, model_type=decoder.model_type), decoder
 
 
 def from_config(

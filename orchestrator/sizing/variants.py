@@ -7,19 +7,28 @@ from dataclasses import asdict, replace
 from pydantic import ValidationError
 
 from orchestrator.sizing.architecture import Architecture, from_layers, from_spec
+from orchestrator.sizing.engines import engine_refusal
+from orchestrator.suite.yaml_parser import parse_yaml
 from workers.errors import InputError, located
 from workers.spec.applying import plan_released_layers
 from workers.spec.released_layers import LONGEST_DEFAULT_CONTEXT
 from workers.spec.shape import Shape
 from workers.spec.variants import PATTERNS, Catalogue
 
-# The built-in variants that differ in their cache.
+# The usual formats, and the built-in variants that differ in their cache.
 VARIANTS = (
+    *"q8_0 q5_0 q4_0 fp8 int8 int4".split(),
     *"mha gqa mqa q-k=v q-gqa-2 q-mqa swa mla dsa".split(),
     *"cla-2 gta-2 low-rank".split(),
     *"gated-deltanet lightning mamba2".split(),
     *PATTERNS,
 )
+
+
+def typed_variant(text: str) -> object:
+    """Read a variant that is typed on its own: a name, or a mapping that needs no `name`."""
+    entry = parse_yaml(text)
+    return {"name": "variant"} | entry if isinstance(entry, dict) else entry
 
 
 def _as_variant(
@@ -38,7 +47,8 @@ def _as_variant(
         layers = plan_released_layers(design, shape, model.layers)
         sized = from_layers(design.name, layers, model.stated_context, model.dimensions)
         list(sized.layout.borrowings())
-    return replace(sized, pattern=f"{sized.pattern} in {design.cache}") if design.cache else sized
+    pattern = f"{sized.pattern} in {design.cache}" if design.cache else sized.pattern
+    return replace(sized, pattern=pattern, model_type=model.model_type)
 
 
 def other_variants(
@@ -50,7 +60,8 @@ def other_variants(
 ) -> list[Architecture]:
     """Return the model under each of `variants`, which are written as in a suite.
 
-    The default is those of `VARIANTS` that fit the model. None fits a model without attention.
+    The default is those of `VARIANTS` that fit the model, without the formats that their engine
+    would refuse for it. None fits a model without attention.
     A released model's default window and top-k follow from `context`, as they do in a run.
     """
     catalogue = catalogue or Catalogue()
@@ -67,4 +78,4 @@ def other_variants(
     for name in VARIANTS:
         with suppress(InputError, ValidationError):
             fitting.append(_as_variant(model, name, catalogue, context))
-    return fitting
+    return [each for each in fitting if not engine_refusal(each.layout, each.model_type)]

@@ -52,13 +52,6 @@ def _record(model: "Architecture", scenario: "Scenario") -> dict[str, object]:
     }
 
 
-def _variant(text: str) -> object:
-    from orchestrator.suite.yaml_parser import parse_yaml
-
-    entry = parse_yaml(text)
-    return {"name": "variant"} | entry if isinstance(entry, dict) else entry
-
-
 def size(
     config: Annotated[
         str, typer.Argument(help="A config.json, its folder, a hub name, or a preset scale.")
@@ -79,10 +72,11 @@ def size(
     ] = None,
     batch: Annotated[str, typer.Option(metavar="N", help="The sequences decoded together.")] = "1",
     compare: Annotated[
-        bool, typer.Option("--compare", help="Add a row for each built-in variant.")
+        bool, typer.Option("--compare", help="Add rows for the usual formats and variants.")
     ] = False,
     variant: Annotated[
-        list[str] | None, typer.Option(help="Add a row for a variant: a name or a YAML mapping.")
+        list[str] | None,
+        typer.Option(help="Add a row for a name, such as q4_0, or a mapping."),
     ] = None,
     form: Annotated[
         Format, typer.Option("--format", case_sensitive=False, help="How to print rows.")
@@ -95,6 +89,7 @@ def size(
     from orchestrator.analysis.display import format_bytes
     from orchestrator.sizing import other_variants, size_model, sizing_notes, variant_notes
     from orchestrator.sizing.sources import load_architecture
+    from orchestrator.sizing.variants import typed_variant
 
     scenario = _scenario(
         {"context": context, "dtype": dtype, "batch": batch, "memory": memory}
@@ -104,7 +99,7 @@ def size(
     with located("--compare"):
         others = other_variants(model, context=scenario.context) if compare else []
     with located("--variant"):
-        catalogue, entries = None, [*map(_variant, variant or ())]
+        catalogue, entries = None, [*map(typed_variant, variant or ())]
     if plugin:
         from orchestrator.resolution.plugins import load_catalogue
 

@@ -64,3 +64,4 @@ class Design:
     """Whether the pattern is a preset's cheap layers and full layer, whose ratio was left open."""
     cla: int = 1
     cache: FormatName | CacheFormats | None = None
+    balance: bool = False

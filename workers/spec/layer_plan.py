@@ -23,7 +23,7 @@ class CacheFormats(Spec):
     keys: LayerFormats = None
     values: LayerFormats = None
 
-    @field_validator("keys", "values", mode="plain", json_schema_input_type=LayerFormats)
+    @field_validator("keys", "values", mode="before")
     @classmethod
     def _read_list(cls, value: object) -> LayerFormats:
         """A list of equal formats becomes their one name, so that equal models have equal specs."""

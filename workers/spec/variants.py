@@ -68,6 +68,7 @@ class WholeModel(Spec):
 
     cache: FormatName | CacheFormats | None = None
     cla: Size | None = None
+    balance: bool = False
 
     @field_validator("cache", mode="before", json_schema_input_type=LayerFormats | CacheFormats)
     @classmethod
@@ -161,6 +162,11 @@ class Catalogue:
         """Return a model to train from scratch."""
         design = self.design(entry)
         with located(design.name):
+            if design.balance:
+                raise InputError(
+                    "balance: only a released model can be balanced; `save` the trained model, "
+                    "and name its folder as the `model` of a scale"
+                )
             layers = plan_new_layers(design, shape, ends)
         model = ModelSpec.of_layers(shape, [e.conversion for e in layers if e.conversion], ends)
         return Variant.of(design, model, runs_in_words([each.label for each in layers]))
@@ -185,7 +191,7 @@ class Catalogue:
                     kind = "attention"
                 design = Design(name, (self._change(kind, settings),))
             whole = WholeModel.parse(keys)
-        return replace(design, cla=whole.cla or 1, cache=whole.cache)
+        return replace(design, cla=whole.cla or 1, cache=whole.cache, balance=whole.balance)
 
     def _knows(self, name: str) -> bool:
         return is_builtin(name) or name.lower() in (RELEASED, *self.plugins)

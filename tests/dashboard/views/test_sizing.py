@@ -27,3 +27,15 @@ def test_a_batch_that_does_not_fit_gets_a_warning_and_no_ceiling(tmp_path):
     assert page.app.metric[-1].value == "does not fit"  # 17 times 4 GiB is more than 64 GB
     assert page.texts("warning")[0].startswith("Warning:")
     assert "Warning:" in page.download("Cache by variant", "svg")[1].decode()
+
+
+def test_the_usual_formats_have_rows_and_another_variant_can_be_typed(tmp_path):
+    def fitting(variant):
+        asked = {"config": json.dumps(LLAMA_8B), "context": "8192", "variant": variant}
+        page = Drawn("sizing", tmp_path / "none.db", model="a config.json", **asked)
+        return {row["model"]: row["sequences that fit"] for row in page.rows}
+
+    rows = fitting("q5_1")
+    for name, bits in {"q8_0": 8.5, "q5_1": 6, "q4_0": 4.5, "fp8": 8, "int4": 5}.items():
+        assert rows[name] == str(int(80e9 / 2**30 * 16 / bits))
+    assert fitting("{window: 4096}")["variant"] == str(int(80e9 / 2**29))
