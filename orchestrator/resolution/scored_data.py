@@ -12,6 +12,7 @@ from workers.data.downstream import downstream_source
 from workers.data.pass_key import pass_key_source
 from workers.data.source import Request, Source
 from workers.errors import InputError, located
+from workers.spec.base import digest
 from workers.spec.data import DownstreamData, LanguageData
 from workers.spec.settings import AnyTest, DownstreamTest, LanguageSettings, PassKeyTest
 from workers.spec.shape import Shape
@@ -82,11 +83,16 @@ def at_own_length(test: TestSet, warn: Warn) -> TestSet:
     if not (isinstance(data, LanguageData) and arrays):
         return test
     key, asked = f"tests.{test.name}" if test.name else "test", longest_context(data, test.context)
-    task = LanguageTask(data, arrays, test.context, 0)
+    task = LanguageTask(data.replace(windows=None), arrays, test.context, 0)
     if not (lengths := task.window_lengths("test", test.context)):
         raise InputError(
             f"{key}: it has nothing to score in the first {test.context:,} tokens of any "
             "conversation; raise the context, or add the assistant's messages"
+        )
+    if data.windows and not lengths[slice(*data.windows)]:
+        raise InputError(
+            f"windows: {list(data.windows)} has none of the test text's {len(lengths):,} windows; "
+            "give the first, counted from 0, and the one after the last"
         )
     longest = max(task.window_lengths("test", asked))
     if longest < asked:
@@ -108,6 +114,12 @@ def released_test_source(task: LanguageSettings, request: Request) -> Source | N
         return None
     if request.tokenizer is None:
         return UNKNOWN_TEXT
-    if task.test:
-        return scored_text_source(task, request)
-    return language_source(task, replace(request, tokens=1))
+    text = (
+        scored_text_source(task, request)
+        if task.test
+        else language_source(task, replace(request, tokens=1))
+    )
+    if not (task.windows and isinstance(data := text.data, LanguageData)):
+        return text
+    fingerprint = digest(data.fingerprint, task.windows)
+    return replace(text, data=data.replace(windows=task.windows, fingerprint=fingerprint))

@@ -225,6 +225,8 @@ def _is_costly(texts: dict[str, Text]) -> bool:
 def language_source(settings: LanguageSettings, request: Request) -> Source:
     if settings.corpus is None:
         raise InputError("corpus: a model that is trained from scratch needs one; add it")
+    if settings.windows and not request.tokenizer:
+        raise InputError("windows: only a released model is scored on part of a text; drop it")
     texts = _open_texts(settings, request)
     limit = settings.max_tokens
     if not (texts["train"].files or limit):
@@ -274,6 +276,7 @@ def _write_test(texts: dict[str, Text], score: Scored, request: Request, draft: 
     if not size:
         raise InputError(f"test: {text.name} is empty; add text")
     layout = _write_start(draft, tokenizer)
+    draft.add_text(model_tokenizer.ARRAY, tokenizer.model_dump_json())
     draft.append("text_bytes", [size * (split == "test") for split in SPLITS], np.int64)
     fingerprint = digest(*draft.hashes("test", "start", "text_bytes"), *layout)
     return {"fingerprint": fingerprint, "notes": _notes(texts) + notes}
@@ -303,7 +306,7 @@ def scored_text_source(
     streamed_tokens = None if all(text.files for text in texts.values()) else request.tokens
     options = task.field, task.encoding, own.field, own.encoding, streamed_tokens
     keys = [text.key for text in texts.values()]
-    key = digest("test", keys, *options, own.score, request.tokenizer)
+    key = digest("scored", keys, *options, own.score, request.tokenizer)
     try:
         arrays = request.prepare(
             key, partial(_write_test, texts, own.score, request), _is_costly(texts)

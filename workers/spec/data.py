@@ -52,6 +52,8 @@ class LanguageData(TextData):
     tokenizer: str
     vocab: int
     long_contexts: tuple[int, ...] = ()
+    windows: tuple[int, int] | None = None
+    """The first window of the test split that is scored, and the one after the last."""
 
     def without_test(self) -> Self:
         return super().without_test().replace(long_contexts=())

@@ -202,12 +202,15 @@ class LanguageSettings(_Task):
     holdout: Holdout = Holdout()
     max_tokens: Count | None = None
     long_contexts: Distinct[Size] | None = None
+    windows: tuple[Whole, Whole] | None = None
     tests: dict[str, Annotated[AnyTest, one_form(_named_test)]] | None = None
 
     @model_validator(mode="after")
     def _has_data(self) -> Self:
         if not (self.corpus or self.test or self.tests):
             raise ValueError("corpus: this key is required; add it")
+        if self.windows and self.long_contexts:
+            raise ValueError("windows: each of long_contexts has other windows; keep one key")
         return self
 
 

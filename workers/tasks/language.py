@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.data.arrays import Arrays
+from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import SPLITS
 from workers.errors import InputError
 from workers.kernels import fused
@@ -101,9 +102,12 @@ class LanguageTask(Task):
             yield from self._running_text(split, size, context)
             return
         tokens = self.arrays[split]
-        for start, end, scored in self._conversations(split, context):
+        for start, end, scored in islice(self._conversations(split, context), *self._range(split)):
             window = integers(tokens[None, start:end])
             yield window[:, :-1], window[:, 1:].where(torch.from_numpy(scored), UNSCORED)
+
+    def _range(self, split: HeldOut) -> tuple[int, int | None]:
+        return (split == "test" and self.data.windows) or (0, None)
 
     def _running_text(self, split: HeldOut, size: int, context: int) -> Iterator[Batch]:
         """Each token is a target once. A window follows `prefix`, or else the token before it.
@@ -111,7 +115,9 @@ class LanguageTask(Task):
         Without either, it follows a start token, which is a newline for plain bytes.
         """
         tokens, length = self.arrays[split], max(1, context - len(self.prefix[1:]))
-        for start in range(0, len(tokens), size * length):
+        first, end = self._range(split)
+        tokens = tokens[: None if end is None else end * length]
+        for start in range(first * length, len(tokens), size * length):
             targets = integers(tokens[start : start + size * length])
             before = tokens[start - 1 : start] if start else self.arrays["start"]
             inputs = torch.cat((integers(before), targets[:-1]))
@@ -147,9 +153,13 @@ class LanguageTask(Task):
 
     def text_bytes(self, split: HeldOut) -> int:
         """Return the bytes of text that the scored tokens stand for. A special token has none."""
-        if f"{split}_ends" not in self.arrays:
-            return int(self.arrays["text_bytes"][SPLITS.index(split)])
-        sizes, windows = self.arrays[f"{split}_bytes"], self._conversations(split, self.context)
-        return max(
-            1, sum(int(sizes[start + 1 : end][scored].sum()) for start, end, scored in windows)
-        )
+        if f"{split}_ends" in self.arrays:
+            sizes = self.arrays[f"{split}_bytes"]
+            windows = islice(self._conversations(split, self.context), *self._range(split))
+            return max(1, sum(int(sizes[a + 1 : b][scored].sum()) for a, b, scored in windows))
+        if split == "test" and self.data.windows:
+            scored = torch.cat([each[each != UNSCORED] for _, each in self.held_out(split, 1)])
+            return max(
+                1, len(ModelTokenizer.of_arrays(self.arrays).decode(scored.tolist()).encode())
+            )
+        return int(self.arrays["text_bytes"][SPLITS.index(split)])
