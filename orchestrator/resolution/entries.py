@@ -79,7 +79,8 @@ class Entry:
     @property
     def is_trained(self) -> bool:
         if self.setting.released:
-            return self.is_converted and str(self.setting.train.recipe) == "recovery"
+            recovers = str(self.setting.train.recipe) == "recovery"
+            return self.is_converted and recovers and not self.model.balanced
         return bool(self.setting.source)
 
     @property

@@ -172,8 +172,7 @@ class _Resolver:
                 )
             if converted and not settings.corpus:
                 raise InputError(
-                    f"tasks.{task}: corpus: converting the model to {converted[0]} needs text to "
-                    "calibrate on; add it"
+                    f"tasks.{task}: corpus: {converted[0]} needs text to calibrate on; add it"
                 )
             if self.require_fit:
                 with located(f"scales.{name}"):
@@ -189,7 +188,7 @@ class _Resolver:
             with located(f"scales.{name}.model: {released.name}"):
                 released, notes = with_weights(released, self._request(f'scale "{name}"'))
             self._warner(f'scale "{name}"')(*notes)
-        converts = any(released.needs_conversion(each.model) for each in variants)
+        calibrated = [each.model for each in variants if released.needs_conversion(each.model)]
         spreads = bool(released.config.model.hosted)
         if spreads and (decode := suite.decode_settings(name)):
             layouts = {each.name: each.model.cache_layout() for each in variants}
@@ -202,11 +201,11 @@ class _Resolver:
                 resources = resources.in_one_process() if spreads else resources.on_one_device()
                 setting = Setting(name, task, shape, None, train, resources, released=released)
                 if task:
-                    setting = self._with_texts(setting, task, released, converts)
+                    setting = self._with_texts(setting, task, released, calibrated)
             self._add_entries(setting, variants)
 
     def _with_texts(
-        self, setting: Setting, task: str, released: ReleasedModel, converts: bool
+        self, setting: Setting, task: str, released: ReleasedModel, calibrated: list[ModelSpec]
     ) -> Setting:
         """Add a released model's test sets, and the corpus that calibrates and recovers it."""
         suite, name, shape = self.suite, setting.scale, setting.shape
@@ -223,9 +222,10 @@ class _Resolver:
             warn(f"context {longest:,} is beyond the model's own {most:,}; it may do badly")
 
         recovery = suite.recovery_settings(name, task)
-        if not converts:
-            if recovery and not any(map(suite.trains_at, suite.scales)):
-                warn("no variant is converted, so the budget of `train` is not used")
+        recovers = any(not model.balanced for model in calibrated)
+        if recovery and not (recovers or any(map(suite.trains_at, suite.scales))):
+            warn("no variant is converted, so the budget of `train` is not used")
+        if not calibrated:
             return setting
         calibration = cast(ReleasedScale, suite.scales[name]).calibration_tokens
         budget = recovery and (recovery.tokens or recovery.steps * recovery.batch * shape.context)

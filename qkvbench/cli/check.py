@@ -37,9 +37,9 @@ def _named(wanted: str, plugins: list[Path]) -> tuple["Catalogue", list["Variant
     return catalogue, [catalogue.resolve(entry, shape)]
 
 
-def _from_suite(wanted: str, path: Path) -> list["Variant"]:
-    """Return a suite's variant at each of its scales."""
-    from orchestrator.resolution.released_model import open_config
+def _from_suite(wanted: str, path: Path) -> list[tuple[str, tuple["Finding", ...]]]:
+    """Check a suite's variant at each of its scales."""
+    from orchestrator.resolution.released_model import open_config, with_weights
     from orchestrator.resolution.validation import check_variants, variants_at
     from orchestrator.suite.loading import load_suite
     from orchestrator.suite.settings import Scale
@@ -47,6 +47,7 @@ def _from_suite(wanted: str, path: Path) -> list["Variant"]:
     from workers.data.source import Request
     from workers.spec.data import BYTES_VOCAB
     from workers.spec.variants import canonical_name, variant_name
+    from workers.weights.checking import check_hosted
 
     file, name, found = load_suite(path), canonical_name(wanted).lower(), []
     with located(path):
@@ -57,12 +58,16 @@ def _from_suite(wanted: str, path: Path) -> list["Variant"]:
         for label, scale in file.suite.scales.items():
             if isinstance(scale, Scale):
                 with suppress(UnsuitedError):
-                    found.append(
-                        catalogue.resolve(entries[name], scale.shape(BYTES_VOCAB, SCALE["context"]))
-                    )
+                    shape = scale.shape(BYTES_VOCAB, SCALE["context"])
+                    found.append(_check(catalogue.resolve(entries[name], shape), None))
             elif entries[name] in dict(variants_at(file.suite, label)).values():
-                config = open_config(scale.model, scale.context, Request(file.path.parent)).config
-                found.append(released_variant(catalogue.design(entries[name]), config.model))
+                request = Request(file.path.parent, announce=say)
+                released = open_config(scale.model, scale.context, request, scale.backend)
+                variant = released_variant(catalogue.design(entries[name]), released.config.model)
+                if variant.model.hosted and (files := with_weights(released, request)[0].files):
+                    found.append((variant.name, check_hosted(variant.model, files)))
+                else:
+                    found.append(_check(variant, None))
         if not found:
             raise InputError(f"{name} is no decoder at any of its scales, so it cannot be checked")
     return found
@@ -102,7 +107,7 @@ def check(
 ) -> None:
     """Test a variant's causality, cache, decoding and gradients."""
     if suite:
-        checked = [_check(each, None) for each in _from_suite(variant, suite)]
+        checked = _from_suite(variant, suite)
     else:
         catalogue, variants = _named(variant, plugin or [])
         checked = list(dict(_check(each, catalogue) for each in variants).items())

@@ -76,8 +76,8 @@ def released_variant(design: Design, released: ModelSpec) -> Variant:
 
 def weights_of(model: ModelSpec, released: ModelSpec) -> ModelSpec:
     """Return the released model with only those of a variant's changes that need other weights."""
-    if released.hosted:
-        return released
+    if released.hosted or model.balanced:
+        return released.replace(balanced=model.balanced)
     layers = zip(released.mixers, model.mixers, strict=True)
     mixers = [own.replace(**{key: getattr(new, key) for key in CONVERTED}) for own, new in layers]
     return ModelSpec.of(released.shape, mixers)

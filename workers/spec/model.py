@@ -56,6 +56,8 @@ class ModelSpec(Spec):
     """The input and output layers. Stored specs and job ids use this field's name."""
     cache: FormatName | CacheFormats | None = None
     """The format of the cache. It applies to scoring and decoding, and never to training."""
+    balanced: bool = False
+    """Whether a released model's weights are rescaled, so that its cache rounds better."""
     hosted: Hosted | None = None
     """Set if `transformers` runs the model. Its shape then has only its main sizes."""
 

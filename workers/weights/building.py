@@ -6,6 +6,8 @@ from functools import cached_property
 
 from torch import Tensor
 
+from workers.backends.loading import released_backend
+from workers.backends.protocol import Backend
 from workers.conversion.model import convert, with_mixers
 from workers.data.arrays import Arrays, Prepared
 from workers.model.blocks import Stack
@@ -26,15 +28,19 @@ class ModelBuilder:
     files: Prepared | None
     """The files of the released model that the run starts from."""
 
-    def as_released(self, spec: ModelSpec) -> Decoder:
+    def as_released(self, spec: ModelSpec) -> Decoder | Backend:
         """Build a model that needs no weights but the released ones."""
         assert self.files
+        if spec.hosted:
+            return released_backend(spec, self.files, self.device, self.job.dtype)
         return load_released(spec, self.files, self.device, self.job.dtype)
 
     @cached_property
     def released(self) -> Decoder:
         assert self.job.released
-        return self.as_released(self.job.released.model)
+        model = self.as_released(self.job.released.model)
+        assert isinstance(model, Decoder)
+        return model
 
     def convert(self, corpus: Arrays | None) -> Generator[Event, None, dict[str, Tensor]]:
         assert self.job.conversion
