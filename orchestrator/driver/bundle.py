@@ -22,7 +22,7 @@ from workers.data.files import find_files
 from workers.data.image_files import choose_files, linked_files
 from workers.data.paths import expand_home
 from workers.data.source import Request
-from workers.data.tokens import CONFIG_FILES, TOKENIZER_FILE
+from workers.data.tokens import CONFIG_FILES, MODEL_TOKENIZER_FILES, TOKENIZER_FILE
 from workers.errors import InputError, located
 from workers.released.files import Checkpoint
 from workers.spec.settings import DownstreamTest, ImageSourceSettings
@@ -139,7 +139,7 @@ class _Packer:
         files = {*folder.glob("*.safetensors")}
         if (base := self.request.path(checkpoint.base)).is_dir():  # else the head fetches it
             files = {*checkpoint.files(self.request)}
-        for pattern in ("*.json", "*.jinja", "*.model", "merges.txt"):
+        for pattern in ("*.json", *MODEL_TOKENIZER_FILES):
             files |= {*folder.glob(pattern), *base.glob(pattern)}
         return _together(folder, sorted(files))
 

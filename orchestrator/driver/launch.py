@@ -14,7 +14,7 @@ from orchestrator.driver.storage_location import NONE, choose_storage, require_w
 from orchestrator.executors import Executor
 from orchestrator.executors.in_process import InProcessExecutor
 from orchestrator.executors.nodes import Demand, choose_device, require_room, this_machine
-from orchestrator.executors.ray.cluster import embedded_cluster, joined_cluster
+from orchestrator.executors.ray.cluster import RayConnection
 from orchestrator.plan.hardware import HardwareProbe, choose_dtype
 from orchestrator.plan.jobs import Plan, make_plan
 from orchestrator.pricing.devices import known_gpu, named_gpu
@@ -26,7 +26,7 @@ from orchestrator.store.reader import Reader
 from orchestrator.store.schema import exclusive_transaction
 from orchestrator.store.writer import open_for_writing
 from orchestrator.suite.loading import SuiteFile
-from workers.devices.hardware import cpu_count, gpu_count, local_hardware
+from workers.devices.hardware import gpu_count, local_hardware
 from workers.errors import InputError, located
 from workers.released.loading import require_fit
 from workers.spec.events import FAILURES, RESULTS
@@ -94,17 +94,16 @@ def _cluster(autoscales: bool = False) -> "Cluster":
     return Cluster(autoscales)
 
 
-def _executor(stack: ExitStack, options: Options, cluster: "Cluster | None") -> Executor:
+def _executor(ray: RayConnection, options: Options, cluster: "Cluster | None") -> Executor:
     if options.in_process:
         return InProcessExecutor()
-    if cluster is None:
-        stack.enter_context(embedded_cluster(cpu_count(), gpu_count()))
+    ray.open(options.address)
     from orchestrator.executors.ray.executor import RayExecutor
 
     return RayExecutor(cluster or _cluster())
 
 
-def _require_possible(options: Options) -> None:
+def require_possible(options: Options) -> None:
     if options.address and options.in_process:
         raise InputError("--address and --in-process exclude each other; drop one")
     if options.wait_for_nodes and not options.address:
@@ -153,8 +152,11 @@ def _lost_weights(
     return lost
 
 
-def run_suite(file: SuiteFile, options: Options, listener: Listener) -> Outcome:
-    _require_possible(options)
+def run_suite(
+    file: SuiteFile, options: Options, listener: Listener, ray: RayConnection | None = None
+) -> Outcome:
+    """Run the jobs that the store lacks. A caller that runs several suites passes its `ray`."""
+    require_possible(options)
     storage, repeats = choose_storage(options.storage, locate(options.db)), file.suite.repeats
     if storage and repeats:  # a checkpoint would spare it some of its training, or all
         storage = replace(storage, has_checkpoints=False)
@@ -164,9 +166,9 @@ def run_suite(file: SuiteFile, options: Options, listener: Listener) -> Outcome:
     fit_here = None if options.address else _require_fit_here
     entries = resolve_entries(file, False, listener.note, fit_here)
     with ExitStack() as stack:
-        cluster = None
+        cluster, ray = None, ray or stack.enter_context(RayConnection())
         if options.address:  # the plan depends on the cluster's devices
-            stack.enter_context(joined_cluster(options.address))
+            ray.open(options.address)
             cluster = _cluster(options.wait_for_nodes)
         with located(file.path):
             probe_hardware = (
@@ -186,7 +188,7 @@ def run_suite(file: SuiteFile, options: Options, listener: Listener) -> Outcome:
         lost = set() if repeats else _lost_weights(plan, storage, options, listener)
         driver = None
         if left or lost or repeats:
-            executor = stack.enter_context(closing(_executor(stack, options, cluster)))
+            executor = stack.enter_context(closing(_executor(ray, options, cluster)))
             for warning in memory_warnings(plan, left | lost, executor):
                 listener.note(f"warning: {warning}")
             driver = Driver(plan, executor, store, listener, storage)

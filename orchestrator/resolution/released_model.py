@@ -1,31 +1,26 @@
 """Opens the released model that a scale names: its config first, and only then its weights."""
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from orchestrator.resolution.model_tokens import open_tokenizer
 from orchestrator.resolution.released_config import ReleasedConfig, read_config
 from orchestrator.sizing.released import MAX_CONFIG_BYTES, parse_config
 from workers.conversion.targets import weights_of
 from workers.data.arrays import Prepared
-from workers.data.files import read_object, reading, require_fetched
+from workers.data.files import reading, require_fetched
 from workers.data.hub import MissingFileError, model_file
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import NotHereError, Request
-from workers.data.tokenizer import TrainedTokenizer
 from workers.data.tokens import (
     CONFIG_FILES,
     TOKENIZER_FILE,
-    load_tokenizer,
-    special_token_in,
 )
 from workers.errors import InputError, located
 from workers.released.files import Checkpoint, prepare_weights
 from workers.released.pretrained import CONFIG_FILE
 from workers.spec.jobs import ReleasedWeights
 from workers.spec.model import ModelSpec
-
-GENERATION_FILE = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -56,70 +51,12 @@ def open_config(name: str, context: int, request: Request, backend: str = "auto"
         return ReleasedModel(name, read_config(parse_config(content), context, backend), checkpoint)
 
 
-def _start_token(name: str, description: str, request: Request) -> int | None:
-    with suppress(MissingFileError, NotHereError):
-        text = special_token_in(model_file(name, CONFIG_FILES[0], request), "bos_token")
-        added = {
-            each["content"]: each["id"] for each in json.loads(description).get("added_tokens", ())
-        }
-        return added.get(text)
-    return None
-
-
-def _generation_end_tokens(name: str, request: Request) -> tuple[list[int], tuple[str, ...]]:
-    """Return the end tokens of generation_config.json, which even `plan` fetches, and warnings."""
-    try:
-        path = model_file(name, GENERATION_FILE, replace(request, offline=False))
-    except MissingFileError:
-        return [], ()
-    except InputError:  # The model's other files may all be in the hub's cache.
-        return [], (f"its {GENERATION_FILE} cannot be fetched, so its end tokens are not used",)
-    ends = read_object(path).get("eos_token_id")
-    tokens = ends if isinstance(ends, list) else [ends]
-    if not all(isinstance(token, int | None) for token in tokens):
-        raise InputError(f"{path}: eos_token_id is {ends!r:.40}; give a token's number or a list")
-    return [token for token in tokens if token is not None], ()
-
-
-def _tokenizer(model: ReleasedModel, request: Request) -> tuple[ModelTokenizer, tuple[str, ...]]:
-    try:
-        path = model_file(model.name, TOKENIZER_FILE, request)
-    except MissingFileError:
-        raise InputError(
-            f"it has no {TOKENIZER_FILE}; write one with `AutoTokenizer.from_pretrained(...)"
-            ".save_pretrained(FOLDER)` of transformers, in a folder with the model"
-        ) from None
-    require_fetched(path)
-    plain, notes = load_tokenizer(
-        model.name if not request.path(model.name).is_dir() else str(path.absolute()), request
-    )
-    vocab = model.config.model.shape.vocab
-    stops = tuple(token for token in model.config.end_tokens if 0 <= token < vocab)
-    if plain.separator >= vocab:  # the tokenizer names no end token
-        plain = TrainedTokenizer(plain.description, stops[0] if stops else 0)
-    if plain.vocab > vocab:
-        raise InputError(
-            f"its tokenizer has {plain.vocab:,} tokens, but vocab_size is {vocab:,}; "
-            "give the model its own tokenizer"
-        )
-    start = _start_token(model.name, plain.description, request)
-    ends, generation_notes = _generation_end_tokens(model.name, request)
-    further = tuple(sorted(set(ends) - {plain.separator, *stops}))
-    return ModelTokenizer(
-        description=plain.description,
-        separator=plain.separator,
-        start=plain.separator if start is None else start,
-        stops=tuple(token for token in stops if token != plain.separator) + further,
-        generation_stops=further,
-        special_tokens=True,
-    ), notes + generation_notes
-
-
 def _with_tokenizer(checkpoint: Checkpoint, request: Request) -> str:
     """Return the model that has the tokenizer. An adapter may bring its own."""
-    with suppress(MissingFileError):
-        if checkpoint.adapter and model_file(checkpoint.adapter, TOKENIZER_FILE, request):
-            return checkpoint.adapter
+    for file in TOKENIZER_FILE, CONFIG_FILES[0]:
+        with suppress(MissingFileError):
+            if checkpoint.adapter and model_file(checkpoint.adapter, file, request):
+                return checkpoint.adapter
     return checkpoint.base
 
 
@@ -127,9 +64,8 @@ def with_weights(model: ReleasedModel, request: Request) -> tuple[ReleasedModel,
     """Add the model's tokenizer and weights, unless they are out of an offline request's reach."""
     try:
         config, checkpoint = model.config, model.checkpoint
-        tokenizer, notes = _tokenizer(
-            replace(model, name=_with_tokenizer(checkpoint, request)), request
-        )
+        name, vocab = _with_tokenizer(checkpoint, request), config.model.shape.vocab
+        tokenizer, notes = open_tokenizer(name, vocab, config.end_tokens, request)
         files, fingerprint = prepare_weights(
             checkpoint, config.text, config.model, tokenizer, request
         )

@@ -22,6 +22,7 @@ from orchestrator.resolution.released_model import ReleasedModel, open_config, w
 from orchestrator.resolution.scored_data import (
     UNKNOWN_TEXT,
     Warn,
+    at_own_length,
     longest_context,
     named_tests,
     released_test_source,
@@ -216,7 +217,8 @@ class _Resolver:
             warn(*text.notes)
             text = _with_usable_contexts(text, shape, warn)
         own = (TestSet(None, text, shape.context),) if text else ()
-        setting = replace(setting, tests=own + named_tests(settings, text, shape, request, warn))
+        tests = own + named_tests(settings, text, shape, request, warn)
+        setting = replace(setting, tests=tuple(at_own_length(each, warn) for each in tests))
         longest = max(longest_context(each.source.data, each.context) for each in setting.tests)
         if longest > (most := released.config.own_context):
             warn(f"context {longest:,} is beyond the model's own {most:,}; it may do badly")

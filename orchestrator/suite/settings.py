@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from orchestrator.suite.question import Question
 from orchestrator.suite.stored_run import StoredRun
 from orchestrator.units import BYTE_UNITS, read_amount
 from workers.errors import InputError, located, suggest
@@ -210,6 +211,7 @@ class Suite(Spec):
     plugins: Listed[str] | None = None
     resources: Resources = Resources()
     repeats: StoredRun | None = None
+    shrink: Question | None = None
 
     @field_validator("scales", mode="before")
     @classmethod

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from workers.backends.loading import released_backend
 from workers.backends.protocol import Backend
+from workers.conversion.balance import balance, fold
 from workers.conversion.model import convert, with_mixers
 from workers.data.arrays import Arrays, Prepared
 from workers.model.blocks import Stack
@@ -45,6 +46,9 @@ class ModelBuilder:
     def convert(self, corpus: Arrays | None) -> Generator[Event, None, dict[str, Tensor]]:
         assert self.job.conversion
         assert corpus
+        if self.job.model.balanced:
+            assert self.files
+            return balance(self.job.conversion, self.files, self.device, corpus)
         return convert(self.job.conversion, self.released, corpus)
 
     def untrained(self) -> Stack:
@@ -57,8 +61,13 @@ class ModelBuilder:
         positions = shape.context if learned else max(shape.context, job.context, *longer)
         return job_model(job.training, positions, job.model.cache).to(self.device)
 
-    def with_weights(self, weights: Mapping[str, Tensor]) -> Stack:
+    def with_weights(self, weights: Mapping[str, Tensor]) -> Stack | Backend:
         """Build the model with the weights that its training or its conversion gave."""
+        if self.job.model.balanced:
+            assert self.files
+            model = self.as_released(self.job.model)
+            fold(model if isinstance(model, Decoder) else model.module, weights, self.files)
+            return model
         if self.job.released:
             return with_mixers(self.released, self.job.model, weights)
         assert self.job.training
