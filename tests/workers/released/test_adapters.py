@@ -6,7 +6,6 @@ import zipfile
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from workers.backends.loading import released_backend
 
 from orchestrator.driver.bundle import open_bundle, write_bundle
 from orchestrator.driver.options import Options
@@ -17,6 +16,7 @@ from tests.suites import write_suite
 from tests.workers.released.test_loading import opened, ours
 from workers.data.source import Request
 from workers.errors import InputError
+from workers.weights.released import released_backend
 
 TOKENS = torch.arange(20)[None] * 7 % VOCAB
 NAME = "base_model.model.model.layers.{}.self_attn.v_proj.lora_{}.weight"
