@@ -49,7 +49,7 @@ def refusal(folder, **keys):
         ({"num_hidden_layers": 3}, "its weights lack layers.2."),
         ({"num_hidden_layers": 1}, "its weights have layers.1."),
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),
-        ({"vocab_size": 100}, "its tokenizer has 300 tokens"),
+        ({"vocab_size": 100}, "is (300, 48), but config.json implies (100, 48)"),
         ({"hidden_size": 2**20, "intermediate_size": 2**20}, "too large: its weights need"),
     ],
     ids=str,
