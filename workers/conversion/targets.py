@@ -45,9 +45,10 @@ def _hosted_layers(design: Design, released: ModelSpec) -> list[LayerPlan]:
     """Return the layers without their formats. Only the tokens that they keep may change."""
     own, shape = own_layers(released), released.shape
     if not any(layer.token_slots for layer in own):
-        if design.cache or any(
-            each.mixer(shape) != AttentionSpec() or each.kind != RELEASED for each in design.pattern
-        ):
+        is_plain = all(
+            e.kind == RELEASED and e.mixer(shape) == AttentionSpec() for e in design.pattern
+        )
+        if design.cache or design.balance or not is_plain:
             raise InputError("the model keeps only a fixed state, with no keys or values to change")
         return own
     for before, after in zip(own, plan_released_layers(design, shape, own), strict=True):
@@ -71,7 +72,12 @@ def released_variant(design: Design, released: ModelSpec) -> Variant:
             layers = plan_released_layers(design, shape, own_layers(released))
             pairs = zip(released.mixers, layers, strict=True)
             model = ModelSpec.of(shape, [_planned_mixer(own, plan, shape) for own, plan in pairs])
-    return Variant.of(design, model, count_in_words(each.label for each in layers))
+        if design.balance and weights_of(model, released) != released:
+            raise InputError(
+                "balance: a conversion replaces the weights that would be balanced; drop one"
+            )
+    words = count_in_words(each.label for each in layers) + (", balanced" if design.balance else "")
+    return Variant.of(design, model.replace(balanced=design.balance), words)
 
 
 def weights_of(model: ModelSpec, released: ModelSpec) -> ModelSpec:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
+from workers.backends.loading import released_backend
 from workers.backends.protocol import Backend
 from workers.conversion.balance import balance, fold
 from workers.conversion.model import convert, with_mixers
@@ -19,7 +20,6 @@ from workers.spec.data import LanguageData
 from workers.spec.events import Event
 from workers.spec.jobs import RunJob
 from workers.spec.model import ModelSpec
-from workers.weights.released import released_backend
 
 
 @dataclass

@@ -2,13 +2,13 @@
 
 import torch
 
+from workers.backends.loading import released_backend
 from workers.data.arrays import Prepared
 from workers.devices.hardware import local_hardware
 from workers.errors import InputError
 from workers.model.checks import Finding
 from workers.spec.base import ELEMENT_BYTES, Dtype
 from workers.spec.model import ModelSpec
-from workers.weights.released import released_backend
 
 TOKENS = 24
 

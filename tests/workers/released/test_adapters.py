@@ -14,9 +14,9 @@ from orchestrator.suite.loading import load_suite
 from tests.released_models import VOCAB, make_model, released_keys
 from tests.suites import write_suite
 from tests.workers.released.test_loading import opened, ours
+from workers.backends.loading import released_backend
 from workers.data.source import Request
 from workers.errors import InputError
-from workers.weights.released import released_backend
 
 TOKENS = torch.arange(20)[None] * 7 % VOCAB
 NAME = "base_model.model.model.layers.{}.self_attn.v_proj.lora_{}.weight"
