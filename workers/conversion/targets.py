@@ -45,10 +45,8 @@ def _hosted_layers(design: Design, released: ModelSpec) -> list[LayerPlan]:
     """Return the layers without their formats. Only the tokens that they keep may change."""
     own, shape = own_layers(released), released.shape
     if not any(layer.token_slots for layer in own):
-        is_plain = all(
-            e.kind == RELEASED and e.mixer(shape) == AttentionSpec() for e in design.pattern
-        )
-        if design.cache or design.balance or not is_plain:
+        changes = [(each.kind, each.settings.keys() - {"kind"}) for each in design.pattern]
+        if design.cache or design.balance or changes != [(RELEASED, set())]:
             raise InputError("the model keeps only a fixed state, with no keys or values to change")
         return own
     for before, after in zip(own, plan_released_layers(design, shape, own), strict=True):
