@@ -1,4 +1,4 @@
-"""The engines' formats in our own models, against `transformers` with `gguf` in its attention."""
+"""The engines' formats in models, against `transformers` with `gguf` in its attention."""
 
 import pytest
 import torch
@@ -57,11 +57,19 @@ def as_in_llama_cpp(pairs):
     return attend
 
 
-@pytest.mark.parametrize(("family", "pairs"), [("llama", True), ("qwen2", False), ("qwen3", False)])
-def test_a_released_model_is_rounded_in_the_order_of_its_family(tmp_path, family, pairs):
+@pytest.mark.parametrize(
+    ("family", "backend", "pairs"),
+    [
+        *[("llama", "native", True), ("qwen2", "native", False), ("qwen3", "native", False)],
+        *[("llama", "transformers", True), ("qwen3", "transformers", False)],
+        *[("granite", "transformers", True), ("olmo2", "transformers", False)],
+    ],
+)
+def test_a_released_model_is_rounded_in_the_order_of_its_family(tmp_path, family, backend, pairs):
     theirs = make_model(tmp_path / "model", family, head_dim=64)
     variants = "[{name: mixed, cache: {keys: q5_0, values: q8_0}}]"
-    done = run_here(tmp_path, **released_keys(tmp_path, variants=variants))
+    scales = f"{{s: {{model: model, context: 64, backend: {backend}}}}}"
+    done = run_here(tmp_path, **released_keys(tmp_path, variants=variants, scales=scales))
     assert done.status == 0, done.err
     query = "SELECT run_id, cache_format FROM results WHERE variant = 'mixed'"
     ((run_id, described),) = select(tmp_path, query)
