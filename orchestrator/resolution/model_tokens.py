@@ -17,6 +17,7 @@ from workers.data.tokens import SETTINGS_FILES, TOKENIZER_FILE, VOCABULARY_FILES
 from workers.errors import InputError, headline
 
 GENERATION_FILE = "generation_config.json"
+USUAL_FILES = ("tokenizer_config.json", "chat_template.jinja", GENERATION_FILE)
 CONVERT = f"give the model a {TOKENIZER_FILE} that `AutoTokenizer` loads without remote code"
 
 
@@ -42,8 +43,8 @@ def _fetch_settings(name: str, request: Request) -> tuple[dict[str, Path], tuple
             if request.path(name).is_dir():
                 raise
             lacking.append(file)
-    note = f"the hub is out of reach, so it is read without any {', '.join(lacking)}"
-    return found, (note,) if lacking else ()
+    missed = ", ".join(file for file in lacking if file in USUAL_FILES)
+    return found, (f"the hub is out of reach, so any {missed} is not used",) if missed else ()
 
 
 def _load(name: str, request: Request, has_whole: bool) -> Any:

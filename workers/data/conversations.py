@@ -84,6 +84,13 @@ def _tool_call(call: Any) -> dict[str, Any]:
     return {**(call if "function" in call else {}), "type": "function", "function": function}
 
 
+def _tools(given: object) -> list[Any] | None:
+    tools = _parsed(given)
+    if not (isinstance(tools, list) and all(isinstance(each, dict) for each in tools)):
+        raise InputError(f"its tools are {given!r:.40}; give a list of JSON schemas")
+    return [x if "function" in x else {"type": "function", "function": x} for x in tools] or None
+
+
 def _message(given: Any, template: str) -> Message:
     if not is_message(given) or not given.keys() & {
         "content",
@@ -128,7 +135,7 @@ class Conversation(str):
                 "model that has one (often called Instruct or Chat), put a chat_template.jinja in "
                 'its folder, or write each conversation out as a "text"'
             )
-        tools = _parsed(row.get("tools") or row.get("functions")) or None
+        tools = _tools(row.get("tools") or row.get("functions") or [])
         messages, template = [], tokenizer.chat.source(tools)
         for number, each in enumerate(given, 1):
             with located(f"message {number}"):
@@ -150,8 +157,8 @@ class Conversation(str):
         )
 
     def lacks_tool_calls(self) -> bool:
-        calls = (call for message in self.messages for call in message.get("tool_calls", ()))
-        return any(call["function"]["name"] not in self for call in calls)
+        has_calls = any("tool_calls" in message for message in self.messages)
+        return has_calls and "tool_calls" not in self.chat.source(self.tools)
 
 
 def write(
