@@ -22,7 +22,9 @@ from workers.spec.events import Score, Status
 from workers.spec.shape import Shape
 from workers.spec.turns import turn_seconds
 
-Unit = Literal["seed", "window", "question"]
+Unit = Literal["seed", "window", "question", "prompt"]
+UNITS: dict[str, Unit] = {"language": "window", "retrieval": "prompt"}
+DECODER_KINDS = ("language", "recall", "downstream", "pass-key", "retrieval")
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,16 @@ class Run:
     scored_tokens: int | None
     kl_floor: float | None
     top_agreement_ceiling: float | None
+    kl_second_half: float | None
+    kl_p99: float | None
+    kl_key_tokens: float | None
+    key_tokens: int | None
+    retrieval: float | None
+    retrieval_keys: float | None
+    retrieval_chains: float | None
+    retrieval_questions: int | None
+    backend: str
+    transformers_version: str | None
     search: Search = Search()
     recall: RecallData | None = None
     scores: tuple[Score, ...] = ()
@@ -113,7 +125,7 @@ class Run:
         """What its intervals are taken over. A released model has no seeds."""
         if not self.model:
             return "seed"
-        return "window" if self.task_kind == "language" else "question"
+        return UNITS.get(self.task_kind, "question")
 
     def value(self, column: str) -> float | None:
         """Return a column of `results`, or a metric of a downstream task."""
@@ -122,7 +134,7 @@ class Run:
 
     @property
     def has_cache(self) -> bool:
-        return self.task_kind in ("language", "recall", "translation", "downstream", "pass-key")
+        return self.task_kind in (*DECODER_KINDS, "translation")
 
 
 @dataclass(frozen=True)

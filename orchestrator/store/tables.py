@@ -80,6 +80,8 @@ runs = Table(
     Column("train_context", BigInteger),
     *_columns(Double, "kl top_agreement"),  # only format 0003 wrote these; see `run_scores`
     Column("cache_format", Text),
+    Column("backend", Text, nullable=False, server_default="native"),
+    Column("transformers_version", Text),
 )
 
 run_scores = Table(

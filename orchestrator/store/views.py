@@ -19,8 +19,9 @@ def _score(*metrics: str) -> str:
     return f"(SELECT s.value FROM run_scores s WHERE {own} ORDER BY s.position LIMIT 1)"
 
 
-def _text_score(metric: str) -> str:
-    return f"CASE WHEN task_kind = 'language' THEN {_score(metric)} END"
+def _text_score(metric: str, kind: str = "language") -> str:
+    """Return the SQL for one of our own metrics, whose name a task of lm-eval might use too."""
+    return f"CASE WHEN task_kind = '{kind}' THEN {_score(metric)} END"
 
 
 # A metric is a column of `runs` or a row of `run_scores`. Format 0003 stored some as both.
@@ -75,7 +76,15 @@ SELECT suite, run_id, variant, task, scale, r.seed, r.lr, status, error,
     cache_format, COALESCE(kl, {_text_score("kl")}) AS kl,
     COALESCE(top_agreement, {_text_score("top_agreement")}) AS top_agreement,
     {_text_score("kl_floor")} AS kl_floor,
-    {_text_score("top_agreement_ceiling")} AS top_agreement_ceiling
+    {_text_score("top_agreement_ceiling")} AS top_agreement_ceiling,
+    {_text_score("kl_second_half")} AS kl_second_half, {_text_score("kl_p99")} AS kl_p99,
+    {_text_score("kl_key_tokens")} AS kl_key_tokens,
+    CAST({_text_score("key_tokens")} AS BIGINT) AS key_tokens,
+    {_text_score("retrieval", "retrieval")} AS retrieval,
+    {_text_score("retrieval_keys", "retrieval")} AS retrieval_keys,
+    {_text_score("retrieval_chains", "retrieval")} AS retrieval_chains,
+    CAST({_text_score("retrieval_questions", "retrieval")} AS BIGINT) AS retrieval_questions,
+    backend, transformers_version
 FROM chosen
 JOIN runs r ON r.id = run_id
 JOIN jobs j ON j.id = run_id

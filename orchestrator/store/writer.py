@@ -275,7 +275,10 @@ def _write_event(connection: Connection, job_id: str, event: Event) -> None:
     job, now = jobs.update().filter_by(id=job_id), datetime.now(UTC)
     cells = tables.timed_cells.update().filter_by(round_id=job_id)
     match event:
-        case Started():  # so that a curve or a round never holds parts of two attempts
+        case Started(provenance=provenance):
+            version = provenance.get("versions", {}).get("transformers")
+            connection.execute(runs.update().filter_by(id=job_id), {"transformers_version": version})
+            # A curve or a round must never hold parts of two attempts.
             connection.execute(tables.curve_points.delete().filter_by(run_id=job_id))
             blank = dict.fromkeys(["status", "error", *(each.name for each in fields(Timing))])
             connection.execute(cells.values(blank))

@@ -11,7 +11,7 @@ from workers.backends.protocol import Backend
 from workers.tasks.base import UNSCORED, predicted
 
 LEAST_CONTEXT = (
-    2048  # below it, few tokens would qualify and the search would not be worth its time
+    2048  # below it, the search would cost much and find few tokens
 )
 LONGEST_SHORT_CONTEXT = 4096
 KNOWN_NATS = 2.0

@@ -1,7 +1,7 @@
 """The events that a job reports. A job's last event is always its one `Finished`."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Status = Literal["pending", "running", "done", "diverged", "out_of_memory", "failed", "cancelled"]
 RESULTS: tuple[Status, ...] = ("done", "diverged")
@@ -13,7 +13,7 @@ Bound = Literal["memory", "compute", "overhead"]
 class Started:
     device: str
     device_name: str
-    provenance: dict[str, object]
+    provenance: dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Running drivers, what a store needs in order to share a storage, and intervals of bins."""
+"""Running drivers, shared storages, backends, and the standard errors of breakdowns."""
 
 import re
 
@@ -54,3 +54,5 @@ def upgrade() -> None:
     op.create_table("origin", sa.Column("id", sa.Text(), primary_key=True))
     op.add_column("breakdowns", sa.Column("standard_error", sa.Double()))
     op.add_column("breakdowns", sa.Column("windows", sa.BigInteger()))
+    op.add_column("runs", sa.Column("backend", sa.Text(), nullable=False, server_default="native"))
+    op.add_column("runs", sa.Column("transformers_version", sa.Text()))
