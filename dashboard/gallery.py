@@ -7,6 +7,7 @@ from typing import Self
 
 from dashboard.charts import overview, quality, speed
 from dashboard.charts.figure import Figure
+from dashboard.charts.kl_by_position import kl_by_position
 from dashboard.charts.palette import Palette
 from dashboard.charts.recovery import recovery
 from dashboard.charts.run import CURVE_TITLES, curves, difference_from_baseline
@@ -94,6 +95,7 @@ class Gallery:
             quality.samples(comparison, paired, self.palette, data),
             recovery(finished, recovered, self.palette, data),
             sweep(comparison, self.palette, data),
+            kl_by_position(comparison, stored, self.palette, data),
             *quality.breakdowns(comparison, stored, paired, self.palette, data),
         )
         return list(filter(None, figures))

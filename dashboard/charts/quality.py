@@ -87,6 +87,9 @@ BREAKDOWN_KINDS = {
         "Pass key by depth", "Depth of the key in the text (%)", False
     ),
     "accuracy_by_context": _BreakdownKind("Pass key by context", "Context (tokens)", False),
+    "retrieval_by_depth": _BreakdownKind(
+        "Retrieval by depth", "Depth of the key in the text (%)", False
+    ),
     "loss_by_position": _BreakdownKind(
         "Loss by position", "Position in the window (tokens)", True, 1
     ),

@@ -17,7 +17,7 @@ from orchestrator.store.catalog import PlannedSuite
 from orchestrator.store.details import JobRecord
 from orchestrator.store.reader import Run
 
-MAX_METRICS = 6  # a group of downstream tasks can have hundreds
+MAX_METRICS = 9  # a group of downstream tasks can have hundreds
 NO_MAP = "No attention map: only softmax layers have one, and a slim export keeps one seed's."
 HOW_TO_REPEAT = (
     "Run this in the suite's folder. It stops with the reason if the data, a plug-in or "
@@ -43,7 +43,7 @@ def _summary(run: Run, record: JobRecord) -> dict[str, str]:
         "run": run.run_id,
         "status": describe_state(run.status, record.lease_until, record.progress, work),
     }
-    row |= {"model": run.model} if run.model else {}
+    row |= {"model": run.model, "backend": run.backend} if run.model else {}
     row |= {"seed": str(run.seed), "learning rate": f"{run.lr:g}"} if run.train_tokens else {}
     for metric in offered_metrics([run])[:MAX_METRICS]:
         value = run.value(metric.column)

@@ -11,7 +11,7 @@ from dashboard.gallery import Gallery
 from dashboard.views import setting
 from dashboard.widgets import elements
 from dashboard.widgets.selections import Selections
-from orchestrator.analysis.display import cell_row, timing_caption
+from orchestrator.analysis.display import cell_row, timing_caption, untimed_notes
 from orchestrator.store.catalog import timed_rounds
 from orchestrator.store.reader import DecodeResult
 
@@ -40,9 +40,12 @@ def show(gallery: Gallery, selections: Selections) -> None:
     controls = st.container(horizontal=True)
     with controls:
         suite = setting.choose_suite(gallery, selections)
+    untimed = untimed_notes(gallery.runs(suite, backend="transformers"))
+    elements.write("notice", *untimed)
     if not (rounds := timed_rounds(gallery.reader, suite)):
-        elements.write("notice", NOT_TIMED)
-        st.code("decode: {contexts: [512, 4096], batches: [1, 8]}", language="yaml")
+        if not untimed:
+            elements.write("notice", NOT_TIMED)
+            st.code("decode: {contexts: [512, 4096], batches: [1, 8]}", language="yaml")
         return
     with controls:
         scale = selections.one("Scale", "scale", [each.name for each in rounds])

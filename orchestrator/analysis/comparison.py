@@ -9,7 +9,7 @@ from statistics import fmean
 from orchestrator.analysis.difference import Difference
 from orchestrator.analysis.guessing import context_chance, is_no_better
 from orchestrator.analysis.learning_rate import outcomes_of, swept_seeds
-from orchestrator.analysis.metrics import ACCURACY, Metric, offered_metrics
+from orchestrator.analysis.metrics import ACCURACY, LONG_CONTEXT, Metric, offered_metrics
 from orchestrator.analysis.ranking import Ranking
 from orchestrator.analysis.samples import (
     answers_in_test,
@@ -23,13 +23,13 @@ from orchestrator.analysis.samples import (
 )
 from orchestrator.analysis.speed_ratio import paired_with
 from orchestrator.analysis.statistics import Estimate, Samples
-from orchestrator.store.reader import AnyCell, DecodeResult, Run, ServingResult
+from orchestrator.store.reader import DECODER_KINDS, AnyCell, DecodeResult, Run, ServingResult
 from workers.errors import InputError, suggest
 from workers.spec.variants import canonical_name
 
 MEANS = ("bits_per_byte", "accuracy", "sequence_accuracy", "steps_to_99", "bleu", "chance")
 FROM_RELEASED = ("kl", "top_agreement")
-TIMED_KINDS = ("language", "recall", "downstream", "pass-key")
+TESTS = {"downstream": "Scored by lm-eval", "pass-key": "Pass keys", "retrieval": "Retrieval"}
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,8 @@ class VariantResult:
 
         Otherwise, the steps to 99% would be averaged over only the seeds that got there.
         """
-        done, columns = finished(self.runs), (*MEANS, *FROM_RELEASED)
+        done = finished(self.runs)
+        columns = (*MEANS, *FROM_RELEASED, *(each.column for each in LONG_CONTEXT))
         values = {column: [getattr(run, column) for run in done] for column in columns}
         return {c: fmean(own) if own and None not in own else None for c, own in values.items()}
 
@@ -82,6 +83,10 @@ class VariantResult:
         if is_share(metric, unit, values):
             mean = estimate_share(listed, unit, answers_in_test(self.run, metric))
         return mean and mean.through(metric.shown)
+
+    def estimate(self, metric: Metric) -> Estimate | None:
+        """Return any metric as it is shown, or None if the variant has no figure for it."""
+        return self._estimate(metric, samples_of(self.runs, metric.column))
 
     @cached_property
     def quality(self) -> Estimate | None:
@@ -173,7 +178,9 @@ class VariantResult:
     def notes(self) -> tuple[str, ...]:
         """The reasons not to take its figures at face value."""
         unfinished = Counter(run.status for run in self.runs if run.status != "done")
+        lacks_metric = finished(self.runs) and not self.values
         return (
+            *([f"finished without a figure for {self.metric.noun}"] if lacks_metric else ()),
             *(f"{n} of {len(self.runs)} {s.replace('_', ' ')}" for s, n in unfinished.items()),
             *self.learning_rate_notes,
             *self._seed_notes,
@@ -262,12 +269,13 @@ class Comparison:
         counts = count_in_words([each.samples for each in self.results if each.samples], run.unit)
         if run.model:
             model = f"The released model {run.model} at context {run.context:,}"
+            if run.backend != "native":
+                versions = {each.run.transformers_version or "" for each in self.results}
+                model += f", run by transformers {' and '.join(sorted(versions - {''}))}".rstrip()
             tokens = max(each.run.train_tokens for each in self.results)
             recovered = f" Its conversions are recovered on {tokens:,} tokens." if tokens else ""
             return f"{model}, {self._hardware}; {counts}.{recovered}"
-        test = {"downstream": "Scored by lm-eval", "pass-key": "Pass keys"}.get(
-            run.task_kind, "Test split"
-        )
+        test = TESTS.get(run.task_kind, "Test split")
         longer = "" if run.train_context in (None, run.context) else f" at context {run.context:,}"
         return f"{test}{longer}, after {self.training}; {counts}."
 
@@ -315,7 +323,7 @@ def speed_notes(cell: DecodeResult) -> list[str]:
 
 def cells_of(run: Run, cells: Sequence[AnyCell]) -> list[AnyCell]:
     """Return the cells that timed the models of this run's task and scale."""
-    timed = run.task_kind in TIMED_KINDS
+    timed = run.task_kind in DECODER_KINDS
     return [cell for cell in cells if timed and (cell.scale, cell.vocab) == (run.scale, run.vocab)]
 
 

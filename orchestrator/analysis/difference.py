@@ -23,7 +23,7 @@ class Difference:
     within: float | None = None
     """The half-width that the suite asked for, if it did."""
     unit: Unit = "seed"
-    answers: int | None = None
+    answers: float | None = None
     """For a share, the number of right or wrong answers in one run's test."""
 
     @property

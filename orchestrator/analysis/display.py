@@ -1,13 +1,24 @@
 """Comparisons and timings in words and rounded figures, for the terminal and the pages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from orchestrator.analysis.comparison import Comparison, VariantResult, speed_notes
-from orchestrator.analysis.metrics import KL, SAME_TOP, SEQUENCES, Metric
+from orchestrator.analysis.long_context import counts_in_words
+from orchestrator.analysis.metrics import (
+    KL,
+    KL_KEY_TOKENS,
+    KL_P99,
+    RETRIEVAL_CHAINS,
+    RETRIEVAL_KEYS,
+    SAME_TOP,
+    SEQUENCES,
+    Metric,
+)
 from orchestrator.analysis.number_format import format_number
 from orchestrator.analysis.speed_ratio import format_ratio, speed_ratio, speed_verdict
 from orchestrator.analysis.statistics import Estimate
-from orchestrator.store.reader import DecodeResult, ServingResult, round_names
+from orchestrator.store.reader import DecodeResult, Run, ServingResult, round_names
+from workers.spec.hosted import not_timed
 
 
 def format_bytes(size: float | None) -> str:
@@ -68,7 +79,7 @@ def quality_columns(result: VariantResult, speeds: Mapping[str, str]) -> dict[st
         "95% interval": format_interval(change, interval_form(change, metric, metric.change_form)),
         "verdict": result.verdict,
     }
-    for each in (KL, SAME_TOP, SEQUENCES):
+    for each in (KL, KL_P99, KL_KEY_TOKENS, SAME_TOP, SEQUENCES, RETRIEVAL_KEYS, RETRIEVAL_CHAINS):
         mean = means[each.column]
         row.setdefault(each.label, format_number(mean and each.shown(mean), each.form))
     solved = format_number(means["steps_to_99"], ",.0f") or "not all"
@@ -137,12 +148,22 @@ def lost_notes(comparisons: Sequence[Comparison]) -> list[str]:
     return [f"The figures leave out seeds: {'; '.join(lost)}."] if lost else []
 
 
+def untimed_notes(runs: Iterable[Run]) -> list[str]:
+    """Return a sentence in place of the speeds, for each scale whose backend is not timed."""
+    reads: dict[tuple[str, int], dict[str, int]] = {}
+    for run in runs:
+        if run.backend != "native":
+            reads.setdefault((run.scale, run.context), {})[run.variant] = run.cache_read_bytes
+    return [f"Scale {scale}: {not_timed(own, context)}." for (scale, context), own in reads.items()]
+
+
 def comparison_notes(comparison: Comparison) -> list[str]:
     """Return the sentences that must be read with a comparison's table."""
     doubts = grouped_notes({each.run.variant: each.notes for each in comparison.results})
     if len({frozenset(each.values) for each in comparison.results if each.samples}) > 1:
         doubts.append("Each mean is over the variant's own seeds, so compare changes, not means.")
-    return [*_answers(comparison), *comparison.rounding_notes, *doubts]
+    limits = *comparison.rounding_notes, *untimed_notes(each.run for each in comparison.results)
+    return [*counts_in_words(comparison), *_answers(comparison), *limits, *doubts]
 
 
 def grouped_notes(notes: Mapping[str, Sequence[str]]) -> list[str]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import ROUND_CEILING, Context
 from typing import Literal
 
@@ -89,6 +89,23 @@ KL = Metric("kl", "KL (nats)", "kl", False, "plain", ".4f", "nats", "+.4f", 0.00
 SAME_TOP = Metric(
     "top_agreement", "same top choice %", "top_agreement", True, "per cent", ".1f", "points"
 )
+KL_SECOND_HALF, KL_P99, KL_KEY_TOKENS = (
+    replace(KL, name=name, label=label, column=name, margin=margin)
+    for name, label, margin in (
+        ("kl_second_half", "second-half KL (nats)", 0.001),
+        ("kl_p99", "99th-percentile KL (nats)", 0.01),
+        ("kl_key_tokens", "key-token KL (nats)", 0.01),
+    )
+)
+RETRIEVAL, RETRIEVAL_KEYS, RETRIEVAL_CHAINS = (
+    replace(ACCURACY, name=name, label=label, column=name)
+    for name, label in (
+        ("retrieval", "retrieval kept %"),
+        ("retrieval_keys", "keys kept %"),
+        ("retrieval_chains", "chains kept %"),
+    )
+)
+LONG_CONTEXT = KL_SECOND_HALF, KL_P99, KL_KEY_TOKENS, RETRIEVAL, RETRIEVAL_KEYS, RETRIEVAL_CHAINS
 
 _OF_KIND = {
     "language": (PERPLEXITY, BITS, ACCURACY, LOSS),
@@ -110,13 +127,16 @@ def _downstream_metric(score: Score) -> Metric:
 
 
 def offered_metrics(runs: Iterable[Run]) -> tuple[Metric, ...]:
-    """Return the metrics of one task's runs. Those of a downstream task come with its results."""
-    kind = ""
-    for run in runs:
-        if run.model and run.task_kind == "language":
-            return *metrics_of("language"), KL, SAME_TOP
-        if (kind := run.task_kind) != "downstream":
-            break
-        if run.scores:
-            return tuple(map(_downstream_metric, run.scores))
-    return metrics_of(kind)
+    """Return the metrics of one task's runs.
+
+    Those of a downstream task, and those of long contexts, come with the results.
+    """
+    runs = list(runs)
+    kind = runs[0].task_kind if runs else ""
+    if kind == "downstream" and (scores := next((run.scores for run in runs if run.scores), ())):
+        return tuple(map(_downstream_metric, scores))
+    measured = {score.metric for run in runs for score in run.scores}
+    long_context = (metric for metric in LONG_CONTEXT if metric.column in measured)
+    if kind == "language" and any(run.model for run in runs):
+        return *metrics_of(kind), KL, SAME_TOP, *long_context
+    return *long_context, *metrics_of(kind)

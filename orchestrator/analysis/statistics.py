@@ -40,7 +40,14 @@ class Estimate:
             return cls(values[0]) if values else None
         mean = fmean(values)
         variance = math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1)
-        margin = critical_t(len(values)) * math.sqrt(variance / len(values))
+        return cls.around(mean, math.sqrt(variance / len(values)), len(values))
+
+    @classmethod
+    def around(cls, mean: float, standard_error: float | None, count: int | None) -> Self:
+        """Return a mean of `count` values with Student's t interval, if its error is known."""
+        if standard_error is None or count is None:
+            return cls(mean)
+        margin = critical_t(count) * standard_error
         return cls(mean, mean - margin, mean + margin)
 
     @property

@@ -56,8 +56,9 @@ class PlannedSuite:
             "model" in self.settings["scales"].get(name, ()) for name in self.scales_of(task)
         ]
         test = f"{keys['lm_eval']} of lm-eval" if "lm_eval" in keys else keys.get("test")
-        if "pass_key" in keys:
-            test = f"pass keys hidden in {test or keys.get('corpus')}"
+        if "pass_key" in keys or "retrieval" in keys:
+            hidden = "pass keys" if "pass_key" in keys else "keys and variables"
+            test = f"{hidden} hidden in {test or keys.get('corpus')}"
         if released and all(released):
             return f"{test or keys.get('corpus')}, with the model's own tokenizer"
         tested = f", tested on {test}" if test else ""

@@ -16,8 +16,10 @@ from orchestrator.analysis.display import (
     comparison_rows,
     rounds_of,
     timing_caption,
+    untimed_notes,
     without_empty_columns,
 )
+from orchestrator.analysis.metrics import LONG_CONTEXT, Metric
 from orchestrator.analysis.speed_ratio import cell_record, speed_ratio
 from orchestrator.analysis.statistics import estimate_columns
 from orchestrator.store.reader import DecodeResult, Reader, ServingResult
@@ -32,6 +34,12 @@ COSTS = (
     "source_cache_bytes",
     "macs",
 )
+
+
+def _stored_estimate(result: VariantResult, metric: Metric) -> dict[str, float | None]:
+    """Return a metric and its interval in the unit of its SQL column, where a share runs to 1."""
+    estimate, scale = result.estimate(metric), metric.shown(1)
+    return estimate_columns(estimate and estimate.through(lambda x: x / scale), metric.column)
 
 
 def result_record(result: VariantResult) -> dict[str, object]:
@@ -66,6 +74,12 @@ def result_record(result: VariantResult) -> dict[str, object]:
         **{key: run[key] for key in ("cache_format", "train_tokens")},
         **estimate_columns(speed_ratio(speed) if speed else None, "speed_ratio"),
         "kl_floor": result.run.kl_floor,
+        **{key: run[key] for key in ("backend", "key_tokens", "retrieval_questions")},
+        **{
+            column: value
+            for metric in LONG_CONTEXT
+            for column, value in _stored_estimate(result, metric).items()
+        },
     }
 
 
@@ -136,3 +150,5 @@ def print_results(
         cells = reader.cells(suite, None, **labels)
         _print_timings([cell for cell in cells if cell.scale not in trained], form)
         _print_timings(reader.serving(suite, None, **labels), form)
+        if decode and (notes := untimed_notes(reader.runs(suite, None, **labels))):
+            print_section(f"{suite}: not timed", [], notes, form)

@@ -10,9 +10,7 @@ from workers.backends.logits import by_token
 from workers.backends.protocol import Backend
 from workers.tasks.base import UNSCORED, predicted
 
-LEAST_CONTEXT = (
-    2048  # below it, the search would cost much and find few tokens
-)
+LEAST_CONTEXT = 2048  # below it, the search would cost much and find few tokens
 LONGEST_SHORT_CONTEXT = 4096
 KNOWN_NATS = 2.0
 GAINED_NATS = 2.0

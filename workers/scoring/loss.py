@@ -71,9 +71,7 @@ def _at_context(
         sums += positions.bincount(found["loss"], context)
         counts += positions.bincount(minlength=context)
         for name, values in found.items():
-            by_window[name] += [
-                float(part.mean()) if len(part) else 0 for part in values.split(own)
-            ]
+            by_window[name] += [float(part.mean()) for part in values.split(own)]
         sizes += own
         yield inputs.numel()
     first = 0 if context == task.context else task.context  # earlier positions are known already

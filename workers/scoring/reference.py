@@ -1,4 +1,4 @@
-"""Runs a released model over a test text once on each node, to compare all variants with it."""
+"""Runs a released model over a test once on each node, to compare all variants with it."""
 
 import math
 from collections.abc import Generator, Iterator
@@ -8,16 +8,17 @@ import numpy as np
 
 from workers.backends.native import NativeBackend
 from workers.backends.protocol import Backend
-from workers.data.arrays import Draft, Prepared, drafting
+from workers.data.arrays import Arrays, Draft, Prepared, drafting
 from workers.data.inputs import Inputs
 from workers.released.loading import load_released
 from workers.scoring.key_tokens import key_tokens, short_context
 from workers.scoring.kl import Reference, rounding_noise
+from workers.scoring.retrieval import Answers, ask
 from workers.spec.base import Dtype, digest
 from workers.spec.data import LanguageData
 from workers.spec.events import Event, Notice, Progress
 from workers.spec.jobs import SCORE_NUMERICS, Placement, RunJob, precision_corrections
-from workers.tasks.base import UNSCORED
+from workers.tasks.base import UNSCORED, Watched
 from workers.tasks.language import LanguageTask
 
 NOISE_TOKENS = 4096
@@ -38,12 +39,22 @@ def record(released: Backend, task: LanguageTask, dtype: Dtype, draft: Draft) ->
         draft.facts = rounding_noise(released, Reference(draft.read("features"), False), windows)
 
 
+def record_answers(
+    released: Backend, arrays: Arrays, context: int, draft: Draft
+) -> Iterator[Event]:
+    """Write the fields of `Answers`."""
+    for _ in (asking := Watched(ask(released, arrays, context))):
+        yield Progress(0.0)
+    draft.append("nats", asking.result.nats, np.float64)
+    draft.append("right", asking.result.right, np.bool_)
+
+
 def released_reference(
     job: RunJob, placement: Placement, inputs: Inputs
-) -> Generator[Event, None, Reference | None]:
-    """Return the reference of a run that scores a variant of a released model on a text."""
+) -> Generator[Event, None, Reference | Answers | None]:
+    """Return what a run's released model gives on its text, or on its questions of retrieval."""
     released, data, device, dtype = job.released, job.data, placement.device, job.dtype
-    if not (released and isinstance(data, LanguageData)):
+    if not (released and data.kind in ("language", "retrieval")):
         return None
     assert inputs.released
     assert inputs.test
@@ -53,8 +64,14 @@ def released_reference(
         if draft:
             yield Notice("running the released model on the test text, once for all variants")
             model = load_released(released.model, inputs.released, device, dtype)
-            task = LanguageTask(data, inputs.test, job.context, 0)
-            yield from record(NativeBackend(model, dtype), task, dtype, draft)
+            backend = NativeBackend(model, dtype)
+            if isinstance(data, LanguageData):
+                task = LanguageTask(data, inputs.test, job.context, 0)
+                yield from record(backend, task, dtype, draft)
+            else:
+                yield from record_answers(backend, inputs.test, job.context, draft)
     stored = Prepared(key)
     is_own = job.model == released.model and not job.conversion
-    return Reference(stored["features"], is_own, stored.facts, stored.get("is_key"))
+    if isinstance(data, LanguageData):
+        return Reference(stored["features"], is_own, stored.facts, stored.get("is_key"))
+    return Answers(stored["nats"], stored["right"], is_own)

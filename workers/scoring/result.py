@@ -11,7 +11,7 @@ from workers.data.arrays import Arrays
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.model.blocks import Stack
 from workers.model.decoder import Decoder
-from workers.scoring import loss, pass_key
+from workers.scoring import loss, pass_key, retrieval
 from workers.scoring.generation import LanguageModel
 from workers.scoring.inspection import Inspection
 from workers.scoring.kl import Reference
@@ -32,13 +32,16 @@ PROGRESS_SECONDS = 2.0
 class FinalModel:
     """A model that is ready to be scored, with the figures of its training, if it had any."""
 
-    model: Stack
+    model: Stack | Backend
     trained: TrainResult = field(default_factory=TrainResult)
     untrained: Inspection | None = None
     """The inspection of its initial weights, which only a `TrainJob` makes."""
-    reference: Reference | None = None
+    reference: Reference | retrieval.Answers | None = None
+    """What its released model gave on the same test."""
 
     def backend(self, dtype: Dtype) -> Backend:
+        if not isinstance(self.model, Stack):
+            return self.model
         assert isinstance(self.model, Decoder)
         return NativeBackend(self.model, dtype)
 
@@ -83,15 +86,23 @@ def score(
         assert arrays
         yield from _score_downstream(job, final, arrays, start)
         return
+    released = final.reference
     if isinstance(job.data, PassKeyData):
         assert arrays
         test = yield from _with_progress(pass_key.evaluate(final.backend(job.dtype), arrays), start)
+    elif job.data.kind == "retrieval":
+        assert arrays
+        assert not isinstance(released, Reference)
+        work = retrieval.evaluate(final.backend(job.dtype), arrays, job.context, released)
+        test = yield from _with_progress(work, start)
     else:
         task = make_task(job.data, arrays, job.context, job.training.seed if job.training else 0)
         batch = max(1, placement.micro_batch_of(job) * job.model.shape.context // job.context)
-        scorer = Scorer(final.model, task, job.dtype, batch)
+        if isinstance(final.model, Stack):
+            scorer = Scorer(final.model, task, job.dtype, batch)
         if isinstance(task, LanguageTask):
-            work = loss.evaluate(final.backend(job.dtype), task, "test", batch, final.reference)
+            assert not isinstance(released, retrieval.Answers)
+            work = loss.evaluate(final.backend(job.dtype), task, "test", batch, released)
             test = yield from _with_progress(work, start)
         else:
             test = scorer.evaluate("test")
