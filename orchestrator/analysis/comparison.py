@@ -9,7 +9,7 @@ from statistics import fmean
 from orchestrator.analysis.difference import Difference
 from orchestrator.analysis.guessing import context_chance, is_no_better
 from orchestrator.analysis.learning_rate import outcomes_of, swept_seeds
-from orchestrator.analysis.metrics import ACCURACY, LONG_CONTEXT, Metric, offered_metrics
+from orchestrator.analysis.metrics import ACCURACY, LONG_CONTEXT, SKEWED, Metric, offered_metrics
 from orchestrator.analysis.ranking import Ranking
 from orchestrator.analysis.samples import (
     answers_in_test,
@@ -82,6 +82,8 @@ class VariantResult:
         mean = Estimate.of(listed)
         if is_share(metric, unit, values):
             mean = estimate_share(listed, unit, answers_in_test(self.run, metric))
+        elif mean and metric in SKEWED:
+            mean = mean.skewed_upwards()
         return mean and mean.through(metric.shown)
 
     def estimate(self, metric: Metric) -> Estimate | None:

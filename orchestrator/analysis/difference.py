@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from orchestrator.analysis.metrics import Metric
+from orchestrator.analysis.metrics import SKEWED, Metric
 from orchestrator.analysis.samples import estimate_share, is_share
 from orchestrator.analysis.statistics import Estimate, Samples, detectable_half_widths, seeds_needed
 from orchestrator.store.reader import Unit
@@ -38,7 +38,10 @@ class Difference:
         differences = [value - theirs[key] for key, value in ours.items() if key in theirs]
         if is_share(self.metric, self.unit, ours, theirs):
             return estimate_share(differences, self.unit, self.answers, paired=True)
-        return Estimate.of(differences)
+        found = Estimate.of(differences)
+        if found and self.metric in SKEWED and not any(theirs.values()):
+            return found.skewed_upwards()  # against the released model, it is the KL itself
+        return found
 
     @cached_property
     def change(self) -> Estimate | None:

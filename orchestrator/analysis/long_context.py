@@ -4,6 +4,8 @@ from orchestrator.analysis.comparison import Comparison, VariantResult
 from orchestrator.analysis.metrics import RETRIEVAL
 from orchestrator.analysis.number_format import counted
 
+FEW_KEY_TOKENS = 50
+
 
 def retrieval_in_words(result: VariantResult) -> str:
     """Return what a variant keeps of the released model's retrieval, as a clause."""
@@ -25,8 +27,12 @@ def counts_in_words(comparison: Comparison) -> list[str]:
     for run in (run for each in comparison.results for run in each.runs):
         if run.key_tokens is not None:
             among = f"{run.key_tokens:,} of the {run.scored_tokens:,} scored tokens"
-            absent = "" if run.key_tokens else ", so there is no KL on them"
-            return [f"Key tokens, which need the long context, are {among}{absent}."]
+            caveat = ""
+            if run.key_tokens == 0:
+                caveat = ", so there is no KL on them"
+            elif run.key_tokens < FEW_KEY_TOKENS:
+                caveat = ". With so few, an interval of their KL may be too narrow"
+            return [f"Key tokens, which need the long context, are {among}{caveat}."]
         if run.retrieval_questions is not None:
             among = f"{run.retrieval_questions:,} of the {run.scored_tokens:,} questions"
             use = "retrieval counts only those"

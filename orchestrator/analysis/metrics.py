@@ -105,6 +105,7 @@ RETRIEVAL, RETRIEVAL_KEYS, RETRIEVAL_CHAINS = (
         ("retrieval_chains", "chains kept %"),
     )
 )
+SKEWED = KL_P99, KL_KEY_TOKENS  # each rests on a few tokens
 LONG_CONTEXT = KL_SECOND_HALF, KL_P99, KL_KEY_TOKENS, RETRIEVAL, RETRIEVAL_KEYS, RETRIEVAL_CHAINS
 
 _OF_KIND = {

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from statistics import fmean
 from typing import Self
@@ -53,6 +53,16 @@ class Estimate:
     @property
     def half_width(self) -> float | None:
         return None if self.low is None or self.high is None else (self.high - self.low) / 2
+
+    def skewed_upwards(self) -> Self:
+        """Widen the upper end of a positive mean that a few large values decide.
+
+        A sample often lacks those values, and then has both a low mean and a narrow interval. The
+        end is taken on the cube root, which is about normal (Wilson and Hilferty, 1931).
+        """
+        if self.half_width is None or self.mean <= 0:
+            return self
+        return replace(self, high=self.mean * (1 + self.half_width / (3 * self.mean)) ** 3)
 
     def through(self, increasing: Callable[[float], float]) -> Self:
         """Return the estimate with an increasing function applied to its mean and both ends."""

@@ -277,9 +277,8 @@ def _write_event(connection: Connection, job_id: str, event: Event) -> None:
     match event:
         case Started(provenance=provenance):
             version = provenance.get("versions", {}).get("transformers")
-            connection.execute(
-                runs.update().filter_by(id=job_id), {"transformers_version": version}
-            )
+            run = runs.update().filter_by(id=job_id)
+            connection.execute(run.values(transformers_version=version))
             # A curve or a round must never hold parts of two attempts.
             connection.execute(tables.curve_points.delete().filter_by(run_id=job_id))
             blank = dict.fromkeys(["status", "error", *(each.name for each in fields(Timing))])

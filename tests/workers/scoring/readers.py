@@ -1,0 +1,36 @@
+"""A model of bytes that is built to answer the questions of retrieval, or to fail at some."""
+
+import re
+
+import torch
+import torch.nn.functional as F
+
+from tests.workers.backends.others import StandIn
+
+
+class Reader(StandIn):
+    """It looks at the last `window` bytes before the question, and may be unable to follow chains."""
+
+    def __init__(self, window=10**6, follows_chains=True):
+        self.window, self.follows_chains, self.tokens_read = window, follows_chains, 0
+
+    def new_cache(self, batch, capacity):
+        return []
+
+    def number(self, text, question):
+        if name := re.search(r"pass key for the ([a-z ]+)\?", question):
+            found = re.search(rf"\nThe pass key for the {name[1]} is (\d+)\.\n", text)
+            return found and found[1]
+        value = re.search(r"VAR \w+", question)[0]
+        while self.follows_chains and (step := re.search(rf"\n{value} = (.+)\n", text)):
+            text, value = text[: step.start()], step[1]
+        return value if value.isdigit() else None
+
+    def features(self, tokens, cache=None):
+        self.tokens_read += tokens.numel()
+        text, said = bytes(tokens[0].tolist()).decode(), ""
+        assert len(cache) < 2, "a question was left in the cache"
+        if cache:
+            said = f" {self.number(cache[0][-self.window :], text) or '?????'}"
+        cache.append(text)
+        return 50 * F.one_hot(torch.tensor([list(said.rjust(tokens.numel()).encode())]), 256)
