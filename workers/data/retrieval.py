@@ -20,6 +20,7 @@ from workers.spec.data import RetrievalData
 from workers.spec.retrieval import RetrievalTest
 
 INTRODUCTION = "Remember the pass keys and variables in this text.\n"
+MARK = "\ue000"  # a character that no chat template writes
 COLOURS = "red blue green yellow black white brown purple orange pink silver golden"
 ANIMALS = "fox owl bear wolf horse tiger whale rabbit eagle snake lion frog"
 NAMES = [" ".join(words) for words in product(COLOURS.split(), ANIMALS.split())]
@@ -62,7 +63,16 @@ def _invent(
 
 def _frame(tokenizer: ModelTokenizer) -> tuple[list[int], str]:
     """Return the tokens before the hidden lines, and the text between a question and its reply."""
-    return tokenizer.encode(INTRODUCTION), " "
+    if tokenizer.chat is None:
+        return tokenizer.encode(INTRODUCTION), " "
+    turns = [{"role": role, "content": MARK} for role in ("user", "assistant")]
+    parts = tokenizer.chat.render(turns, enable_thinking=False).split(MARK)
+    if len(parts) != 3:
+        raise InputError(
+            "retrieval: the model's chat template does not write a question and its answer once "
+            "each; use `pass_key` in place of this test"
+        )
+    return tokenizer.encode(parts[0] + INTRODUCTION, add_special_tokens=False), parts[1]
 
 
 def _write(test: RetrievalTest, text: Source, tokenizer: ModelTokenizer, draft: Draft) -> Facts:

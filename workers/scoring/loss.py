@@ -14,7 +14,6 @@ from torch import Tensor
 
 from workers.backends.logits import Figures, by_token
 from workers.backends.protocol import Backend
-from workers.data.source import SPLITS
 from workers.scoring import kl_profile
 from workers.scoring.items import numbered
 from workers.scoring.kl import Reference
@@ -99,7 +98,7 @@ def evaluate(
 ) -> Generator[float, None, Scores]:
     """Score a split, `size` windows at once, and yield the share that is done."""
     contexts = [task.context, *(task.data.long_contexts if split == "test" else ())]
-    by_context, done, total = {}, 0, len(contexts) * len(task.arrays[split])
+    by_context, done, total = {}, 0, sum(task.positions(split, each) for each in contexts)
     for context in contexts:
         compared = reference if context == task.context else None
         passes = Watched(_at_context(backend, task, split, size, context, compared))
@@ -107,8 +106,7 @@ def evaluate(
             yield (done := done + tokens) / total
         by_context[context] = passes.result
     scores = by_context[task.context]
-    text_bytes = int(task.arrays["text_bytes"][SPLITS.index(split)])
-    scores.metrics["bits_per_byte"] = scores.nats / math.log(2) / text_bytes
+    scores.metrics["bits_per_byte"] = scores.nats / math.log(2) / task.text_bytes(split)
     scores.metrics["perplexity"] = math.exp(min(scores.loss, 700))
     if contexts[1:]:
         scores.breakdowns += by_context[max(by_context)].breakdowns

@@ -6,16 +6,15 @@ from itertools import islice
 
 import numpy as np
 
-from workers.backends.native import NativeBackend
+from workers.backends.loading import released_backend
 from workers.backends.protocol import Backend
 from workers.data.arrays import Arrays, Draft, Prepared, drafting
 from workers.data.inputs import Inputs
-from workers.released.loading import load_released
 from workers.scoring.key_tokens import key_tokens, short_context
 from workers.scoring.kl import Reference, rounding_noise
 from workers.scoring.retrieval import Answers, ask
 from workers.spec.base import Dtype, digest
-from workers.spec.data import LanguageData
+from workers.spec.data import LanguageData, RetrievalData
 from workers.spec.events import Event, Notice, Progress
 from workers.spec.jobs import SCORE_NUMERICS, Placement, RunJob, precision_corrections
 from workers.tasks.base import UNSCORED, Watched
@@ -54,7 +53,7 @@ def released_reference(
 ) -> Generator[Event, None, Reference | Answers | None]:
     """Return what a run's released model gives on its text, or on its questions of retrieval."""
     released, data, device, dtype = job.released, job.data, placement.device, job.dtype
-    if not (released and data.kind in ("language", "retrieval")):
+    if not (released and isinstance(data, LanguageData | RetrievalData)):
         return None
     assert inputs.released
     assert inputs.test
@@ -63,8 +62,7 @@ def released_reference(
     with drafting(key) as draft:
         if draft:
             yield Notice("running the released model on the test text, once for all variants")
-            model = load_released(released.model, inputs.released, device, dtype)
-            backend = NativeBackend(model, dtype)
+            backend = released_backend(released.model, inputs.released, device, dtype)
             if isinstance(data, LanguageData):
                 task = LanguageTask(data, inputs.test, job.context, 0)
                 yield from record(backend, task, dtype, draft)

@@ -17,7 +17,7 @@ from workers.scoring.inspection import Inspection
 from workers.scoring.kl import Reference
 from workers.scoring.scorer import Scorer
 from workers.spec.base import Dtype
-from workers.spec.data import DownstreamData, PassKeyData
+from workers.spec.data import DownstreamData, PassKeyData, RetrievalData
 from workers.spec.events import Details, Event, Finished, Notice, Progress, RunResult, TrainResult
 from workers.spec.jobs import Placement, RunJob
 from workers.tasks.base import Result, Watched
@@ -90,7 +90,7 @@ def score(
     if isinstance(job.data, PassKeyData):
         assert arrays
         test = yield from _with_progress(pass_key.evaluate(final.backend(job.dtype), arrays), start)
-    elif job.data.kind == "retrieval":
+    elif isinstance(job.data, RetrievalData):
         assert arrays
         assert not isinstance(released, Reference)
         work = retrieval.evaluate(final.backend(job.dtype), arrays, job.context, released)

@@ -9,7 +9,7 @@ from tests.workers.backends.others import StandIn
 
 
 class Reader(StandIn):
-    """It looks at the last `window` bytes before the question, and may be unable to follow chains."""
+    """It sees the last `window` bytes of a prompt, and may be unable to follow chains."""
 
     def __init__(self, window=10**6, follows_chains=True):
         self.window, self.follows_chains, self.tokens_read = window, follows_chains, 0

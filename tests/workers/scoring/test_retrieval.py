@@ -65,7 +65,7 @@ def test_there_is_no_figure_if_the_released_model_gets_nothing_right(prepare):
     assert scores["accuracy"] == 1
 
 
-@pytest.mark.parametrize("variant", ["mha", "window-40", "gated-deltanet"])
+@pytest.mark.parametrize("variant", ["mha", "hybrid-mamba2", "swa"])
 def test_a_shared_cache_gives_what_each_question_gives_alone(prepare, variant):
     arrays = prepare(retrieval=400, prompts=2, keys=2, distractors=0, chains=1)
     model = loud_model(variant, context=400, vocab=256)
