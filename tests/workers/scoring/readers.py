@@ -1,4 +1,4 @@
-"""A model of bytes that is built to answer the questions of retrieval, or to fail at some."""
+"""A model that is built to answer the questions of retrieval, or to fail at some."""
 
 import re
 
@@ -6,12 +6,16 @@ import torch
 import torch.nn.functional as F
 
 from tests.workers.backends.others import StandIn
+from workers.data.model_tokenizer import ModelTokenizer
+
+BYTES = ModelTokenizer(description="", separator=0, start=10)
 
 
 class Reader(StandIn):
-    """It sees the last `window` bytes of a prompt, and may be unable to follow chains."""
+    """It sees the last `window` characters of a prompt, and may be unable to follow chains."""
 
-    def __init__(self, window=10**6, follows_chains=True):
+    def __init__(self, window=10**6, follows_chains=True, tokenizer=BYTES):
+        self.tokenizer = tokenizer
         self.window, self.follows_chains, self.tokens_read = window, follows_chains, 0
 
     def new_cache(self, batch, capacity):
@@ -28,9 +32,10 @@ class Reader(StandIn):
 
     def features(self, tokens, cache=None):
         self.tokens_read += tokens.numel()
-        text, said = bytes(tokens[0].tolist()).decode(), ""
+        text, said = self.tokenizer.spelled_out(tokens[0].tolist()), ""
         assert len(cache) < 2, "a question was left in the cache"
         if cache:
             said = f" {self.number(cache[0][-self.window :], text) or '?????'}"
         cache.append(text)
-        return 50 * F.one_hot(torch.tensor([list(said.rjust(tokens.numel()).encode())]), 256)
+        written = [0] * tokens.numel() + self.tokenizer.encode(said, add_special_tokens=False)
+        return 50 * F.one_hot(torch.tensor([written[-tokens.numel() :]]), 300)
