@@ -29,11 +29,15 @@ def choose_setting(suite: PlannedSuite, selections: Selections) -> tuple[str, st
     return task, selections.one("Scale", "scale", suite.scales_of(task))
 
 
-def choose_metric(runs: Sequence[Run], selections: Selections) -> Metric:
+def choose_metric(
+    runs: Sequence[Run], selections: Selections, preferred: Metric | None = None
+) -> Metric:
+    offered = offered_metrics(runs)
     return selections.one(
         "Metric",
         "metric",
-        offered_metrics(runs),
+        offered,
+        preferred if preferred in offered else None,
         name=lambda metric: metric.name,
         shown=lambda metric: metric.noun,
     )

@@ -271,7 +271,7 @@ class Comparison:
         counts = count_in_words([each.samples for each in self.results if each.samples], run.unit)
         if run.model:
             model = f"The released model {run.model} at context {run.context:,}"
-            if run.backend != "native":
+            if run.backend == "transformers":
                 versions = {each.run.transformers_version or "" for each in self.results}
                 model += f", run by transformers {' and '.join(sorted(versions - {''}))}".rstrip()
             tokens = max(each.run.train_tokens for each in self.results)

@@ -152,7 +152,7 @@ def untimed_notes(runs: Iterable[Run]) -> list[str]:
     """Return a sentence in place of the speeds, for each scale whose backend is not timed."""
     reads: dict[tuple[str, int], dict[str, int]] = {}
     for run in runs:
-        if run.backend != "native":
+        if run.backend == "transformers":
             reads.setdefault((run.scale, run.context), {})[run.variant] = run.cache_read_bytes
     return [f"Scale {scale}: {not_timed(own, context)}." for (scale, context), own in reads.items()]
 

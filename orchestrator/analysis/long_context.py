@@ -24,7 +24,7 @@ def retrieval_in_words(result: VariantResult) -> str:
 
 def counts_in_words(comparison: Comparison) -> list[str]:
     """Return a sentence on the key tokens, or on the questions that count, if there are any."""
-    for run in (run for each in comparison.results for run in each.runs):
+    for run in (run for each in comparison.results for run in each.runs if run.model):
         if run.key_tokens is not None:
             among = f"{run.key_tokens:,} of the {run.scored_tokens:,} scored tokens"
             caveat = ""
