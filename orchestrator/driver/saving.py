@@ -86,6 +86,7 @@ def cost_columns(model: ModelSpec, context: int) -> Row:
     return {
         "context": context,
         "cache_format": str(model.cache) if model.cache else None,
+        "backend": model.backend,
         "vocab": model.shape.vocab,
         "parameters": costs(model).parameters,
         "macs": costs(model.reshaped(context=context)).forward_macs,
