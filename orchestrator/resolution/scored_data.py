@@ -10,10 +10,12 @@ from orchestrator.resolution.entries import TestSet
 from workers.data.corpus import language_source, scored_text_source
 from workers.data.downstream import downstream_source
 from workers.data.pass_key import pass_key_source
+from workers.data.retrieval import retrieval_source
 from workers.data.source import Request, Source
 from workers.errors import InputError, located
 from workers.spec.base import digest
 from workers.spec.data import DownstreamData, LanguageData
+from workers.spec.retrieval import RetrievalTest
 from workers.spec.settings import AnyTest, DownstreamTest, LanguageSettings, PassKeyTest
 from workers.spec.shape import Shape
 from workers.tasks.language import LanguageTask
@@ -43,6 +45,8 @@ def _named_source(
 ) -> Source:
     if isinstance(test, PassKeyTest):
         return pass_key_source(test, text, request)
+    if isinstance(test, RetrievalTest):
+        return retrieval_source(test, text, request)
     if isinstance(test, DownstreamTest):
         unknown = Source(DownstreamData(fingerprint=""), unknown="content")
         return downstream_source(test, request) if request.tokenizer else unknown

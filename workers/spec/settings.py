@@ -23,6 +23,7 @@ from workers.spec.recipe import (
     default_learning_rate,
 )
 from workers.spec.resources import Resources
+from workers.spec.retrieval import RetrievalTest
 
 T = TypeVar("T")
 BUDGETS = ("steps", "tokens", "epochs")
@@ -177,7 +178,7 @@ class PassKeyTest(Spec):
         return max(self.pass_key)
 
 
-AnyTest = TextTest | DownstreamTest | PassKeyTest
+AnyTest = TextTest | DownstreamTest | PassKeyTest | RetrievalTest
 
 
 def _named_test(value: object) -> AnyTest:
@@ -185,6 +186,8 @@ def _named_test(value: object) -> AnyTest:
         return value
     if isinstance(value, Mapping) and "pass_key" in value:
         return PassKeyTest.model_validate(value)
+    if isinstance(value, Mapping) and "retrieval" in value:
+        return RetrievalTest.model_validate(value)
     if isinstance(value, Mapping) and "lm_eval" in value:
         return DownstreamTest.model_validate(value)
     return TextTest.model_validate({"test": value} if isinstance(value, str) else value)
