@@ -33,7 +33,7 @@ def run(tmp_path, monkeypatch):
 
     def run(db=tmp_path / "r.db", **keys):
         suite = write_suite(tmp_path, **released_keys(tmp_path, **keys))
-        (tmp_path / "test.txt").write_text(prose(300))
+        (tmp_path / "test.txt").write_text(prose(900))
         done = cli("run", suite, "--in-process", "--db", db)
         assert done.status == 0, done.err
         return db, " ".join(done.out.split())
