@@ -4,6 +4,7 @@ import math
 from collections.abc import Generator, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from time import perf_counter
+from typing import Any
 
 from workers.backends.native import NativeBackend
 from workers.backends.protocol import Backend
@@ -101,7 +102,8 @@ def score(
     # A released model has no seeds, so its intervals need the value on each window or question.
     by_item = tuple(test.by_item) if job.released else ()
     means = {} if by_item else {"loss": test.loss, "accuracy": test.accuracy}
-    result = RunResult(**asdict(final.trained) | test.metrics | means, scored_tokens=test.tokens)
+    figures: dict[str, Any] = asdict(final.trained) | test.metrics | means
+    result = RunResult(**figures, scored_tokens=test.tokens)
     breakdowns = tuple(each for each in test.breakdowns if math.isfinite(each.value))
     details = Details(breakdowns, run_scores=by_item)
     if final.untrained:
