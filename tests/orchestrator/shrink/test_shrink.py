@@ -75,7 +75,7 @@ def test_recovery_lowers_the_kl_resumes_exactly_and_never_trains_the_released_mo
 ):
     keys = keys_of(folder, variants="[released, mqa, {name: packed, kind: mqa, cache: int8}]")
     keys["resources"] = "{device: cpu, checkpoint_every: 1e-6}"
-    (folder / "corpus.txt").write_text(prose(3000)[::-1][77:])
+    (folder / "corpus.txt").write_text(prose(3000)[::-1].replace("\n", " "))
     run_here(folder, **keys)
     before = dict(select(folder, "SELECT variant, kl FROM results"))
     keys["train"], step, steps = "{tokens: 2560, batch: 4}", Trainer.step, []
