@@ -25,18 +25,21 @@ def parameters_of(kind: type[nn.Module]) -> list[str]:
     return list(inspect.signature(kind.forward).parameters)[1:]
 
 
-def _window(slot: Slot, queries: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """Return which of the last `rows` tokens each query sees, and which of those are sinks."""
-    positions = queries[-1] + torch.arange(1 - rows, 1, device=queries.device)
-    age = queries[:, None] - positions
-    sinks = (age >= 0) & (positions < slot.sinks)
-    return sinks | (age >= 0) & (age < slot.rows(2**62) - slot.sinks), sinks
+def _window(slot: Slot, queries: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Return which columns of `scores` each query sees, and which of those are sinks."""
+    assert slot.limit
+    queries = queries.to(scores.device)[:, None]
+    positions = queries[-1] + torch.arange(1 - scores.shape[-1], 1, device=scores.device)
+    past = positions <= queries
+    sinks = past & (positions < slot.sinks)
+    return sinks | past & (positions > queries - (slot.limit - slot.sinks)), sinks
 
 
-def _narrowed(mask: Tensor, slot: Slot, queries: Tensor, true_hides: bool) -> Tensor:
+def _narrowed(mask: Tensor, slot: Slot, queries: Tensor) -> Tensor:
     """Return a mask within the slot's window. Sinks stay in sight, even in a window layer."""
-    seen, sinks = _window(slot, queries.to(mask.device), mask.shape[-1])
+    seen, sinks = _window(slot, queries, mask)
     if mask.dtype == torch.bool:
+        true_hides = ~mask[..., -1:, -1:]  # as in MPT. A token always sees itself.
         return ((mask ^ true_hides) & seen | sinks) ^ true_hides
     hidden = torch.finfo(mask.dtype).min
     return mask.masked_fill(sinks & (mask <= hidden), 0).masked_fill(~seen, hidden)
@@ -44,8 +47,9 @@ def _narrowed(mask: Tensor, slot: Slot, queries: Tensor, true_hides: bool) -> Te
 
 def _select(slot: Slot, queries: Tensor, topk: Forward, scores: Tensor, *a: Any, **k: Any) -> Any:
     """Let an indexer choose only among the rows of the window."""
-    seen, _ = _window(slot, queries.to(scores.device), scores.shape[-1])
-    return topk(scores.masked_fill(~seen, -torch.inf), *a, **k)
+    if scores.shape[-2:] != (len(queries), queries[-1] + 1):
+        raise OutOfReachError("a window cannot reach an indexer that chooses blocks of tokens")
+    return topk(scores.masked_fill(~_window(slot, queries, scores)[0], -torch.inf), *a, **k)
 
 
 @contextmanager
@@ -62,7 +66,7 @@ def _rounding_query(keys: Rows, form: CacheFormat) -> Iterator[None]:
     def product(multiply: Forward, first: Tensor, *args: Any, **kwargs: Any) -> Any:
         if "batch1" in kwargs:  # BLOOM adds the product to its ALiBi.
             kwargs["batch1"] = rounded(kwargs["batch1"])
-        elif multiply.__name__ == SDPA or (not products and first.shape[3:] == (keys.slot.width,)):
+        elif multiply.__name__ == SDPA or (not products and args[0].dim() == 4):
             first = rounded(first)
         return multiply(first, *args, **kwargs)
 
@@ -106,8 +110,8 @@ class Attention:
         ]
 
     @contextmanager
-    def reading(self, cache: PackedCache, tokens: int) -> Iterator[None]:
-        """Prepare the model and the cache for a pass over so many more tokens."""
+    def reading(self, cache: PackedCache, tokens: int) -> Iterator[Tensor]:
+        """Prepare a pass over so many more tokens, and yield their positions."""
         queries = torch.arange(tokens) + cache.get_seq_length()
         cache.resize_convolutions(spare=True)
         with (
@@ -115,7 +119,7 @@ class Attention:
             wrapped(self._stretching, partial(_rotate, cache.capacity)),
         ):
             try:
-                yield
+                yield queries
             finally:
                 cache.keys_from_values = None
                 cache.resize_convolutions(spare=False)
@@ -134,19 +138,25 @@ class Attention:
         layer, names = next(layers), parameters_of(type(module))
         slot = next(each for each in cache.layout.layers[layer] if each.growth != "fixed")
         by_position = dict(zip(names, args, strict=False))
-        given = by_position if MASK in by_position else kwargs
+        given, name = by_position if MASK in by_position else kwargs, MASK
+        if isinstance(given.get(MASK), dict):  # Zaya passes its convolution's mask too.
+            given[MASK] = dict(given[MASK])
+            given, name = given[MASK], "causal"
+        mask, keys = given.get(name), cache.rows[layer - slot.layers_back].get("key")
         if getattr(module, "use_alternative_attention", False):
             cache.keys_from_values = partial(_keys_from_values, module, self._rotaries[-1])
         with ExitStack() as stack:
-            keys = cache.rows[layer - slot.layers_back].get("key")
             if keys and (form := keys.form) and type(form).round_query != CacheFormat.round_query:
                 stack.enter_context(_rounding_query(keys, form))
-            if slot.limit and (mask := given.get(MASK)) is not None and mask.dim() < 4:
+            if slot.sinks and getattr(module, "attention_type", None) == "local":
+                # GPT-Neo applies its own window after the mask, which would hide the sinks.
+                stack.callback(setattr, module, "bias", module.bias)
+                module.bias = module.bias.new_ones(()).expand_as(module.bias)
+            if slot.limit and mask is not None and mask.dim() < 4:  # an indexer makes the mask
                 stack.enter_context(Intercepted(["topk"], partial(_select, slot, queries)))
             elif slot.limit:
                 if mask is None:  # Plain causal attention needs none in `sdpa`.
                     x = args[0] if args else kwargs[names[0]]
                     mask = x.new_zeros(1, 1, len(queries), int(queries[-1]) + 1)
-                true_hides = getattr(module, "config", None) is None  # only in MPT
-                given[MASK] = _narrowed(mask, slot, queries, true_hides)
+                given[name] = _narrowed(mask, slot, queries)
             return forward(*by_position.values(), **kwargs)

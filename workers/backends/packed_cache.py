@@ -92,7 +92,7 @@ class PackedCache(DynamicCache):
         self.keys_from_values: Callable[[Tensor], Tensor] | None = None
         # A window layer reads only its last rows, unless sinks make it see the start as well.
         windows = {n: e.sliding_window for n, e in enumerate(self.layers) if own.is_sliding[n]}
-        fits = all(
+        fits = len(self.layers) >= len(layout.layers) and all(
             slot.limit and slot.limit <= windows[number] and not slot.sinks
             for number, slots in enumerate(layout.layers)
             for slot in slots
@@ -129,9 +129,9 @@ class PackedCache(DynamicCache):
         keys = self._append(layer_idx, "key", key_states, first)
         return keys, self._append(layer_idx, "value", value_states, first)
 
-    def update_compressed_states(
-        self, states: Tensor, layer_idx: int, *_: Any, **__: Any
-    ) -> Tensor:
+    def update_compressed_states(self, states: Tensor, layer_idx: int, *a: Any, **k: Any) -> Tensor:
+        if (index := self.rows[layer_idx].get("index")) and index.slot.dtype:  # it pools tokens
+            return super().update_compressed_states(states, layer_idx, *a, **k)
         return self._append(layer_idx, "index", states[:, None], 0)[:, 0]
 
     def _append(self, layer: int, name: str, new: Tensor, first: int) -> Tensor:

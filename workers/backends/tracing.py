@@ -1,6 +1,7 @@
 """Watches a `transformers` model read a few tokens, to learn what it caches and where."""
 
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -49,6 +50,8 @@ class Trace:
             return output
 
         def update(keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(running[-1], PreTrainedModel):
+                raise OutOfReachError(f"the attention of layer {layer} takes no {MASK}")
             self.rows[layer] = keys, values
             self.attention_kinds.add(type(running[-1]))
             return self.cache_kind.update(self.cache, keys, values, layer, *args, **kwargs)
@@ -83,16 +86,22 @@ def _layer(model: PreTrainedModel, trace: Trace, number: int) -> LayerPlan:
     if number not in trace.rows:
         return recurrent
     keys, values = trace.rows[number]
-    index = [*tensors_in(getattr(own, "compressed_states", ()))]
-    if keys.shape[2] != TOKENS or keys is values or any(e.shape[1] != TOKENS for e in index):
-        raise OutOfReachError(f"layer {number} does not cache one row for each token")
+    if keys.shape[2] != TOKENS or keys is values:
+        raise OutOfReachError(f"layer {number} does not cache a key and a value for each token")
+    config = model.config.get_text_config(decoder=True)
     window, (_, heads, _, width) = getattr(own, "sliding_window", None), keys.shape
     label, widths, rope_dim = "full", {"key": width, "value": values.shape[3]}, 0
-    if heads == 1 and width == getattr(model.config.get_text_config(), "kv_lora_rank", None):
+    if heads == 1 and width == getattr(config, "kv_lora_rank", None):
         label, widths, rope_dim = "mla", {"latent": width + values.shape[3]}, values.shape[3]
     kept: dict[str, Any] = {"growth": "window", "limit": window} if window else {}
+    index = [*tensors_in(getattr(own, "compressed_states", ()))]
+    if index:
+        kept["reads"] = vars(config).get("index_topk") or vars(config).get("indexer_budget")
     slots = [Slot(name=name, heads=heads, width=size, **kept) for name, size in widths.items()]
-    slots += [Slot(name="index", width=each.shape[2]) for each in index]
+    for each in index:  # An index that pools tokens stays as it is, and counts by their share.
+        group = getattr(config, "index_group_size", 1)
+        dtype: Any = "bfloat16" if group > 1 else None
+        slots.append(Slot(name="index", width=math.ceil(each.shape[2] / group), dtype=dtype))
     label = f"window {window}" if window else label
     plan = LayerPlan(label, tuple(slots), head_dim=width, rope_dim=rope_dim)
     return plan + recurrent if states else plan

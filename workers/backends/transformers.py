@@ -4,7 +4,7 @@ It takes nothing about a family on trust. A few short passes show that the model
 attention reads each layer's rounded rows, and that it sees nothing outside a window.
 """
 
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -16,13 +16,14 @@ from transformers import DynamicCache, PreTrainedModel
 from workers.backends.attention import Attention
 from workers.backends.packed_cache import OutOfReachError, PackedCache, stores_tokens
 from workers.backends.protocol import Backend
-from workers.backends.tracing import Trace, empty_cache, sample_tokens
+from workers.backends.tracing import TOKENS, Trace, empty_cache, sample_tokens
 from workers.backends.wrapping import Forward, Intercepted, wrapped
 from workers.errors import located
 from workers.model.decoder import WIDENED_WEIGHTS
 from workers.spec.cache import CacheLayout
 
 PASS_TOKENS = 512  # A pass holds attention scores of this many tokens by the context.
+_UNCHANGED = {"format": None, "growth": "token", "limit": None, "sinks": 0}
 
 
 class _ReachedOutputError(Exception):
@@ -50,11 +51,8 @@ class TransformersBackend(Backend):
     module: PreTrainedModel
 
     def __init__(self, model: PreTrainedModel, layout: CacheLayout) -> None:
-        self.module, self.embedding, self.layout = (
-            model.eval(),
-            model.get_input_embeddings(),
-            layout,
-        )
+        self.module, self.layout = model.eval(), layout
+        self.embedding = model.get_input_embeddings()
         self._tolerance = 1e-4 if model.dtype == torch.float32 else 0.1
         tokens = sample_tokens(model)
         self.device = tokens.device
@@ -63,7 +61,9 @@ class TransformersBackend(Backend):
             self.vocab = trace.logits.shape[-1]
             self._attention = Attention(model, trace.attention_kinds, self._order_of_layers())
             self._cache_kind = type("PackedCache", (PackedCache, trace.cache_kind), {})
-            self._continues = self._check_as_released(tokens)
+            self._step: int | None = PASS_TOKENS
+            """The most tokens with which the model can go on from a cache, if it can at all."""
+            self._check_as_released(tokens)
             self._prove_formats(tokens[:, :2])
             self._prove_windows(tokens)
 
@@ -75,10 +75,12 @@ class TransformersBackend(Backend):
     def features(self, tokens: Tensor, cache: PackedCache | None = None) -> Tensor:
         if cache is None:
             cache = self.new_cache(*tokens.shape)
-        if self._continues:
-            return torch.cat([self._pass(part, cache) for part in tokens.split(PASS_TOKENS, 1)], 1)
+        if self._step:
+            is_whole = self._step == 1 and not cache.get_seq_length()
+            parts = [tokens] if is_whole else tokens.split(self._step, 1)
+            return torch.cat([self._pass(part, cache) for part in parts], 1)
         text = tokens if cache.text is None else torch.cat((cache.text, tokens), 1)
-        vars(cache).update(vars(self.new_cache(len(text), cache.capacity)), text=text)
+        vars(cache).update(vars(self._new_cache(cache.layout, cache.capacity)), text=text)
         return self._pass(text, cache if cache.rows else None)[:, -tokens.shape[1] :]
 
     @torch.no_grad()
@@ -104,17 +106,21 @@ class TransformersBackend(Backend):
         return cache
 
     def _pass(self, tokens: Tensor, cache: PackedCache | None) -> Tensor:
-        reading = (
-            nullcontext() if cache is None else self._attention.reading(cache, tokens.shape[1])
-        )
-        given = {"use_cache": False} if cache is None else {"use_cache": True, "cache": cache}
-        try:
-            with reading, wrapped([self._trace.head], _stop):
-                self.module(input_ids=tokens.to(self.device), **given)
-        except _ReachedOutputError as reached:
-            features: Tensor = reached.args[0]
-            return features.to(self.device)
-        raise OutOfReachError("it never calls its output layer")
+        tokens = tokens.to(self.device)
+        given: dict[str, Any] = {"use_cache": False}
+        with ExitStack() as stack:
+            stack.enter_context(wrapped([self._trace.head], _stop))
+            if cache is not None:
+                positions = stack.enter_context(self._attention.reading(cache, tokens.shape[1]))
+                given = {"use_cache": bool(self._step), "cache": cache}
+                if self.module.config.model_type == "bamba":  # It would start each pass at 0.
+                    given["position_ids"] = positions[None].to(self.device)
+            try:
+                self.module(input_ids=tokens, **given)
+            except _ReachedOutputError as reached:
+                if reached.args[0].shape[:-1] == tokens.shape:
+                    return torch.as_tensor(reached.args[0], device=self.device)
+        raise OutOfReachError("its output layer does not take one row for each token")
 
     def _order_of_layers(self) -> list[int]:
         layers, order = list(enumerate(self.layout.layers)), [*self._trace.rows]
@@ -133,24 +139,24 @@ class TransformersBackend(Backend):
         errors = (found - expected).float().norm(dim=-1) / expected.float().norm(dim=-1)
         return bool(errors.median() < self._tolerance)
 
-    def _check_as_released(self, tokens: Tensor) -> bool:
-        """Return whether the model can go on from a cache, as if it had read the text at once."""
-        half, unpacked = tokens.shape[1] // 2, self._with_slots(lambda _: {"format": None})
-        fresh = partial(self._new_cache, unpacked, tokens.shape[1])
-        whole = self._pass(tokens, fresh() if self._trace.rows else None)
-        if not self._agree(self.logits(self._pass(tokens, None)[0]), self._trace.logits[0]):
+    def _check_as_released(self, tokens: Tensor) -> None:
+        """Find the longest step with which a text in parts gives what the model gives at once."""
+        whole = self._pass(tokens, None)
+        if not self._agree(self.logits(whole[0]), self._trace.logits[0]):
             raise OutOfReachError("its logits do not come from its output layer alone")
-        with suppress(Exception):  # A model may refuse a cache with any error.
-            start = self._pass(tokens[:, :half], cache := fresh())
-            self._pass(tokens.flip(1)[:, :2], None)  # which spoils a state that a module keeps
-            rest = [self._pass(part, cache) for part in tokens[:, half:].split(half - 1, 1)]
-            parts = [start, *rest]
-            if all(map(self._agree, parts, whole.split([e.shape[1] for e in parts], 1))):
-                return True
-        start = self._pass(tokens[:, :half], fresh() if self._trace.rows else None)
-        if not self._agree(start, whole[:, :half]):
-            raise OutOfReachError("it is not causal, since later tokens change its predictions")
-        return False
+        plain = self._with_slots(lambda slot: _UNCHANGED if slot.growth != "fixed" else {})
+        parts = tokens.split(sizes := [TOKENS - 6, 5, 1], 1)
+        # Mamba goes on from its state only one token at a time, and RWKV takes no cache.
+        for self._step in PASS_TOKENS, 1, None:
+            with suppress(Exception) if self._step else nullcontext():
+                cache = self._new_cache(plain, TOKENS)
+                for part, expected in zip(parts, whole.split(sizes, 1), strict=True):
+                    if not self._agree(self.features(part, cache), expected):
+                        break
+                    self._pass(tokens[:, :2], None)  # which spoils a state that a module keeps
+                else:
+                    return
+        raise OutOfReachError("it is not causal, since later tokens change its predictions")
 
     def _prove_formats(self, tokens: Tensor) -> None:
         """Spoil the packed rows of one layer at a time. That must spoil the result."""
@@ -178,13 +184,16 @@ class TransformersBackend(Backend):
             )
         )
 
-        def fill(loudness: float, _layer: int, _name: str, rows: Tensor) -> Tensor:
-            noise = loudness * torch.arange(rows.numel(), device=rows.device).sin().view(rows.shape)
-            return rows.where(rows.any(-1, keepdim=True), noise.to(rows.dtype))
+        def fill(loudness: float, layer: int, name: str, rows: Tensor) -> Tensor:
+            if cache.rows[layer][name].slot.limit:
+                dropped = rows[:, :, 1 - TOKENS : -4]
+                noise = torch.arange(dropped.numel()).sin().view(dropped.shape)
+                dropped.copy_(loudness * noise)
+            return rows
 
         found = []
         for loudness in 0, 1000:
-            self._pass(tokens[:, :-2], cache := self._new_cache(narrow, tokens.shape[1]))
+            self._pass(tokens[:, :-2], cache := self._new_cache(narrow, TOKENS))
             cache.watch = partial(fill, loudness)
             found.append(self._pass(tokens[:, -2:], cache))
         if not self._agree(*found):

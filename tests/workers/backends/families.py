@@ -17,11 +17,18 @@ from workers.spec.layer_plan import in_formats
 
 TOKENS = torch.randint(3, 30, (2, 19), generator=torch.Generator().manual_seed(0))
 _SHARING = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+_INKLING = {"layer_types": ["hybrid_sliding", "hybrid"] * 2}
+_LOOP = {"loop_layer_index_start": 2, "loop_layer_index_end": 4, "n_layers_per_attn_res_block": 2}
 _OTHER_SIZES = {
     "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers": 4,
     "decoder_attention_heads encoder_attention_heads": 4,
     "decoder_ffn_dim encoder_ffn_dim embedding_size input_embedding_size": 64,
     "is_decoder": True,
+    "depth": 1,
+    "indexer_n_heads": 24,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim indexer_budget ngram_vocab_size_base": 12,
+    "indexer_compress_ratio": 2,
     "index_n_heads index_num_heads": 24,  # With few, scores tie at 0, and any of them is chosen.
 }
 SETTINGS = {
@@ -32,6 +39,19 @@ SETTINGS = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoe": {"logits_scaling": 0.3},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "bailing_hybrid": {"num_hidden_layers": 6},
+    "dory": {"n_input_layers": 1, "n_output_layers": 1, "n_recurrent_loops": 2},
+    "dots3_note_text": {"layer_types": ["indexed_attention", "sliding_attention"] * 2},
+    **dict.fromkeys(["inkling_text", "inkling2_text"], _INKLING),
+    "inkling2_loop_text": _INKLING | _LOOP,
+    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "kolibri1_1": {"index_num_heads": 4},
+    "moshi": {"sliding_window": 3000},  # as released; without a cache it ignores its window
+    "xlm": {"emb_dim": 64, "causal": True},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2, "num_blocks": 4},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 8, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
 }
 
@@ -39,7 +59,12 @@ SETTINGS = {
 def tiny_config(family, **changes):
     fields = {field.name for field in dataclasses.fields(CONFIG_MAPPING[family])}
     sizes = {key: e for keys, e in _OTHER_SIZES.items() for key in keys.split() if key in fields}
-    return shrunken(family, **sizes | NEEDED.get(family, {}) | SETTINGS.get(family, {}) | changes)
+    values = shrunken(family, **sizes | NEEDED.get(family, {}) | SETTINGS.get(family, {}) | changes)
+    for name in CONFIG_MAPPING[family].sub_configs.keys() - values.keys():
+        kind = getattr(getattr(CONFIG_MAPPING[family](), name), "model_type", None)
+        if kind in CONFIG_MAPPING and kind != family:
+            values[name] = tiny_config(kind)
+    return values
 
 
 @torch.no_grad()
@@ -55,7 +80,7 @@ def tiny_model(values):
 
 
 def own_layout(values, model):
-    if values["model_type"] in READERS:
+    if values.get("text_config", values)["model_type"] in READERS:
         return from_config(values).layout
     return from_layers("found", find_layers(model), None, None).layout
 
@@ -100,7 +125,7 @@ def check_family(model, layout):
     for method in {"cache": "int8"}, {"cache": "int4"}, {"window": 4, "sinks": 1}:
         logits, cache = scored(model, variant := changed(layout, **method), (9, 10))
         errors.append((logits - expected).abs().mean())
-        if cache.text is None:
+        if cache.text is None and not any(slot.dtype for slot in layout.slots):
             assert cache.measured_bytes() == 2 * variant.stored_bytes(19, element_bytes=4)
     assert 1e-6 < errors[0] < errors[1]
     assert errors[2] > 1e-4
