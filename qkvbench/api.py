@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,8 @@ from orchestrator.models.cleanup import Cleaner
 from orchestrator.store.connection import open_for_reading
 from orchestrator.store.query import run_query
 from orchestrator.store.reader import Reader
-from orchestrator.suite.loading import SuiteFile, load_suite
-from qkvbench.defaults import DEFAULT_SHRINK_SUITE, DEFAULT_STORE, DEFAULT_SUITE
+from orchestrator.suite.loading import load_suite
+from qkvbench.defaults import DEFAULT_BUDGET, DEFAULT_SHRINK_SUITE, DEFAULT_STORE, DEFAULT_SUITE
 from qkvbench.output.cleanup import file_records, open_cleaner
 from qkvbench.output.formats import say
 from qkvbench.output.results import read_comparisons, result_records
@@ -26,6 +27,8 @@ from workers.errors import InputError, suggest
 if TYPE_CHECKING:
     from orchestrator.driver.outcome import Outcome
     from orchestrator.executors.ray.jobs import Submission
+    from orchestrator.shrink.answer import Answer
+    from qkvbench.subprocess import Work
     from workers.scoring.generation import LanguageModel
 
 Location = str | os.PathLike[str]
@@ -41,10 +44,10 @@ def _storage(storage: Location | None) -> str | None:
     return os.fspath(storage) if storage else os.environ.get("QKVBENCH_STORAGE") or None
 
 
-def _run(file: SuiteFile, options: Options) -> "Outcome":
+def _run(work: "Work", in_process: bool) -> "Outcome":
     from qkvbench.subprocess import run_here, run_in_subprocess
 
-    outcome = (run_here if options.in_process else run_in_subprocess)(file, options)
+    outcome = (run_here if in_process else run_in_subprocess)(work)
     if outcome.halted:
         raise RuntimeError(f"stopped early: {outcome.halted}")
     return outcome
@@ -64,31 +67,43 @@ def run(
     rebuild_weights: bool | None = None,
 ) -> pd.DataFrame:
     """Run the suite's missing jobs and return its `results`, whose `status` shows any failure."""
+    from orchestrator.driver.launch import run_suite
+
     file = load_suite(Path(suite), overrides)
     flags = retry_failed, retime, wait_for_nodes, rebuild_weights
     options = Options(_db(db), _storage(storage), address, in_process, *flags)
-    return _view("results_history", None, Reader(options.db, _run(file, options).plan_id))
+    outcome = _run(partial(run_suite, file, options), in_process)
+    return _view("results_history", None, Reader(options.db, outcome.plan_id))
 
 
 def shrink(
     model: Location,
     text: Location,
-    budget: str = "50%",
+    budget: str = DEFAULT_BUDGET,
     *,
+    max_kl: float | None = None,
+    engine: str | None = None,
     context: int | None = None,
+    field: str | None = None,
+    score: str | None = None,
     output: Location = DEFAULT_SHRINK_SUITE,
     db: Location | None = None,
     storage: Location | None = None,
     address: str | None = None,
     in_process: bool = False,
-) -> str:
-    """Write and run a suite of ways to fit a model's cache into a budget, and return the answer."""
-    from orchestrator.shrink.command import run_shrink
+) -> "Answer":
+    """Find each engine's best setting within a budget, or its smallest within `max_kl`.
 
-    model, text = os.fspath(model), os.fspath(text)
+    The answer is a text. Its `engines` has the figures, flags and commands, by engine.
+    """
+    from orchestrator.shrink.answer import Answer
+    from orchestrator.shrink.command import Call, run_shrink
+
+    limit = None if max_kl is not None and budget == DEFAULT_BUDGET else budget
+    call = Call(os.fspath(model), os.fspath(text), limit, max_kl, engine, context, field, score)
     options = Options(_db(db), _storage(storage), address, in_process)
-    _, answer = run_shrink(model, text, budget, context, Path(output), options, _run, say)
-    return " ".join(answer)
+    outcome = _run(partial(run_shrink, call, Path(output), options), in_process)
+    return Answer.read(Reader(options.db, outcome.plan_id), Path(output).stem)
 
 
 def submit(

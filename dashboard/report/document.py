@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
@@ -18,10 +19,13 @@ from dashboard.report.style import STYLE
 from orchestrator.analysis.comparison import Comparison, compare, headline_size, require_baseline
 from orchestrator.analysis.cost_axes import Cost, cache_axis, model_axis
 from orchestrator.analysis.display import cell_row, comparison_notes, timing_caption
+from orchestrator.analysis.metrics import KL
 from orchestrator.analysis.scaling import scaling_of
 from orchestrator.analysis.tradeoff import TradeOff
+from orchestrator.shrink.answer import Evidence
 from orchestrator.sizing.budget import CacheDtype
 from orchestrator.store.catalog import PlannedSuite, TimedRound, timed_rounds
+from orchestrator.suite.question import Question
 from workers.errors import InputError
 
 DEFAULT_DTYPE: CacheDtype = "bfloat16"
@@ -41,6 +45,8 @@ class ReportOptions:
     baseline: str | None = None
     size: float | None = None
     """The parameters at which each variant's gap is estimated."""
+    engine: str | None = None
+    max_kl: float | None = None
 
 
 def _budget_problem(tradeoff: TradeOff) -> str:
@@ -58,6 +64,7 @@ class ReportDocument:
     """The figures, by the name of their files."""
     _tradeoffs: list[TradeOff] = field(default_factory=list)
     _has_scaling: bool = False
+    _has_engines: bool = False
     _contents: list[str] = field(default_factory=list)
     _parts: list[str] = field(default_factory=list)
 
@@ -86,22 +93,47 @@ class ReportDocument:
             self._contents.append(f'<li><a href="#{anchor}">{entry}</a></li>')
             self._parts.append(f'<section id="{anchor}"><h2>{entry}</h2>{body}</section>')
 
-    def _tradeoff(self, comparison: Comparison) -> TradeOff:
+    def _question(self, asked: Question | None) -> Question:
+        """Return the report's own question, or else the one that `shrink` was asked."""
+        options = self.options
+        limits = options if options.budget.strip() or options.max_kl or not asked else asked
+        keys = {"budget": limits.budget, "max_kl": limits.max_kl, "engine": options.engine}
+        return Question.parse(keys)
+
+    def _engines(self, evidence: Evidence) -> Iterator[str]:
+        self._has_engines, question = True, self._question(evidence.asked)
+        with suppress(InputError):  # a budget that cannot be read is reported with the comparison
+            for line in evidence.lines(question):
+                yield markup.paragraphs("answer", [line.sentence])
+                yield markup.paragraphs("warning", line.warnings)
+                yield markup.paragraphs("notice", line.notes)
+                if commands := line.commands:
+                    yield markup.preformatted("\n".join(commands))
+
+    def _tradeoff(self, comparison: Comparison, budget: str) -> TradeOff:
         options, run = self.options, comparison.setting
         axis = model_axis(comparison, Cost.PARAMETERS)
         if run.has_cache:
             axis = cache_axis(self.gallery.reader, comparison, options.context, options.dtype)
-        return TradeOff.within(comparison, axis, options.budget)
+        return TradeOff.within(comparison, axis, budget)
 
     def _comparison(self, suite: PlannedSuite, comparison: Comparison) -> Iterator[str]:
         gallery, run = self.gallery, comparison.setting
         place, data = (suite.name, run.task, run.scale), suite.data(run.task)
-        tradeoff = self._tradeoff(comparison)
+        evidence = Evidence.around(gallery.reader, run, self.options.context)
+        asked = evidence and evidence.asked
+        if evidence and (engine := self._question(asked).engine):
+            comparison = (
+                comparison.only([*evidence.variants_of(engine), run.baseline]) or comparison
+            )
+        if evidence and not asked and run.task_kind == "language":
+            yield from self._engines(evidence)
+        tradeoff = self._tradeoff(comparison, self._question(asked).budget)
         self._tradeoffs.append(tradeoff)
         if tradeoff.problem:
             unanswered = f"{_budget_problem(tradeoff)}. No best variant is named here."
             yield markup.paragraphs("warning", [unanswered])
-        else:
+        elif not asked:  # `shrink` has one answer for all of its stages
             yield markup.paragraphs("answer", [tradeoff.sentence])
         yield markup.paragraphs("warning", tradeoff.warnings)
         overlays = gallery.published(suite, comparison) if self.options.published else []
@@ -158,7 +190,11 @@ class ReportDocument:
             if task in (tasks or [task]) and scale in (scales or [scale])
             for run in self.gallery.runs(suite, task=task, scale=scale)
         ]
-        comparisons = compare(runs, [], baseline=self.options.baseline)
+        reader, is_shrink = self.gallery.reader, bool(runs and suite.settings.get("shrink"))
+        if is_shrink and (evidence := Evidence.around(reader, runs[0], self.options.context)):
+            self._section(suite, "the answer for each engine", self._engines(evidence))
+        cells = reader.cells(suite.name, suite.plan_id) if any(run.model for run in runs) else []
+        comparisons = compare(runs, cells, KL if is_shrink else None, self.options.baseline)
         for each in comparisons:
             title = f"task {each.setting.task} at scale {each.setting.scale}"
             self._section(suite, title, self._comparison(suite, each))
@@ -179,6 +215,8 @@ class ReportDocument:
         if options.baseline is not None:
             variants = (name for each in tradeoffs for name in each.comparison.variants)
             require_baseline(options.baseline, variants)
+        if (options.engine or options.max_kl) and not self._has_engines:
+            raise InputError("--engine and --max-kl are for a released model; leave them out")
         if options.size and not self._has_scaling:
             raise InputError("--at: no task here has three scales to fit; leave it out")
         # If any task has a cache, the budget is for caches: "80" must not pass as 80 parameters.

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import streamlit as st
 
+from dashboard import markup
 from dashboard.charts.tradeoff import tradeoff_figure
 from dashboard.gallery import Gallery, tradeoff_rows
 from dashboard.views import setting
@@ -20,12 +21,16 @@ from orchestrator.analysis.cost_axes import (
     speed_axis,
 )
 from orchestrator.analysis.display import comparison_notes
+from orchestrator.analysis.metrics import KL
 from orchestrator.analysis.published import Published
 from orchestrator.analysis.speed_ratio import paired_with
 from orchestrator.analysis.tradeoff import TradeOff
+from orchestrator.shrink.answer import Evidence, Line
+from orchestrator.shrink.candidates import TITLES
 from orchestrator.sizing import CACHE_ELEMENT_BYTES
 from orchestrator.store.catalog import PlannedSuite
 from orchestrator.store.reader import DecodeResult
+from orchestrator.suite.question import Question
 from orchestrator.units import read_count
 from workers.errors import located
 
@@ -66,6 +71,28 @@ def _choose_published(
     return offered.get(selections.one("Published", "published", ["hidden", *offered]))
 
 
+def _choose_question(asked: Question, budget: str, selections: Selections) -> dict[str, object]:
+    """Draw the controls of a released model's answer, and return the keys of its `Question`."""
+    names, engine = {"all": "all", **TITLES}, asked.engine or "all"
+    engine = selections.one("Engine", "engine", list(names), engine, shown=names.__getitem__)
+    most = selections.text("Largest KL", "max_kl", f"{asked.max_kl or ''}", hint="0.01").strip()
+    return {
+        "budget": budget,
+        "max_kl": most or None,
+        "engine": engine if engine in TITLES else None,
+    }
+
+
+def _show_lines(lines: Sequence[Line]) -> None:
+    for line in lines:
+        with st.container(gap="xsmall"):
+            elements.write("answer", line.sentence)
+            elements.write("warning", *line.warnings)
+            elements.write("notice", *line.notes)
+            if commands := line.commands:
+                st.html(markup.preformatted("\n".join(commands)))
+
+
 def show(gallery: Gallery, selections: Selections) -> None:
     first, second = st.container(horizontal=True), st.container(horizontal=True)
     with first:
@@ -76,23 +103,37 @@ def show(gallery: Gallery, selections: Selections) -> None:
     with first:
         task, scale = setting.choose_setting(suite, selections)
         runs = gallery.runs(suite, task=task, scale=scale)
-        metric = setting.choose_metric(runs, selections)
+        asked = suite.settings.get("shrink") and Question.parse(suite.settings["shrink"])
+        metric = setting.choose_metric(runs, selections, KL if asked else None)
         baseline = setting.choose_baseline(runs, selections)
         paired = setting.choose_pairing(selections)
-    comparisons = compare(runs, [], metric, baseline)
+    cells = gallery.reader.cells(suite.name, suite.plan_id, scale=scale) if runs[0].model else []
+    comparisons = compare(runs, cells, metric, baseline)
     with second:
         axes = _choose_axes(gallery, suite, comparisons, selections)
         label = "Least speed (tokens/s)" if axes[0].cost.is_speed else "Budget"
-        budget = selections.text(label, "budget", hint=EXAMPLE_BUDGETS[axes[0].cost])
+        is_cache = axes[0].cost is Cost.CACHE
+        given = asked.budget if asked and is_cache else ""
+        budget = selections.text(label, "budget", given, hint=EXAMPLE_BUDGETS[axes[0].cost])
+        evidence = Evidence.around(gallery.reader, runs[0], axes[0].context)
+        keys = _choose_question(asked or Question(), budget, selections) if evidence else {}
         published = (
             _choose_published(gallery, suite, comparisons[0], selections) if paired else None
         )
+    if evidence and is_cache:
+        with elements.explained():
+            _show_lines(evidence.lines(Question.parse(keys)))
+    if evidence and (engine := keys["engine"]):
+        comparisons = [
+            each.only([*evidence.variants_of(str(engine)), baseline]) or each
+            for each in comparisons
+        ]
     # There are several comparisons only if the runs used different devices.
     for comparison, axis in zip(comparisons, axes, strict=True):
         tradeoff, answer = TradeOff.within(comparison, axis, budget), []
         if tradeoff.problem:
             elements.write("warning", f"{tradeoff.problem}.")
-        else:
+        elif not (asked and is_cache):  # `shrink` has answered above, from all of its stages
             answer = [tradeoff.sentence if comparison.has_result else setting.NO_RESULT]
         elements.write("answer", *answer)
         elements.write("warning", *tradeoff.warnings)

@@ -5,7 +5,12 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from fractions import Fraction
 
-from orchestrator.analysis.comparison import Comparison, decode_conditions, speed_notes
+from orchestrator.analysis.comparison import (
+    Comparison,
+    VariantResult,
+    decode_conditions,
+    speed_notes,
+)
 from orchestrator.analysis.display import (
     cell_row,
     format_bytes,
@@ -13,12 +18,13 @@ from orchestrator.analysis.display import (
     grouped_notes,
     listed,
 )
-from orchestrator.analysis.speed_ratio import speed_ratio, speed_verdict
+from orchestrator.analysis.speed_ratio import format_ratio, speed_ratio, speed_verdict
 from orchestrator.analysis.statistics import Estimate
 from orchestrator.sizing.budget import CACHE_ELEMENT_BYTES, CacheDtype
 from orchestrator.store.details import cache_layouts
 from orchestrator.store.reader import DecodeResult, Reader, Run, ServingResult
 from orchestrator.units import BYTE_UNITS, COUNT_UNITS, METRIC_PREFIXES, Units, read_amount
+from workers.cache.formats import format_named
 from workers.errors import InputError
 from workers.spec.cache import CacheLayout
 from workers.spec.layer_plan import in_formats
@@ -118,6 +124,19 @@ def _measured_twins(
     }
 
 
+def decode_in_words(result: VariantResult, layout: CacheLayout, context: int) -> str:
+    """Return a variant's measured speed, or else the bytes of cache that a decode step reads.
+
+    Our timing of an engine's format says nothing about that engine, so it is never given.
+    """
+    cell, formats = result.speed, (format_named(e.format) for e in layout.slots if e.format)
+    if not (cell and cell.tokens_per_second) or any(each.engine for each in formats):
+        return f"a step reads {format_bytes(layout.read_bytes(context))} of cache (no timing)"
+    figures = [f"{cell.tokens_per_second:,.1f} tok/s on our kernels at context {cell.context:,}"]
+    figures += [f"{format_ratio(r)} that of {cell.baseline}" for r in [speed_ratio(cell)] if r]
+    return "; ".join([", ".join(figures), *speed_notes(cell)])
+
+
 def cache_axis(
     reader: Reader, comparison: Comparison, context: int | None, dtype: CacheDtype
 ) -> CostAxis:
@@ -146,6 +165,11 @@ def cache_axis(
             f"Quality{which} was not measured with an 8-bit cache, and its scales are not counted. "
             f"To measure it, add a variant with `cache: {dtype}`."
         )
+    speeds = {
+        each.run.variant: decode_in_words(each, layouts[each.run.run_id], context)
+        for each in comparison.results
+        if each.run.model or any(other.speed for other in comparison.results)
+    }
     return CostAxis(
         Cost.CACHE,
         values,
@@ -154,6 +178,7 @@ def cache_axis(
         + packed,
         context,
         notes,
+        details={"speed": speeds} if speeds else {},
     )
 
 

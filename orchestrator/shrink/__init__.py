@@ -1,1 +1,1 @@
-"""Finds the ways to fit a released model's cache into a budget, and says which is best."""
+"""Finds the cache setting that suits each engine best, and says how to switch it on."""

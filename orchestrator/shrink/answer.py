@@ -1,77 +1,336 @@
-"""The answer of `shrink`: the best way within a budget, what it costs, and how fast it decodes."""
+"""The answer for each engine: its best setting, what that costs, its traps, and what to paste."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
 
-from orchestrator.analysis.comparison import VariantResult, compare, speed_notes
-from orchestrator.analysis.cost_axes import cache_axis
-from orchestrator.analysis.display import format_interval
-from orchestrator.analysis.metrics import KL, PERPLEXITY, Metric
-from orchestrator.analysis.speed_ratio import ratio_in_words, speed_ratio
-from orchestrator.analysis.tradeoff import TradeOff
+from sqlalchemy import select
+
+from orchestrator.analysis.comparison import VariantResult, compare
+from orchestrator.analysis.cost_axes import decode_in_words
+from orchestrator.analysis.display import format_bytes, format_interval
+from orchestrator.analysis.long_context import retrieval_in_words
+from orchestrator.analysis.metrics import KL, PERPLEXITY, RETRIEVAL, Metric
+from orchestrator.analysis.number_format import counted
+from orchestrator.analysis.speed_ratio import ratio_in_words, speed_ratio, speed_verdict
+from orchestrator.analysis.statistics import estimate_columns
+from orchestrator.shrink.candidates import (
+    TITLES,
+    TRANSFORMERS,
+    Candidate,
+    offered_variants,
+    read_budget,
+    why_none,
+)
+from orchestrator.shrink.contest import DECIDE, REPORT, SCREEN, SLIGHTLY_LARGER, Contest
+from orchestrator.shrink.recipes import commands_for, flags_of
+from orchestrator.sizing.engines import VLLM
+from orchestrator.store.connection import locate
+from orchestrator.store.details import job_record
 from orchestrator.store.reader import Reader, Run
+from orchestrator.store.tables import plans
+from orchestrator.suite.question import Question
+from workers.errors import headline, located
+from workers.spec.jobs import ReleasedWeights, ScoreJob
+
+DAMAGED_KL = 0.1  # about a tenth more perplexity
+DAMAGED_RETRIEVAL = 80  # per cent of the released model's right answers
+FAR_BETTER = 3  # times less KL
 
 
-def _by_variant(
-    reader: Reader, runs: Sequence[Run], metric: Metric | None = None
-) -> dict[str, VariantResult]:
-    cells = reader.cells(runs[0].suite) if runs else []
-    comparisons = compare(runs, cells, metric)
-    return {each.run.variant: each for own in comparisons for each in own.results}
+def _kl(nats: float) -> str:
+    """Three digits, so that a rounded KL seldom contradicts the limit beside it."""
+    return f"{float(f'{nats:.3g}'):.10f}".rstrip("0").rstrip(".")
 
 
-def _quality(best: VariantResult) -> str:
-    if best.change is None:
-        return ""
-    interval = format_interval(best.change, PERPLEXITY.change_form)
-    change = PERPLEXITY.change_in_words(best.change.mean)
-    change += f" (95% interval {interval})" if interval else ""
-    same = 100 * (best.means["top_agreement"] or 0)
-    return f"It changes perplexity by {change}, and keeps the top choice for {same:.1f}% of tokens."
+@dataclass(frozen=True)
+class Evidence:
+    """The stored runs of one released model that an answer rests on."""
+
+    reader: Reader
+    released: ReleasedWeights
+    candidates: Sequence[Candidate]
+    choosing: Sequence[dict[str, Run]]
+    report: Sequence[Run]
+    retrieval: Sequence[Run]
+    asked: Question | None
+    """What `shrink` was asked, if it wrote the suite."""
+
+    @classmethod
+    def around(cls, reader: Reader, setting: Run, context: int | None = None) -> Self | None:
+        """Read a released model's comparison on a text or, in `shrink`'s suite, all its stages."""
+        if not setting.model:
+            return None
+        ((keys,),) = reader.rows(select(plans.c.settings).filter_by(id=setting.plan_id))
+        asked = Question.parse(keys["shrink"]) if keys.get("shrink") else None
+        runs = [run for run in reader.runs(setting.suite, setting.plan_id) if run.selected]
+        runs = [run for run in runs if run.model == setting.model]
+        stages = [[run for run in runs if run.task == task] for task in (SCREEN, DECIDE, REPORT)]
+        if not (asked and stages[0]):
+            runs = [run for run in runs if run.scale == setting.scale]
+            texts = [run for run in runs if run.task_kind == "language"]
+            own = [run for run in texts if run.comparison_id == setting.comparison_id]
+            stages = [own or [run for run in texts if run.task == texts[0].task]] * 2
+        *choosing, report = stages
+        records = {run.variant: job_record(reader, run) for run in choosing[0]}
+        jobs = {name: ScoreJob.model_validate(each.spec) for name, each in records.items()}
+        if not (released := next((job.released for job in jobs.values()), None)):
+            return None
+        context = context or released.model.shape.context
+        return cls(
+            reader,
+            released,
+            [Candidate(name, job.model, released.model, context) for name, job in jobs.items()],
+            [{run.variant: run for run in stage} for stage in choosing if stage],
+            report,
+            [run for run in runs if run.task_kind == "retrieval"],
+            asked,
+        )
+
+    @cached_property
+    def whole(self) -> int:
+        """The released model's cache at 16 bits."""
+        return self.released.model.cache_layout().stored_bytes(self.candidates[0].context)
+
+    def variants_of(self, engine: str) -> list[str]:
+        return [each.name for each in self.candidates if each.engine == engine]
+
+    def result(self, runs: Sequence[Run], name: str, metric: Metric) -> VariantResult | None:
+        cells = self.reader.cells(runs[0].suite, runs[0].plan_id) if runs else []
+        results = (each for own in compare(runs, cells, metric) for each in own.results)
+        return next((each for each in results if each.run.variant == name), None)
+
+    def lines(self, question: Question) -> list["Line"]:
+        """Answer for the engine that is asked about, or else for all that the suite tries."""
+        with located("budget"):
+            budget = read_budget(question.budget, self.whole) if question.budget else math.inf
+        if engine := question.engine or (self.asked and self.asked.engine):
+            engines = [engine]
+        else:
+            engines = [name for name in TITLES if self.asked or self.variants_of(name)]
+        report, lines = {run.variant: run for run in self.report}, []
+        for name in engines:
+            own = [each for each in self.candidates if each.engine == name]
+            contest = Contest(own, self.choosing, report, budget, question.max_kl)
+            lines.append(Line(name, self, question, contest))
+        return lines
 
 
-def _retrieval(best: VariantResult | None, released: VariantResult | None) -> str:
-    if not (best and released):
-        return ""
-    if lost := [each.run for each in (best, released) if not each.samples]:
-        status = lost[0].status.replace("_", " ")
-        return f"The pass key has no result for {lost[0].variant}: {status}."
-    ours, theirs = (round(sum(each.values.values())) for each in (best, released))
-    return f"It finds {ours} of {best.samples} pass keys, and the released model {theirs}."
+@dataclass(frozen=True)
+class Line:
+    """The answer for one engine."""
+
+    engine: str
+    evidence: Evidence
+    question: Question
+    contest: Contest
+
+    def _result(self, metric: Metric) -> VariantResult | None:
+        """The winner's result on the windows that did not choose it, if it ran on those."""
+        if not (winner := self.contest.winner):
+            return None
+        stages = self.evidence.report, *([*each.values()] for each in self.evidence.choosing[::-1])
+        return next(filter(None, (self.evidence.result(e, winner.name, metric) for e in stages)))
+
+    @cached_property
+    def _cost(self) -> VariantResult | None:
+        return self._result(KL)
+
+    @cached_property
+    def _perplexity(self) -> VariantResult | None:
+        return self._result(PERPLEXITY)
+
+    @cached_property
+    def _retrieval(self) -> VariantResult | None:
+        winner, evidence = self.contest.winner, self.evidence
+        return winner and evidence.result(evidence.retrieval, winner.name, RETRIEVAL)
+
+    @property
+    def _is_confirmed(self) -> bool:
+        return bool(self._cost and self._cost.run not in self.contest.runs(self._best))
+
+    @property
+    def _best(self) -> Candidate:
+        assert self.contest.winner
+        return self.contest.winner
+
+    def _sized(self, candidate: Candidate) -> str:
+        size = candidate.cache_bytes
+        return f"{candidate.name} ({format_bytes(size)}, {size / self.evidence.whole:.1%})"
+
+    def _against_best(self, other: Candidate) -> str:
+        theirs, ours = self.contest.kl(other, self._best), self.contest.kl(self._best, other)
+        return f"{self._sized(other)} had a KL of {_kl(theirs)} where this had {_kl(ours)}"
+
+    @property
+    def _limit(self) -> str:
+        budget, most = self.contest.budget, self.contest.max_kl
+        limits = [f"{format_bytes(budget)} of cache"] if budget < math.inf else []
+        limits += [f"a KL of {most:g}"] if most else []
+        return f"within {' and '.join(limits)}" if limits else "with no budget"
+
+    @property
+    def _without_winner(self) -> str:
+        contest, released = self.contest, self.evidence.released.model
+        if measured := list(filter(contest.gains, contest.screened)):
+            nearest = min(
+                measured, key=lambda e: (0 if contest.max_kl else e.cache_bytes, contest.kl(e))
+            )
+            last = contest.report.get(nearest.name)
+            kl = max(contest.kl(nearest), (last and last.kl) or 0)
+            return (
+                f"no setting that was measured is {self._limit}. The nearest is "
+                f"{self._sized(nearest)}, with a KL of {_kl(kl)}."
+            )
+        offers = offered_variants(released, self.engine)
+        if any(each["name"] != "f16" and "balance" not in each for each in offers):
+            return "none of its settings has a result here."
+        return f"it has no smaller cache for this model, because {why_none(released, self.engine)}."
+
+    @property
+    def sentence(self) -> str:
+        if not (self._cost and self._cost.quality and self._perplexity):
+            return f"{TITLES[self.engine]}: {self._without_winner}"
+        kl, change = self._cost.quality, self._perplexity.change
+        cost = f"its KL is {_kl(kl.mean)}"
+        if kl.low is not None and kl.high is not None:
+            cost += f" (95% interval {_kl(max(0, kl.low))} to {_kl(kl.high)})"
+        if change:
+            interval = format_interval(change, PERPLEXITY.change_form)
+            cost += f", and it changes perplexity by {PERPLEXITY.change_in_words(change.mean)}"
+            cost += f" ({interval})" if interval else ""
+        windows = counted(self._cost.samples, "window")
+        chose = "did not choose" if self._is_confirmed else "also chose"
+        found = self._retrieval
+        retrieval = f"It {retrieval_in_words(found)}" if found else "Its retrieval was not measured"
+        return (
+            f"{TITLES[self.engine]}: {self._limit}, the best is {self._sized(self._best)}. On "
+            f"{windows} of up to {self._cost.run.context:,} tokens that {chose} it, {cost}. "
+            f"{retrieval}. Speed: {decode_in_words(self._cost, self._best.layout, self._best.context)}."
+        )
+
+    def _damage(self, cost: VariantResult) -> Iterator[str]:
+        most, kl = self.contest.max_kl, cost.quality
+        if (cost.run.kl or 0) > DAMAGED_KL:
+            way_out = "Allow a larger cache"
+            if self.engine == TRANSFORMERS and not cost.run.train_tokens:
+                way_out = "Recover it with `train` in the suite, or use another engine"
+            yield f"Even this is badly damaged: its KL is over {DAMAGED_KL}. {way_out}."
+        if (kept := self._retrieval and self._retrieval.run.retrieval) is not None:
+            if 100 * kept < DAMAGED_RETRIEVAL:
+                yield f"It loses {1 - kept:.0%} of the answers that need retrieval."
+        if most and kl and (kl.high or 0) > most:
+            yield f"Its interval reaches past {most:g}, so on other text it may lose more than that."
+        if cost.run.context < self._best.context:
+            yield f"At context {self._best.context:,}, it may lose more than was measured."
+        if cost.is_rounding_noise:
+            yield "Its KL is mostly rounding noise of bfloat16."
+
+    def _alternatives(self, cost: VariantResult) -> Iterator[str]:
+        contest, best = self.contest, self._best
+        size = best.cache_bytes if contest.max_kl else contest.budget
+        others = sorted(filter(contest.gains, contest.screened), key=lambda e: e.cache_bytes)
+        for each in (e for e in others if size < e.cache_bytes <= SLIGHTLY_LARGER * size):
+            if FAR_BETTER * contest.kl(each, best) < contest.kl(best, each):
+                fast = ", and it is not slow" if best.slowdown and not each.slowdown else ""
+                yield f"A slightly larger cache is far better: {self._against_best(each)}{fast}."
+                break
+        if best.slowdown:
+            fast_ones = contest.ranked([each for each in others if not each.slowdown])
+            instead = (f"Of those that are not slow, {self._against_best(e)}." for e in fast_ones)
+            yield f"{best.slowdown} {next(instead, '')}".strip()
+        ratio = cost.speed and not best.model.cache and speed_ratio(cost.speed)
+        if ratio and speed_verdict(ratio) == "slower":
+            yield f"On our kernels it decodes {ratio_in_words(ratio, 'the released model')}."
+
+    @property
+    def warnings(self) -> list[str]:
+        found = [*self._damage(self._cost), *self._alternatives(self._cost)] if self._cost else []
+        for candidate, run in self.contest.lost.items():
+            if not candidate.model.balanced:
+                found.append(f"{candidate.name} is left out: {headline(run.error) or run.status}.")
+        return found
+
+    @property
+    def notes(self) -> list[str]:
+        contest, best, found = self.contest, self.contest.winner, []
+        failed = [run for each, run in contest.lost.items() if each.model.balanced]
+        if best and best.model.balanced:
+            found.append(f"It needs balanced weights: {self._against_best(contest.twin(best))}.")
+        elif failed:
+            found.append(
+                f"Balancing has no result: {headline(failed[0].error) or failed[0].status}."
+            )
+        elif best and any(each.model.balanced for each in contest.screened):
+            found.append("Balancing was tried, and gave no setting that is significantly better.")
+        if best and self.engine == VLLM.name:
+            found.append(f"This follows the source of vLLM {VLLM.version}, and was not run in it.")
+        elif self._cost and best and best.model.cache and self._cost.run.kl_second_half is not None:
+            half = _kl(self._cost.run.kl_second_half)
+            found.append(f"llama-perplexity scores second halves of windows; ours have {half}.")
+        return found
+
+    @property
+    def commands(self) -> list[str]:
+        if not self._cost:
+            return []
+        evidence, run_id = self.evidence, self._cost.run.run_id
+        asked, location = evidence.asked or self.question, evidence.released.location
+        if asked.adapter and self._best.model.cache and not self._best.model.balanced:
+            run_id = evidence.choosing[0][self._cost.run.baseline].run_id
+        db = str(locate(evidence.reader.db))
+        return list(commands_for(self._best, location, asked, run_id, db))
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """Its figures and its texts, for a program. Without a winner, the figures are None."""
+        best, cost, retrieval = self.contest.winner, self._cost, self._retrieval
+        kl = cost and cost.quality and cost.quality.through(lambda nats: max(0, nats))
+        return {
+            "engine": self.engine,
+            "variant": best and best.name,
+            "balanced": best and best.model.balanced,
+            "run_id": cost and cost.run.run_id,
+            "cache_bytes": best and best.cache_bytes,
+            "cache_share": best and best.cache_bytes / self.evidence.whole,
+            "cache_read_bytes": best and best.layout.read_bytes(best.context),
+            **estimate_columns(kl, "kl"),
+            **estimate_columns(self._perplexity and self._perplexity.change, "perplexity_change"),
+            **estimate_columns(retrieval and retrieval.quality, "retrieval"),
+            "retrieval_questions": retrieval and retrieval.run.retrieval_questions,
+            "confirmed": self._is_confirmed,
+            "flags": best and flags_of(best),
+            "sentence": self.sentence,
+            "warnings": self.warnings,
+            "notes": self.notes,
+            "commands": self.commands,
+        }
 
 
-def _speed(best: VariantResult) -> str:
-    if not ((ours := best.speed) and ours.tokens_per_second):
-        return "Its decode speed was not measured."
-    text = f"It decodes {ours.tokens_per_second:,.1f} tokens a second at context {ours.context:,}"
-    if ratio := speed_ratio(ours):
-        text += f", which is {ratio_in_words(ratio, 'the released model')}"
-    if ours.kernel == "plain":
-        return f"{text}; it has no fast kernel here, so an engine with one would do better."
-    notes = speed_notes(ours)
-    return f"{text} ({'; '.join(notes)})." if notes else f"{text}."
+class Answer(str):
+    """The answer as text. `engines` has each engine's record, as `--format json` prints it."""
 
+    __slots__ = ("engines",)
+    engines: dict[str, dict[str, Any]]
 
-def shrinking_answer(reader: Reader, suite: str, budget: str) -> list[str]:
-    """Return the answer's sentences. The best variant is the one closest to the released model."""
-    runs = reader.runs(suite)
-    texts = [run for run in runs if run.task_kind == "language"]
-    if not texts:
-        return ["The suite scores no text, so there is no answer."]
-    texts = [run for run in texts if (run.task, run.scale) == (texts[0].task, texts[0].scale)]
-    comparison = compare(texts, [], KL)[0]
-    axis = cache_axis(reader, comparison, None, "bfloat16")
-    tradeoff = TradeOff(comparison, axis, axis.budget(budget, texts[0].baseline))
-    if tradeoff.best is None:
-        return [tradeoff.sentence, *tradeoff.warnings]
-    results, baseline = _by_variant(reader, texts), texts[0].baseline
-    keys = _by_variant(
-        reader, [run for run in runs if run.task_kind == "pass-key" and run.scale == texts[0].scale]
-    )
-    best = results[tradeoff.best]
-    sentences = [
-        tradeoff.sentence,
-        _quality(best),
-        _retrieval(keys.get(tradeoff.best), keys.get(baseline)),
-        _speed(best),
-    ]
-    return [*filter(None, sentences), *tradeoff.warnings, *comparison.rounding_notes]
+    @classmethod
+    def read(cls, reader: Reader, suite: str) -> Self:
+        """Answer the question of a suite that `shrink` wrote."""
+        evidence = Evidence.around(reader, reader.runs(suite)[0])
+        assert evidence
+        assert evidence.asked
+        engines = {line.engine: line.record for line in evidence.lines(evidence.asked)}
+        paragraphs = (
+            [
+                each["sentence"],
+                *(f"Warning: {text}" for text in each["warnings"]),
+                *each["notes"],
+                *(f"    {command}" for command in each["commands"]),
+            ]
+            for each in engines.values()
+        )
+        answer = cls("\n\n".join(map("\n".join, paragraphs)))
+        answer.engines = engines
+        return answer

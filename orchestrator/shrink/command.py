@@ -1,78 +1,73 @@
-"""`shrink`, for the command line and for Python: it makes a suite, runs it, and answers.
+"""`shrink`, for the command line and for Python: it runs rounds until no run could change its answer.
 
-The suite's file is written only once there are results. So a call that is refused or cut short,
-at whatever point, leaves nothing in the way of the next one.
+Each round follows from the stored results of those before it, so a call that was cut short resumes
+to the same jobs. The suite's file is written last, so such a call leaves nothing in the way.
 """
 
-import os
+import json
+import math
 import tempfile
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from orchestrator.analysis.display import format_bytes
+from orchestrator.driver.launch import require_possible, run_suite
+from orchestrator.driver.loop import Listener
 from orchestrator.driver.options import Options
 from orchestrator.driver.outcome import Outcome
-from orchestrator.resolution.released_model import open_config
-from orchestrator.shrink.answer import shrinking_answer
-from orchestrator.shrink.candidates import candidates, read_budget
-from orchestrator.store.reader import Reader
+from orchestrator.executors.ray.cluster import RayConnection
+from orchestrator.shrink.candidates import TITLES, Candidate, read_budget, why_none
+from orchestrator.shrink.contest import REPORT, Contest
+from orchestrator.shrink.suite import ShrinkSuite
+from orchestrator.store.reader import Reader, Run
 from orchestrator.suite.loading import SuiteFile
-from orchestrator.suite.settings import ReleasedScale, Suite
+from orchestrator.suite.question import Question
+from orchestrator.suite.settings import Suite
 from orchestrator.suite.writing import suite_text
-from workers.data.files import find_files
 from workers.data.paths import expand_home
 from workers.data.source import Request
 from workers.errors import InputError, located
+from workers.spec.jobs import NOT_BALANCED
 
-USUAL_CONTEXT = 1024
-TEST_WINDOWS, BYTES_A_TOKEN = 6, 4
-CALIBRATION_TOKENS = 8192
-HEADER = """# Written by `qkvbench shrink`. Edit it, and run it with `qkvbench run`.
-# For narrower intervals, raise max_bytes. To recover the conversions, write train: {tokens: 2e5}.
+FAR_TOO_SMALL = 10  # times less than the smallest cache; so low a budget is taken for a slip
+HEADER = """# Written by `qkvbench shrink` for {}
+# Edit it, and run it with `qkvbench run`. For narrower intervals, widen a task's `windows`.
 """
 
 
-def _seen_from(folder: Path, name: str) -> str:
-    """Return a path as a suite in `folder` must write it."""
-    path = expand_home(name)
-    return name if path.is_absolute() else os.path.relpath(path.absolute(), folder.resolve())
+@dataclass(frozen=True)
+class Call:
+    """The arguments of `shrink`."""
+
+    model: str
+    text: str
+    budget: str | None
+    max_kl: float | None
+    engine: str | None
+    context: int | None
+    field: str | None
+    score: str | None
+
+    @property
+    def question(self) -> Question:
+        if (self.budget is None) == (self.max_kl is None):
+            raise InputError("--budget and --max-kl ask opposite questions; give one of them")
+        keys = {"budget": self.budget or "", "max_kl": self.max_kl, "engine": self.engine}
+        return Question.parse(keys)
+
+    @property
+    def task(self) -> dict[str, Any]:
+        keys = {"corpus": self.text, "field": self.field, "score": self.score}
+        return {key: value for key, value in keys.items() if value is not None}
 
 
-def _suite_keys(
-    model: str, text: str, budget: str, context: int | None, path: Path
-) -> dict[str, Any]:
-    """Return the suite's keys. The end of the text is scored, and the rest calibrates."""
-    asked = {"model": model, "context": USUAL_CONTEXT if context is None else context}
-    longest = ReleasedScale.parse(asked).context
-    with located(model):
-        config = open_config(model, longest, Request()).config
-    context = longest if context else min(longest, config.own_context)
-    spec = config.model.reshaped(context=context)
-    if not text.startswith(("hf:", "builtin:")):
-        with located("--text"):
-            find_files(text, Path())
-        text = _seen_from(path.parent, text)
-    if expand_home(model).is_dir():
-        model = _seen_from(path.parent, model)
-    scale = {"model": model, "context": context, "calibration_tokens": CALIBRATION_TOKENS}
-    holdout = {"fraction": 0.25, "max_bytes": TEST_WINDOWS * BYTES_A_TOKEN * context}
-    tests = {"pass-key": {"pass_key": [context], "depths": 5, "trials": 1}}
-    return {
-        "name": path.stem,
-        "variants": candidates(spec, read_budget(budget, spec)),
-        "scales": {"model": scale},
-        "tasks": {"text": {"corpus": text, "holdout": holdout, "tests": tests}},
-        "train": None,
-        "decode": {"contexts": [context], "turns": 3, "max_turns": 6, "prefill": False},
-    }
-
-
-def _require_free(path: Path, content: str) -> None:
+def _require_free(path: Path, header: str) -> None:
     try:
         if not path.exists():
             tempfile.TemporaryFile(dir=path.parent).close()
-        elif path.read_text("utf-8", "replace") != content:
+        elif not path.read_text("utf-8", "replace").startswith(header):
             raise InputError(
                 f"{path} exists, and holds another suite; run that with `qkvbench run`, delete it, "
                 "or name another file with --output"
@@ -81,28 +76,69 @@ def _require_free(path: Path, content: str) -> None:
         raise InputError(f"{path}: {error.strerror}; name another file with --output") from None
 
 
-def run_shrink(
-    model: str,
-    text: str,
-    budget: str,
-    context: int | None,
-    output: Path,
-    options: Options,
-    run: Callable[[SuiteFile, Options], Outcome],
-    note: Callable[[str], None],
-) -> tuple[Outcome, list[str]]:
-    """Return what `run` did with the candidates' suite, and the sentences of the answer."""
-    path = expand_home(output)
-    keys = _suite_keys(model, text, budget, context, path)
-    file, content = SuiteFile(path, Suite.parse(keys)), HEADER + suite_text(keys)
-    _require_free(path, content)
-    note(f"Trying {len(keys['variants']) - 1} candidates.")
-    outcome = run(file, replace(options, retry_failed=True))
-    answer = shrinking_answer(Reader(options.db, outcome.plan_id), file.suite.name, budget)
-    if not (outcome.halted or outcome.has_no_figures or path.exists()):
+def _budget(suite: ShrinkSuite) -> float:
+    """Return the budget in bytes, and refuse a question that needs no run."""
+    question, context = suite.question, suite.released.shape.context
+    if not suite.offers:
+        engines = [question.engine] if question.engine else TITLES
+        reasons = "; ".join(f"{TITLES[e]}: {why_none(suite.released, e)}" for e in engines)
+        raise InputError(f"there is no smaller cache to offer for this model ({reasons})")
+    if question.max_kl:
+        return math.inf
+    whole = suite.released.cache_layout().stored_bytes(context)
+    with located("--budget"):
+        if (budget := read_budget(question.budget, whole)) >= whole:
+            raise InputError(
+                f"the cache already fits, with {format_bytes(whole)} at context {context:,}; "
+                "lower the budget, or raise --context"
+            )
+        if FAR_TOO_SMALL * budget < (least := min(each.cache_bytes for each in suite.offers)):
+            raise InputError(
+                f"no variant has a cache of only {format_bytes(budget)}, and the smallest has "
+                f"{format_bytes(least)}; raise it"
+            )
+    return budget
+
+
+def _next_runs(
+    suite: ShrinkSuite, budget: float, results: Mapping[str, dict[str, Run]]
+) -> list[tuple[str, Candidate]]:
+    choosing = [stage for task, stage in results.items() if task != REPORT]
+    entrants = ([each for each in suite.offers if each.engine == name] for name in TITLES)
+    contests = (
+        Contest(e, choosing, results[REPORT], budget, suite.question.max_kl) for e in entrants
+    )
+    return [run for contest in contests for run in contest.next_runs()]
+
+
+def run_shrink(call: Call, output: Path, options: Options, listener: Listener) -> Outcome:
+    """Run the search. Unless it halts, the outcome's plan has all of its runs and its question."""
+    path, header = expand_home(output), HEADER.format(json.dumps(vars(call)))
+    suite = ShrinkSuite.open(call.model, call.task, call.context, call.question, path)
+    budget = _budget(suite)
+    _require_free(path, header)
+    require_possible(options)
+    suite = suite.with_text(Request(announce=listener.note))
+    results: dict[str, dict[str, Run]] = {stage: {} for stage in suite.windows}
+    made, ran = list[tuple[str, Candidate]](), 0
+    with RayConnection() as ray:
+        while runs := _next_runs(suite, budget, results):
+            file = SuiteFile(path, Suite.parse(suite.keys(runs)))
+            outcome = run_suite(file, replace(options, retry_failed=True), listener, ray)
+            made, ran = made + runs, ran + outcome.ran
+            if outcome.halted:
+                return outcome
+            for run in Reader(options.db, outcome.plan_id).runs(file.suite.name):
+                results.get(run.task, {})[run.variant] = run
+        keys = suite.keys(made) | {"shrink": suite.question.model_dump(exclude_defaults=True)}
+        outcome = run_suite(SuiteFile(path, Suite.parse(keys)), options, listener, ray)
+    if not (outcome.has_no_figures or path.exists()):
         try:
-            path.write_text(content, "utf-8")
-            note(f"Wrote the suite to {path}.")
+            path.write_text(header + suite_text(keys), "utf-8")
+            listener.note(f"Wrote the suite to {path}.")
         except OSError as error:
-            note(f"warning: the suite was not written to {path}: {error.strerror}")
-    return outcome, answer
+            listener.note(f"warning: the suite was not written to {path}: {error.strerror}")
+    failures = {
+        k: error for k, error in outcome.failures.items() if not error.startswith(NOT_BALANCED)
+    }
+    return replace(outcome, ran=min(ran, outcome.planned), failures=failures)

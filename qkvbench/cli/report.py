@@ -71,6 +71,12 @@ def report(
         str | None,
         typer.Option(metavar="SIZE", help="Estimate each gap at this many parameters, as 1.2B."),
     ] = None,
+    engine: Annotated[
+        str | None, typer.Option(help="Only what llama.cpp, vllm or transformers runs.")
+    ] = None,
+    max_kl: Annotated[
+        float | None, typer.Option(help="Name each engine's smallest cache within this KL.")
+    ] = None,
 ) -> None:
     """Write the results as one HTML file that opens offline, and each figure with its data."""
     from dashboard.charts.files import MEDIA_TYPES
@@ -97,7 +103,16 @@ def report(
     document = ReportDocument(
         gallery,
         ReportOptions(
-            task or (), scale or (), tokens, cache_dtype, budget, published, baseline, size
+            task or (),
+            scale or (),
+            tokens,
+            cache_dtype,
+            budget,
+            published,
+            baseline,
+            size,
+            engine,
+            max_kl,
         ),
     )
     for each in suites:

@@ -3,6 +3,7 @@
 import shlex
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,23 +18,22 @@ from workers.errors import headline
 if TYPE_CHECKING:
     from orchestrator.driver.outcome import Outcome
     from orchestrator.suite.loading import SuiteFile
+    from qkvbench.subprocess import Work
 
 
-def show_run(file: "SuiteFile", options: Options, form: Format) -> "Outcome":
-    """Run a suite, and print its results and its failures. An interrupt ends the command."""
-    from orchestrator.store.reader import Reader
-    from qkvbench.output.results import print_results
+def run_until_interrupted(work: "Work") -> "Outcome":
+    """An interrupt ends the command."""
     from qkvbench.subprocess import run_here
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        outcome = run_here(file, options)
+        return run_here(work)
     except KeyboardInterrupt:
         say("Interrupted. Finished jobs are stored; the same command runs the rest.")
         sys.exit(130)
-    reader = Reader(options.db, outcome.plan_id)
-    print_results(reader, [file.suite.name], form, decode=False)
-    sys.stdout.flush()
+
+
+def say_outcome(outcome: "Outcome", retrying: str = "--retry-failed") -> None:
     rest = "" if outcome.halted or outcome.ran == outcome.planned else "; the store had the rest"
     say(f"Ran {outcome.ran} of {outcome.planned} jobs{rest}.")
     if not outcome.planned:
@@ -41,13 +41,25 @@ def show_run(file: "SuiteFile", options: Options, form: Format) -> "Outcome":
     for label, error in outcome.failures.items():
         say(f"Failed: {label}: {headline(error)}")
     if outcome.failures:
-        say("The views' `error` column has the tracebacks; --retry-failed runs these again.")
+        say(f"The views' `error` column has the tracebacks; {retrying} runs these again.")
     if outcome.failures and outcome.search_unfinished:
         say("The search is not finished: it cannot go on until the failed jobs have a result.")
     if outcome.halted:
         say(f"Stopped early: {outcome.halted}. Fix that, and run the same command to continue.")
     elif outcome.has_no_figures and not outcome.failures:
         say("Failed: every run diverged, or every timing failed, so there is nothing to compare.")
+
+
+def show_run(file: "SuiteFile", options: Options, form: Format) -> "Outcome":
+    """Run a suite, and print its results and its failures."""
+    from orchestrator.driver.launch import run_suite
+    from orchestrator.store.reader import Reader
+    from qkvbench.output.results import print_results
+
+    outcome = run_until_interrupted(partial(run_suite, file, options))
+    print_results(Reader(options.db, outcome.plan_id), [file.suite.name], form, decode=False)
+    sys.stdout.flush()
+    say_outcome(outcome)
     return outcome
 
 

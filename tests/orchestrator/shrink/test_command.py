@@ -17,7 +17,7 @@ SUITE = Path("shrink.yaml")
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    make_model(folder := tmp_path_factory.mktemp("model"))
+    make_model(folder := tmp_path_factory.mktemp("model"), head_dim=32, max_position_embeddings=512)
     return folder
 
 
@@ -25,8 +25,8 @@ def model(tmp_path_factory):
 def _in_a_folder_with_texts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("workers.timing.cell.BURST_SECONDS", 0)
-    monkeypatch.setattr("orchestrator.shrink.command.CALIBRATION_TOKENS", 512)
-    Path("book.txt").write_text(prose(2000))
+    monkeypatch.setattr("orchestrator.shrink.suite.CALIBRATION_TOKENS", 512)
+    Path("book.txt").write_text(prose(6000))
     Path("short.txt").write_text("Too short.")
 
 
@@ -38,7 +38,6 @@ def shrink(model, *flags):
     "mistake",
     [
         {"text": "short.txt"},
-        {"context": 32},  # too short for the pass key
         {"db": "book.txt"},
         {"storage": "book.txt/runs"},
         {"address": "127.0.0.1:1"},  # refused beside in_process, so nothing is dialled
@@ -66,17 +65,17 @@ def test_jobs_that_give_no_result_leave_no_suite(model, monkeypatch, ending):
     assert (done.status, SUITE.exists()) == (130 if ending == "interrupted" else 1, False), done.err
 
 
-def test_the_answer_says_when_the_best_variant_s_pass_key_failed(model, monkeypatch):
-    def fail_pass_keys(job, *rest):
-        if job.kind == "timing" or job.data.kind == "pass-key":
+def test_the_answer_says_when_the_best_variant_s_retrieval_failed(model, monkeypatch):
+    def fail_retrieval(job, *rest):
+        if job.data.kind == "retrieval":
             yield Finished("out_of_memory", error="no room")
         else:
             yield from run_job(job, *rest)
 
-    monkeypatch.setattr("orchestrator.executors.in_process.run_job", fail_pass_keys)
-    done = shrink(model, "--budget", "10%")
+    monkeypatch.setattr("orchestrator.executors.in_process.run_job", fail_retrieval)
+    done = shrink(model, "--engine", "vllm")
     assert (done.status, SUITE.exists()) == (1, True)
-    assert "The pass key has no result" in done.out
+    assert "has no result for retrieval" in done.out
 
 
 def test_the_corrected_command_runs_and_keeps_what_the_user_writes(model, monkeypatch):
@@ -88,6 +87,6 @@ def test_the_corrected_command_runs_and_keeps_what_the_user_writes(model, monkey
 
     assert shrink(model, "--text", "short.txt").status == 2
     monkeypatch.setattr(InProcessExecutor, "start", write_and_start)
-    assert "the best is" in shrink(model, "--budget", "10%").out
-    assert "holds another suite" in shrink(model, "--budget", "10%").err
+    assert "the best is" in shrink(model, "--engine", "vllm").out
+    assert "holds another suite" in shrink(model, "--engine", "vllm").err
     assert SUITE.read_text() == "name: mine"

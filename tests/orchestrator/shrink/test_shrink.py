@@ -1,4 +1,4 @@
-"""Formats, conversions, recovery and the pass key through suites, and the command `shrink`."""
+"""Formats, conversions, recovery and the pass key through suites."""
 
 import shutil
 
@@ -143,51 +143,6 @@ def test_a_variant_that_does_not_apply_is_refused_before_any_job(folder, keys, c
     assert (done.status, cause in done.err, (folder / "r.db").exists()) == (2, True, False), (
         done.err
     )
-
-
-def test_shrink_answers_with_the_closest_variant_that_fits_and_leaves_its_suite(
-    folder, monkeypatch
-):
-    monkeypatch.chdir(folder)
-    monkeypatch.setattr("workers.timing.cell.BURST_SECONDS", 0)
-    monkeypatch.setattr("orchestrator.shrink.command.CALIBRATION_TOKENS", 512)
-    (folder / "book.txt").write_text(prose(2000))
-    (folder / "suites").mkdir()
-    command = (
-        "shrink",
-        "model",
-        "--text",
-        "book.txt",
-        "-o",
-        "suites/s.yaml",
-        "--in-process",
-        "--db",
-        "r.db",
-    )
-    done = cli(*command, "--budget", "40%")
-    assert done.status == 0, done.err
-    rows = qkvbench.results(db="r.db").query("task == 'text'").set_index("variant")
-    fitting = rows[rows.cache_bytes <= 0.4 * rows.cache_bytes["released"]]
-    assert len(fitting) == len(rows) - 1 > 3
-    answer = done.out.rpartition("\n\n")[2]
-    assert f"the best is {fitting.kl.idxmin()} (" in answer
-    assert all(
-        words in answer for words in ("changes perplexity by", "pass keys", "tokens a second")
-    )
-    assert (
-        qkvbench.shrink(
-            "model", "book.txt", "40%", output="suites/s.yaml", db="r.db", in_process=True
-        ).split()
-        == answer.split()
-    )
-    assert "Ran 0 of" in cli("run", "suites/s.yaml", "--in-process", "--db", "r.db").err
-    for budget, cause in {
-        "30%": "holds another suite",
-        "half": "write a share",
-        "2GiB": "already fits",
-        "0.1%": "no variant",
-    }.items():
-        assert cause in cli(*command, "--budget", budget).err
 
 
 @pytest.mark.gpu

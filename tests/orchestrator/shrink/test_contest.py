@@ -1,0 +1,123 @@
+"""The search, on a model of SmolLM2's cache whose KL follows a formula."""
+
+import json
+import math
+from types import SimpleNamespace
+
+import pytest
+
+from orchestrator.resolution.released_config import read_config
+from orchestrator.shrink.contest import DECIDE, REPORT, SCREEN, Contest
+from orchestrator.shrink.suite import ShrinkSuite, divide_windows
+from orchestrator.suite.question import Question
+from tests.released_models import LLAMA
+from workers.errors import InputError
+from workers.spec.events import Score
+
+HARDNESS = {SCREEN: [1.1], DECIDE: [0.8, 1.1], REPORT: [0.9, 1, 1, 1.1]}
+
+
+@pytest.fixture(scope="module")
+def offers():
+    keys = json.loads(json.dumps(LLAMA | {"model_type": "llama", "head_dim": 64}))
+    model = read_config(keys, 128, "auto").model
+    return list(ShrinkSuite(None, Question(engine="llama.cpp"), model, {}, {}).offers)
+
+
+def rounding(candidate, keys=0.028, values=0.003):
+    """Each bit quarters the error, from the KL of keys and of values at 4.5 bits."""
+    return keys / 4 ** (candidate.bits[0] - 4.5) + values / 4 ** (candidate.bits[1] - 4.5)
+
+
+def play(offers, kl, share=math.inf, max_kl=None):
+    """Return the contest at its end, and its runs. `kl` gives a window's KL, or None to fail."""
+    whole, stages = offers[0].released.cache_layout().stored_bytes(128), {s: {} for s in HARDNESS}
+    made = []
+    while True:
+        choosing = [stages[SCREEN], stages[DECIDE]]
+        contest = Contest(offers, choosing, stages[REPORT], share * whole, max_kl)
+        if not (runs := contest.next_runs()):
+            return contest, made
+        for stage, each in runs:
+            assert (stage, each.name) not in made
+            made.append((stage, each.name))
+            items = [(kl(each, stage, n) or 0) * x for n, x in enumerate(HARDNESS[stage])]
+            mean = sum(items) / len(items)
+            stages[stage][each.name] = SimpleNamespace(
+                status="done" if mean else "failed",
+                kl=mean,
+                kl_floor=None,
+                scored_tokens=128 * len(items),
+                scores=[Score(0, "kl", mean, False, items=items)],
+            )
+
+
+@pytest.mark.parametrize("share", [0.29, 0.32, 0.35, 0.41, 0.5, 0.55])
+@pytest.mark.parametrize("sensitive", [(0.028, 0.003), (0.003, 0.028)], ids=["keys", "values"])
+def test_a_few_runs_find_what_scoring_every_pair_would(offers, share, sensitive):
+    contest, made = play(offers, lambda each, *_: rounding(each, *sensitive), share)
+    least = min(rounding(e, *sensitive) for e in offers if e.cache_bytes <= contest.budget)
+    assert rounding(contest.winner, *sensitive) == least
+    assert [name for stage, name in made if stage == REPORT] == [contest.winner.name]
+    assert len(made) <= 11
+    assert not any("balanced" in name for _, name in made)
+
+
+@pytest.mark.parametrize("most", [0.0005, 0.003, 0.01, 0.02, 0.029, 0.1])
+def test_the_smallest_cache_within_a_cost_is_that_of_scoring_every_pair(offers, most):
+    contest, made = play(offers, lambda each, *_: rounding(each), max_kl=most)
+    assert contest.winner.cache_bytes == min(e.cache_bytes for e in offers if rounding(e) <= most)
+    assert len(made) <= 20
+
+
+def test_a_winner_that_exceeds_the_cost_on_fresh_windows_gives_way(offers):
+    def kl(each, stage, _):
+        return rounding(each) * (2 if stage == REPORT else 1)
+
+    contest, _ = play(offers, kl, max_kl=0.04)
+    assert contest.report[contest.winner.name].kl <= 0.04 < contest.report["q4_0"].kl
+
+
+def test_a_gain_too_small_to_matter_does_not_buy_a_slow_pair(offers):
+    assert play(offers, lambda each, *_: rounding(each), 0.9)[0].winner.name == "q8_0"
+
+
+@pytest.mark.parametrize("question", [{"share": 0.54}, {"max_kl": 0.4}], ids=str)
+@pytest.mark.parametrize(
+    ("factors", "is_recommended"),
+    [
+        ((0.01, 0.012), True),
+        ((0.9, 0.9), False),  # significant, but small
+        ((0.02, 1.3), False),  # large, but not significant
+        ((None, None), False),  # it cannot be balanced
+    ],
+)
+def test_balancing_is_recommended_only_where_it_gains_significantly(
+    offers, question, factors, is_recommended
+):
+    def kl(each, _, window):
+        factor = factors[window % 2] if each.model.balanced else 1
+        return factor and factor * rounding(each, 70, 7)
+
+    contest, made = play(offers, kl, **question)
+    assert any("balanced" in name for _, name in made)
+    assert contest.winner.model.balanced == is_recommended
+
+
+@pytest.mark.parametrize(
+    ("lengths", "ranges"),
+    [
+        ([100] * 30, [[0, 1], [1, 3], [3, 7]]),
+        ([50] * 30, [[0, 2], [2, 6], [6, 14]]),
+        ([100, 100, 100, 40], [[0, 1], [1, 2], [2, 4]]),
+        ([100, 20], [[0, 1], [1, 2]]),
+        ([10, 10, 10], [[0, 1], [1, 3]]),
+    ],
+)
+def test_the_stages_share_no_window(lengths, ranges):
+    assert list(divide_windows(lengths, 100).values()) == ranges
+
+
+def test_one_window_cannot_both_choose_and_confirm():
+    with pytest.raises(InputError, match="add text"):
+        divide_windows([100], 100)
