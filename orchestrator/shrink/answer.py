@@ -36,7 +36,7 @@ from workers.errors import headline, located
 from workers.spec.jobs import ReleasedWeights, ScoreJob
 
 DAMAGED_KL = 0.1  # about a tenth more perplexity
-DAMAGED_RETRIEVAL = 80  # per cent of the released model's right answers
+DAMAGED_RETRIEVAL = 0.8  # the share kept of the released model's right answers
 FAR_BETTER = 3  # times less KL
 
 
@@ -203,12 +203,13 @@ class Line:
             cost += f" ({interval})" if interval else ""
         windows = counted(self._cost.samples, "window")
         chose = "did not choose" if self._is_confirmed else "also chose"
+        speed = decode_in_words(self._cost, self._best.layout, self._best.context)
         found = self._retrieval
         retrieval = f"It {retrieval_in_words(found)}" if found else "Its retrieval was not measured"
         return (
             f"{TITLES[self.engine]}: {self._limit}, the best is {self._sized(self._best)}. On "
             f"{windows} of up to {self._cost.run.context:,} tokens that {chose} it, {cost}. "
-            f"{retrieval}. Speed: {decode_in_words(self._cost, self._best.layout, self._best.context)}."
+            f"{retrieval}. Speed: {speed}."
         )
 
     def _damage(self, cost: VariantResult) -> Iterator[str]:
@@ -218,11 +219,11 @@ class Line:
             if self.engine == TRANSFORMERS and not cost.run.train_tokens:
                 way_out = "Recover it with `train` in the suite, or use another engine"
             yield f"Even this is badly damaged: its KL is over {DAMAGED_KL}. {way_out}."
-        if (kept := self._retrieval and self._retrieval.run.retrieval) is not None:
-            if 100 * kept < DAMAGED_RETRIEVAL:
-                yield f"It loses {1 - kept:.0%} of the answers that need retrieval."
+        kept = self._retrieval.run.retrieval if self._retrieval else None
+        if kept is not None and kept < DAMAGED_RETRIEVAL:
+            yield f"It loses {1 - kept:.0%} of the answers that need retrieval."
         if most and kl and (kl.high or 0) > most:
-            yield f"Its interval reaches past {most:g}, so on other text it may lose more than that."
+            yield f"Its interval reaches past {most:g}, so on other text it may lose more."
         if cost.run.context < self._best.context:
             yield f"At context {self._best.context:,}, it may lose more than was measured."
         if cost.is_rounding_noise:

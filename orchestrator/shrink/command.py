@@ -1,4 +1,4 @@
-"""`shrink`, for the command line and for Python: it runs rounds until no run could change its answer.
+"""`shrink`, for the command line and Python: it runs rounds until none could change its answer.
 
 Each round follows from the stored results of those before it, so a call that was cut short resumes
 to the same jobs. The suite's file is written last, so such a call leaves nothing in the way.

@@ -18,7 +18,7 @@ from orchestrator.store.reader import Run
 SCREEN, DECIDE, REPORT = "screen", "decide", "text"
 CLOSE = 1.3  # a candidate with more than this times the least KL is dropped
 SLIGHTLY_LARGER = 1.2  # times the budget
-# A model that rounds well loses less than this KL at 4.5 bits, and under half as much with each more.
+# A model that rounds well stays under this KL at these bits. Each further bit halves the limit.
 USUAL_KL, USUAL_BITS = 0.05, 4.5
 
 Stage = Mapping[str, Run]
@@ -107,7 +107,7 @@ class Contest:
             fast = [each for each in left if not each.slowdown and kl[each] <= least + KL.margin]
             left = sorted(fast or left, key=kl.__getitem__)
             left = [each for each in left if kl[each] <= CLOSE * kl[left[0]]]
-        return left
+        return sorted(left, key=lambda each: each.model.balanced)
 
     @cached_property
     def winner(self) -> Candidate | None:

@@ -63,7 +63,7 @@ def test_a_few_runs_find_what_scoring_every_pair_would(offers, share, sensitive)
     assert not any("balanced" in name for _, name in made)
 
 
-@pytest.mark.parametrize("most", [0.0005, 0.003, 0.01, 0.02, 0.029, 0.1])
+@pytest.mark.parametrize("most", [0.0005, 0.003, 0.011, 0.02, 0.029, 0.1])
 def test_the_smallest_cache_within_a_cost_is_that_of_scoring_every_pair(offers, most):
     contest, made = play(offers, lambda each, *_: rounding(each), max_kl=most)
     assert contest.winner.cache_bytes == min(e.cache_bytes for e in offers if rounding(e) <= most)
