@@ -99,9 +99,53 @@ def test_traps_are_named(engines):
     warnings = {name: " ".join(line["warnings"]) for name, line in engines.items()}
     assert "default CUDA builds are slow" in warnings["llama.cpp"]
     assert "slightly larger cache is far better: q8_0" in warnings["llama.cpp"]
-    for name, line in engines.items():
-        assert ("badly damaged" in warnings[name]) == (line["kl"] > 0.1)
-    assert engines["transformers"]["kl"] > 0.1
+    assert "badly damaged" not in warnings["llama.cpp"]
+
+
+def test_a_hosted_model_that_collapses_is_balanced_on_the_assistant_s_tokens(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("orchestrator.shrink.suite.CALIBRATION_TOKENS", 512)
+    model = make_model(
+        tmp_path / "neox", "gpt_neox", hidden_size=128, num_attention_heads=2, head_dim=64
+    )
+    for layer in model.gpt_neox.layers:  # keys with an outlier, which the queries make up for
+        project = layer.attention.query_key_value
+        for tensor in project.weight.view(2, 3, 64, -1), project.bias.view(2, 3, 64, 1):
+            tensor[:, 0, -1] /= 1024
+            tensor[:, 1, -1] *= 1024
+    model.save_pretrained("neox")
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    Path("neox/chat_template.jinja").write_text(template)
+    words, roles = prose(4000).split(), ("user", "assistant")
+    chats = (
+        [{"role": r, "content": " ".join(words[n + 9 * i :][:9])} for i, r in enumerate(roles)]
+        for n in range(0, 3900, 20)
+    )
+    Path("chat.jsonl").write_text("".join(json.dumps({"turns": each}) + "\n" for each in chats))
+    keys = {"engine": "llama.cpp", "field": "turns", "score": "assistant", "in_process": True}
+    line = qkvbench.shrink("neox", "chat.jsonl", "28.2%", **keys).engines["llama.cpp"]
+    screened = qkvbench.results().query("task == 'screen'").set_index("variant").kl
+    assert line["balanced"]
+    assert line["kl"] < screened["q4_0"] / 5
+    assert cli(*shlex.split(line["commands"][0])[1:]).status == 0
+    assert "-f text.txt" in " ".join(line["commands"])  # llama.cpp cannot read the records
+
+
+def test_a_suite_of_the_user_s_own_gets_lines_that_admit_what_they_rest_on(answered, monkeypatch):
+    monkeypatch.chdir(answered[0])
+    stream = {"name": "stream", "window": 8, "cache": "q8_0"}  # no engine runs its window
+    variants = ["released", "q4_0", "int8", stream]
+    scales, tasks = {"m": {"model": MODEL, "context": 128}}, {"t": {"corpus": TEXT}}
+    Path("own.yaml").write_text(
+        json.dumps({"variants": variants, "scales": scales, "tasks": tasks})
+    )
+    assert cli("run", "own.yaml", "--in-process", "--db", "own.db").status == 0
+    monkeypatch.setattr("orchestrator.shrink.answer.DAMAGED_KL", 0)
+    page = Drawn("tradeoffs", "own.db")
+    line, _ = page.texts("answer")
+    assert line.startswith("llama.cpp: with no budget, the best is q4_0 (")
+    assert "that also chose it" in line
+    assert "badly damaged" in page.texts("warning")[0]
 
 
 @pytest.mark.usefixtures("engines")
@@ -156,7 +200,7 @@ def test_a_model_that_cannot_be_balanced_still_gets_its_answer(monkeypatch, tmp_
         ("--max-kl 0", "max_kl"),
         ("--max-kl nan", "max_kl"),
         ("--engine tgi", "llama.cpp"),
-        ("--score assistant -o other.yaml", "conversations"),
+        ("--score assistant -o other.yaml", "no records of messages"),
     ],
 )
 def test_a_mistaken_question_is_refused(flags, cause):
