@@ -5,6 +5,7 @@ import shlex
 from contextlib import chdir
 from html import escape
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
@@ -116,10 +117,11 @@ def test_a_hosted_model_that_collapses_is_balanced_on_the_assistant_s_tokens(tmp
     model.save_pretrained("neox")
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     Path("neox/chat_template.jinja").write_text(template)
-    words, roles = prose(4000).split(), ("user", "assistant")
+    words, roles = prose().split(), ("user", "assistant")
+    random = Random(0)
     chats = (
-        [{"role": r, "content": " ".join(words[n + 9 * i :][:9])} for i, r in enumerate(roles)]
-        for n in range(0, 3900, 20)
+        [{"role": r, "content": " ".join(random.choices(words, k=9))} for r in roles]
+        for _ in range(200)
     )
     Path("chat.jsonl").write_text("".join(json.dumps({"turns": each}) + "\n" for each in chats))
     keys = {"engine": "llama.cpp", "field": "turns", "score": "assistant", "in_process": True}
