@@ -115,6 +115,13 @@ def test_every_form_gives_the_tokens_of_transformers(tmp_path, form, suffix):
     assert prepared(tmp_path, path.name).arrays["test"].tolist() == their_tokens(PLAIN, tools=TOOLS)
 
 
+def test_a_data_set_of_the_hub_s_library_gives_the_same_tokens(tmp_path):
+    (tmp_path / "set").mkdir()
+    pq.write_table(pa.Table.from_pylist([FORMS["openai"]]), tmp_path / "set/test.parquet")
+    tokens = prepared(tmp_path, f"hf:{tmp_path / 'set'}").arrays["test"]
+    assert tokens.tolist() == their_tokens(PLAIN, tools=TOOLS)
+
+
 def test_each_conversation_is_a_window_and_a_long_one_keeps_its_start(folder):
     windows = [their_tokens(each)[:65] for each in CHATS]
     nats = window_nats(folder / "model", windows)
