@@ -180,8 +180,9 @@ def _extends(connection: Connection, plan: Plan, plan_id: int) -> bool:
 def _save_labels(connection: Connection, plan: Plan, continued: bool) -> int:
     plans, (runs, timings) = tables.plans, _labels(plan)
     prefix = _search_prefix(plan) if plan.is_search else ""
+    question = [plan.suite.shrink] if plan.suite.shrink else []
     header = {
-        "digest": prefix + digest(runs, timings, plan.resolution.baseline),
+        "digest": prefix + digest(runs, timings, plan.resolution.baseline, *question),
         "created_at": datetime.now(UTC),
     }
     earlier = select(plans.c.id, plans.c.digest).filter_by(suite=plan.suite.name)
