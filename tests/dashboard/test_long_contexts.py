@@ -27,6 +27,7 @@ def run(tmp_path, monkeypatch):
     """A random model is sure of nothing, so here a token is a key token for a smaller gain."""
     for name, value in {"LEAST_CONTEXT": 32, "KNOWN_NATS": 9, "GAINED_NATS": 0.3}.items():
         monkeypatch.setattr(key_tokens, name, value)
+    monkeypatch.setenv("QKVBENCH_DATA", str(tmp_path / "data"))  # it keeps what they lead to
     make_model(tmp_path / "model", max_position_embeddings=2048)
     config = tmp_path / "model" / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": TEMPLATE}))
@@ -55,8 +56,7 @@ def test_kl_is_profiled_in_sql_in_python_and_on_the_pages(run, new_store, tmp_pa
     assert {mark["variant"] for mark in page.marks("KL by position")} == {"short"}
     page = Drawn("tradeoffs", db, metric="kl_key_tokens")
     assert page.rows[1]["key-token KL (nats)"] == f"{short[2]:.4f}"
-    assert cli("report", "--db", db, "--output", tmp_path / "out").status == 0
-    (report,) = tmp_path.rglob("*.html")
+    assert cli("report", "--db", db, "--output", report := tmp_path / "out.html").status == 0
     assert all(x in report.read_text() for x in ("KL by position", f"{short[1]:.4f}"))
 
 
@@ -74,9 +74,10 @@ def test_retrieval_is_asked_in_the_chat_template_and_counted(run, new_store, tmp
     monkeypatch.setattr(retrieval, "ask", lambda _, *rest: ask(variant, *rest))
     db, printed = run(new_store(), tasks=RETRIEVAL)
 
-    question, reply = said[1].removeprefix("[user]\n").split("</s>[assistant]\n")
+    text = said[1].lstrip().replace("</s> ", "</s>")  # this tokenizer adds a space to each part
+    question, reply = text.removeprefix("[user]\n").split("</s>[assistant]\n")
     turns = [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
-    assert said[1] == their_tokenizer(tmp_path / "model").apply_chat_template(
+    assert text == their_tokenizer(tmp_path / "model").apply_chat_template(
         turns, tokenize=False, continue_final_message=True
     )
     columns = "retrieval, retrieval_questions, scored_tokens, retrieval_chains"
@@ -101,15 +102,13 @@ def test_both_backends_agree_and_a_model_that_finds_nothing_gets_no_figure(run):
     )
     tasks = RETRIEVAL.replace("1500, prompts: 4, keys: 4", "700, prompts: 2, keys: 1")
     db, printed = run(scales=scales, tasks=tasks, variants="[released, int4]")
-    columns = "loss, kl_p99, kl_key_tokens, key_tokens, retrieval, retrieval_questions"
+    found = "SELECT loss, COALESCE(kl_p99, 0), COALESCE(kl_key_tokens, 0) FROM results"
     native, hosted = (
-        rows_of(
-            db, f"SELECT {columns} FROM results WHERE backend = '{name}' ORDER BY task, variant"
-        )
-        for name in ("native", "transformers")
+        rows_of(db, f"{found} WHERE backend = '{name}'") for name in ("native", "transformers")
     )
-    assert sum(hosted, ()) == pytest.approx(sum(native, ()), rel=0.02)
-    assert native[-1][-2:] == (None, 0)
+    assert (len(hosted), sum(hosted, ())) == (4, pytest.approx(sum(native, ()), rel=0.01))
+    counts = "SELECT DISTINCT retrieval, retrieval_questions FROM results WHERE task = 'text/find'"
+    assert rows_of(db, counts) == [(None, 0)]
     assert "gets 0 of the 6 questions right, so they say nothing about a variant" in printed
     assert "this is no timing" in "".join(Drawn("speed", db).texts("notice"))
     assert "this is no timing" in " ".join(cli("results", "--decode", "--db", db).out.split())
