@@ -1,5 +1,6 @@
 """Loads the model of a stored run, with its tokenizer."""
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pydantic import TypeAdapter
 from sqlalchemy import select
 
 from orchestrator.driver.storage_location import choose_storage
+from orchestrator.resolution.model_tokens import GENERATION_FILE
 from orchestrator.resolution.plugins import is_users_own
 from orchestrator.resolution.released_model import open_config, with_weights
 from orchestrator.store.connection import locate
@@ -17,15 +19,27 @@ from orchestrator.store.reader import Reader
 from orchestrator.store.tables import jobs, planned_runs, plans, runs
 from orchestrator.suite.settings import split_task_label
 from workers.backends.native import NativeBackend
+from workers.conversion.balance import fold, stored_dtype
 from workers.data.arrays import Prepared, cache_root, is_prepared
+from workers.data.hub import model_file
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import Request
-from workers.data.tokens import load_tokenizer
+from workers.data.tokens import MODEL_TOKENIZER_FILES, TOKENIZER_FILE, load_tokenizer
 from workers.devices.hardware import local_hardware
 from workers.errors import InputError, located
+from workers.model.blocks import Stack
 from workers.model.decoder import Decoder
-from workers.released.saving import expressed, require_new_folder, save_model
+from workers.released.files import Checkpoint
+from workers.released.pretrained import CONFIG_FILE, read_pretrained
+from workers.released.saving import (
+    expressed,
+    require_new_folder,
+    save_model,
+    tokenizer_files,
+    write_checkpoint,
+)
 from workers.scoring.generation import LanguageModel
+from workers.spec.base import digest
 from workers.spec.data import LanguageData
 from workers.spec.jobs import ReleasedWeights, RunJob
 from workers.spec.plugin import PluginSpec
@@ -98,9 +112,10 @@ class StoredModel:
                 module = builder.with_weights(saved.tensors)
             else:
                 module = builder.as_released(job.model)
-            assert isinstance(module, Decoder)
+            backend = NativeBackend(module) if isinstance(module, Decoder) else module
+            assert not isinstance(backend, Stack)
             words = ModelTokenizer.of_arrays(files) if files else self._tokenizer(saved, tokenizer)
-            return LanguageModel(NativeBackend(module), words)
+            return LanguageModel(backend, words)
 
     def _allow_plugins(self, trust_code: bool) -> None:
         for mixer in self.job.model.pattern:
@@ -167,10 +182,15 @@ class StoredModel:
         self, folder: Path, storage: str | None = None, tokenizer: str | None = None
     ) -> str | None:
         """Write a folder for `transformers`. Return a warning if its cache there is larger."""
-        model, context = self.job.model, self.job.context
-        with located(f"{self.row.variant} cannot be saved"):
-            written = expressed(model)
+        job, context = self.job, self.job.context
+        model = job.model.replace(cache=None, balanced=False)  # A format is an engine's setting.
         require_new_folder(folder)
+        if job.released and digest(model) == digest(job.released.model):
+            return self._save_in_its_own_class(job.released, folder, storage)
+        with located(f"{self.row.variant} cannot be saved"):
+            if model.hosted:
+                raise InputError("its config cannot hold a window; save a variant without one")
+            written = expressed(model)
         loaded = self.load(storage, "cpu", tokenizer)
         assert isinstance(loaded.module, Decoder)
         save_model(loaded.module, loaded.tokenizer, folder)
@@ -183,13 +203,46 @@ class StoredModel:
             f"is {theirs / ours:.3g} times as large"
         )
 
+    def _save_in_its_own_class(
+        self, released: ReleasedWeights, folder: Path, storage: str | None
+    ) -> None:
+        """Write a released model, balanced or not, in its own dtype and with its own files."""
+        with located(f"run {self.row.id}"):
+            files = _released_files(released)
+            model = read_pretrained(files.folder, stored_dtype(files))
+            if self.job.conversion:
+                builder = ModelBuilder(self.job, local_hardware("auto").device, files)
+                saved = self._saved_weights(storage) or self._converted_again(builder)
+                fold(model, saved.tensors, files)
+        copies = _published_files(released, ModelTokenizer.of_arrays(files))
+        config = files[CONFIG_FILE].tobytes()
+        if json.loads(config).get("model_type") == model.config.model_type:  # not only a part of it
+            copies[CONFIG_FILE] = config
+        write_checkpoint(model, copies, folder)
+
+
+def _published_files(released: ReleasedWeights, scored: ModelTokenizer) -> dict[str, bytes]:
+    """Return the tokenizer's own files or, if they are gone, the tokenizer that the run read."""
+    with suppress(InputError):
+        checkpoint = Checkpoint.named(released.location, Request())
+        for name in filter(None, (checkpoint.adapter, checkpoint.base)):
+            found = {}
+            for file in (*MODEL_TOKENIZER_FILES, GENERATION_FILE):
+                with suppress(InputError):
+                    found[file] = model_file(name, file, Request()).read_bytes()
+            whole = found.get(TOKENIZER_FILE, b"")  # Its line ends may differ.
+            if found and whole.split() == scored.published.encode().split():
+                return found
+    return tokenizer_files(scored)
+
 
 def _released_files(weights: ReleasedWeights) -> Prepared:
     """Return a released model's files, which are fetched again if this machine lacks them."""
-    if is_prepared(weights.files):
-        return Prepared(weights.files)
+    if is_prepared(weights.files) and CONFIG_FILE in (files := Prepared(weights.files)):
+        return files
+    model = weights.model
     with located(f"its model {weights.location} must be read again"):
-        config = open_config(weights.location, weights.model.shape.context, Request())
+        config = open_config(weights.location, model.shape.context, Request(), model.backend)
         found, _ = with_weights(config, Request())
         if not (found.files and found.weights and found.weights.fingerprint == weights.fingerprint):
             raise InputError("its weights are no longer those that were scored")

@@ -74,7 +74,9 @@ def _scales_and_means(
     has_bias = len(own) == 1 and getattr(own[0].module, "bias", None) is not None
     removed = heads @ mean / heads.sum(1, True) * (channels.sum(1) == 1) * (centre and has_bias)
     square = (square - 2 * removed * mean + removed**2).clamp(min=0)
-    ratio = (heads @ fisher @ channels + 1e-30) / (heads @ square @ channels + 1e-30)
+    # A head adds Σz² × Σg² to the KL, which weighs it among those that share its factors.
+    fisher, square = fisher * square.sum(1, True), square * fisher.sum(1, True)
+    ratio = (heads @ fisher @ channels + 1e-60) / (heads @ square @ channels + 1e-60)
     exponent = ratio.log2() / 4
     exponent = (exponent - exponent.quantile(0.5, 1, keepdim=True)).round()
     return 2 ** exponent.clamp(-LARGEST_EXPONENT, LARGEST_EXPONENT), removed
@@ -141,6 +143,8 @@ def find_factors(
     """Return factors that leave the logits as they are, also when the weights are in `saved`."""
     if getattr(model, "is_quantized", False):
         raise InputError("its weights are quantised")
+    if getattr(model.config.get_text_config(), "kv_lora_rank", None):
+        raise InputError("it caches a latent, and only keys and values are balanced")
     trace = Trace(model, sample_tokens(model))
     layers, windows = find_wiring(model, trace), [e.to(trace.tokens.device) for e in windows]
     moments = yield from _measure(model, trace, windows)

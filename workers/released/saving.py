@@ -1,13 +1,14 @@
-"""Writes one of our models as a folder that `transformers` loads, if it can express the design."""
+"""Writes a folder that `transformers` loads, also of our own models if it knows their design."""
 
 import json
 import math
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 from torch import Tensor
 
 from workers.data.model_tokenizer import ModelTokenizer
@@ -16,8 +17,8 @@ from workers.errors import InputError, require_extra
 from workers.kernels.rope import BASE
 from workers.mixers.attention import Attention
 from workers.model.decoder import Decoder
-from workers.released.files import SINGLE_FILE
-from workers.released.layout import OUTPUT_LAYER, links
+from workers.released.layout import links, short_name
+from workers.released.pretrained import CONFIG_FILE, quietly, without_weights
 from workers.spec.attention import AttentionSpec
 from workers.spec.data import BYTES_VOCAB
 from workers.spec.mixer import MixerSpec
@@ -25,6 +26,9 @@ from workers.spec.model import ModelSpec
 from workers.spec.plugin import PluginSpec
 from workers.spec.rope import Rope
 from workers.spec.shape import STYLE_POSITIONS, Shape
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Json = dict[str, Any]
 
@@ -59,7 +63,6 @@ def _inexpressible(spec: ModelSpec) -> str | None:
         return part
     mixers = _attention_layers(spec)
     features = {
-        f"a cache in {spec.cache} (save the variant without its `cache`)": spec.cache,
         "style original": shape.style == "original",
         f"{shape.position_code} positions in style {shape.style}": (
             shape.position_code != STYLE_POSITIONS[shape.style]
@@ -190,7 +193,11 @@ def _config(spec: ModelSpec, tokenizer: ModelTokenizer, dtype: torch.dtype) -> J
     return keys | {"sliding_window": window}
 
 
-def _tokenizer_files(ours: ModelTokenizer) -> dict[str, str]:
+def _file(keys: Json) -> bytes:
+    return f"{json.dumps(keys, indent=2)}\n".encode()
+
+
+def tokenizer_files(ours: ModelTokenizer) -> dict[str, bytes]:
     library = require_extra("tokenizers", "text")
     if ours.description:
         tokenizer = library.Tokenizer.from_str(ours.description)
@@ -208,7 +215,10 @@ def _tokenizer_files(ours: ModelTokenizer) -> dict[str, str]:
         config["bos_token"] = tokenizer.id_to_token(ours.start)
     else:
         tokenizer.post_processor, config["split_special_tokens"] = None, True
-    return {TOKENIZER_FILE: tokenizer.to_str(), CONFIG_FILES[0]: json.dumps(config, indent=2)}
+    if ours.chat:
+        config |= dict(ours.chat.special_tokens)
+        config["chat_template"] = [{"name": n, "template": t} for n, t in ours.chat.templates]
+    return {TOKENIZER_FILE: tokenizer.to_str().encode(), CONFIG_FILES[0]: _file(config)}
 
 
 def require_new_folder(folder: Path) -> None:
@@ -216,26 +226,35 @@ def require_new_folder(folder: Path) -> None:
         raise InputError(f"{folder} exists and is not an empty folder; name a new one")
 
 
+def write_checkpoint(model: "PreTrainedModel", files: Mapping[str, bytes], folder: Path) -> None:
+    """Write a model into a new or empty folder, in which config.json appears last.
+
+    `files` replace those of the library, whose newest keys the engines' converters do not read.
+    """
+    with quietly():
+        try:
+            require_new_folder(folder)
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".save", dir=folder) as scratch:
+                model.save_pretrained(scratch)
+                config = Path(scratch, CONFIG_FILE)
+                for name, content in files.items():
+                    Path(scratch, name).write_bytes(content)
+                for file in sorted(Path(scratch).iterdir(), key=config.__eq__):
+                    file.chmod(config.stat().st_mode)  # safetensors makes its files private
+                    file.rename(folder / file.name)
+        except (OSError, SafetensorError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise InputError(f"{folder}: {reason}; name another folder") from None
+
+
 @torch.no_grad()
 def save_model(model: Decoder, tokenizer: ModelTokenizer, folder: Path) -> None:
-    """Write the model's folder. It must be new or empty, and config.json appears in it last."""
     target, dtype = expressed(model.spec), model.embedding.weight.dtype
-    weights, tensors = _expressed_weights(model, target), {}
-    prefix = "transformer." if target.shape.style == "gpt2" else "model."
-    for link in links(target):
-        name = link.theirs if link.theirs == OUTPUT_LAYER else prefix + link.theirs
-        tensors[name] = link.to_theirs(weights[link.ours]).to("cpu", dtype)
-    texts = _tokenizer_files(tokenizer)
-    texts["config.json"] = json.dumps(_config(target, tokenizer, dtype), indent=2)
-    try:
-        require_new_folder(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".save", dir=folder) as scratch:
-            for name, text in texts.items():
-                Path(scratch, name).write_text(text + "\n", "utf-8")
-            save_file(tensors, file := Path(scratch, SINGLE_FILE), {"format": "pt"})
-            file.chmod(Path(scratch, "config.json").stat().st_mode)  # safetensors makes it private
-            for name in (SINGLE_FILE, *texts):
-                Path(scratch, name).rename(folder / name)
-    except OSError as error:
-        raise InputError(f"{folder}: {error.strerror or error}; name another folder") from None
+    weights, config = _expressed_weights(model, target), _file(_config(target, tokenizer, dtype))
+    theirs = without_weights(config.decode())
+    names = {short_name(name): name for name in theirs.state_dict()}
+    tensors = {names[e.theirs]: e.to_theirs(weights[e.ours]).to(dtype) for e in links(target)}
+    theirs.load_state_dict(tensors, strict=False, assign=True)
+    theirs.tie_weights()
+    write_checkpoint(theirs, tokenizer_files(tokenizer) | {CONFIG_FILE: config}, folder)

@@ -79,7 +79,8 @@ class ConvertedWeights(Spec):
 
     @property
     def weights_id(self) -> str:
-        return digest(self.calibration_id, self.model)
+        method = [BALANCE_METHOD] if self.model.balanced else []
+        return digest(self.calibration_id, self.model, *method)
 
 
 class TrainJob(Spec):
