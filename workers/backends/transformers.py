@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
 from workers.backends.attention import Attention
-from workers.backends.packed_cache import OutOfReachError, PackedCache, stores_tokens
+from workers.backends.packed_cache import OutOfReachError, PackedCache, stores_tokens, tensors_in
 from workers.backends.protocol import Backend
 from workers.backends.tracing import TOKENS, Trace, empty_cache, sample_tokens
 from workers.backends.wrapping import Forward, Intercepted, wrapped
@@ -145,18 +145,24 @@ class TransformersBackend(Backend):
         if not self._agree(self.logits(whole[0]), self._trace.logits[0]):
             raise OutOfReachError("its logits do not come from its output layer alone")
         plain = self._with_slots(lambda slot: _UNCHANGED if slot.growth != "fixed" else {})
-        parts = tokens.split(sizes := [TOKENS - 6, 5, 1], 1)
         # Mamba goes on from its state only one token at a time, and RWKV takes no cache.
         for self._step in PASS_TOKENS, 1, None:
             with suppress(Exception) if self._step else nullcontext():
-                cache = self._new_cache(plain, TOKENS)
-                for part, expected in zip(parts, whole.split(sizes, 1), strict=True):
-                    if not self._agree(self.features(part, cache), expected):
-                        break
-                    self._pass(tokens[:, :2], None)  # which spoils a state that a module keeps
-                else:
+                if self._goes_on(tokens, whole, self._new_cache(plain, TOKENS)):
                     return
         raise OutOfReachError("it is not causal, since later tokens change its predictions")
+
+    def _goes_on(self, tokens: Tensor, whole: Tensor, cache: PackedCache) -> bool:
+        for part in slice(0, -6), slice(-6, -1), slice(-1, None):
+            if not self._agree(self.features(tokens[:, part], cache), whole[:, part]):
+                return False
+        if not self._step or all(slot.name != "state" for slot in self.layout.slots):
+            return True
+        # In 16 bits a lost state could pass for rounding, but a spoilt one must spoil the result.
+        states = [getattr(layer, "recurrent_states", ()) for layer in cache.layers]
+        for state in tensors_in([states, getattr(cache, "linear_cache", ())]):
+            state.fill_(torch.nan)
+        return not self.features(tokens[:, :2], cache).isfinite().all()
 
     def _prove_formats(self, tokens: Tensor) -> None:
         """Spoil the packed rows of one layer at a time. That must spoil the result."""

@@ -38,6 +38,9 @@ SETTINGS = {
     "gemma4_text": _SHARING | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoe": {"logits_scaling": 0.3},
+    "gemma2": {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 1.5},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"] * 2}
+    | {"index_n_heads": 2, "index_block_size": 2, "index_topk_blocks": 3},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "bailing_hybrid": {"num_hidden_layers": 6},
     "dory": {"n_input_layers": 1, "n_output_layers": 1, "n_recurrent_loops": 2},
@@ -114,7 +117,7 @@ def assert_close(found, expected):
 
 
 @torch.no_grad()
-def check_family(model, layout):
+def check_family(model, layout, windows=True):
     """It scores as released, each method changes that, and the cache has the planned bytes."""
     expected = eager(model)(input_ids=TOKENS, use_cache=False).logits
     assert_close(scored(model, layout)[0], expected)
@@ -122,12 +125,14 @@ def check_family(model, layout):
     if not any(slot.can_be_packed for slot in layout.slots):
         return
     errors = []
-    for method in {"cache": "int8"}, {"cache": "int4"}, {"window": 4, "sinks": 1}:
+    for method in [{"cache": "int8"}, {"cache": "int4"}] + [{"window": 4, "sinks": 1}] * windows:
         logits, cache = scored(model, variant := changed(layout, **method), (9, 10))
         errors.append((logits - expected).abs().mean())
+        # A model that reads its text again keeps no state, and a pooled index is an average.
         if cache.text is None and not any(slot.dtype for slot in layout.slots):
             assert cache.measured_bytes() == 2 * variant.stored_bytes(19, element_bytes=4)
     assert 1e-6 < errors[0] < errors[1]
-    assert errors[2] > 1e-4
-    assert_close(logits[:, :4], expected[:, :4])
-    assert_close(scored(model, variant, (1,) * 7 + (12,))[0], logits)
+    if windows:
+        assert errors[2] > 1e-4
+        assert_close(logits[:, :4], expected[:, :4])
+        assert_close(scored(model, variant, (1,) * 7 + (12,))[0], logits)

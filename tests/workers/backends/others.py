@@ -2,7 +2,10 @@
 
 import torch
 
+from orchestrator.sizing.architecture import from_layers
+from workers.backends import transformers
 from workers.backends.protocol import Backend
+from workers.backends.tracing import find_layers
 
 
 class StandIn(Backend):
@@ -17,22 +20,9 @@ class StandIn(Backend):
         return features.float()
 
 
-class TransformersBackend(Backend):
-    """Takes its logits from the model itself, which may scale or cap them after its last layer."""
+class TransformersBackend(transformers.TransformersBackend):
+    """A model as it was released, which is read `block` tokens at a time."""
 
     def __init__(self, model, block=None):
-        self.module, self.embedding, self.block = model, model.get_input_embeddings(), block
-        self.device, self.vocab = model.device, model.config.vocab_size
-
-    def new_cache(self, batch, capacity):
-        from transformers import DynamicCache
-
-        return DynamicCache(config=self.module.config)
-
-    def features(self, tokens, cache=None):
-        found = self.module.base_model(tokens, cache=cache, use_cache=cache is not None)
-        return found.last_hidden_state
-
-    def logits(self, features):
-        with self.module.lm_head.register_forward_pre_hook(lambda *_: features[None]):
-            return self.module(torch.zeros(1, 1, dtype=torch.int64)).logits[0].float()
+        super().__init__(model, from_layers("", find_layers(model), None, None).layout)
+        self.block = block

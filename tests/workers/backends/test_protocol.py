@@ -45,7 +45,7 @@ def test_loss_and_kl_include_the_scale_of_the_logits(model, backend, tmp_path):
     ours, theirs = (each(inputs).logits.log_softmax(-1) for each in (model, released))
     unscaled = model.lm_head(model.model(inputs).last_hidden_state).log_softmax(-1)
     assert (ours - unscaled).abs().mean() > 0.1
-    assert {each.metric: each.value for each in scores.by_item} == pytest.approx(
+    assert {each.metric: each.value for each in scores.by_item[:4]} == pytest.approx(
         {
             "loss": F.nll_loss(ours.mT, targets).item(),
             "accuracy": (ours.argmax(-1) == targets).double().mean().item(),
