@@ -23,7 +23,7 @@ from torch import Tensor
 import qkvbench
 from benchmarks.setups import show
 
-CONTEXT, WINDOWS = 512, 4
+CONTEXT, WINDOWS, CALIBRATION = 512, 4, 2048
 PAIRS = "q8_0", "q8_0/q4_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"
 HEADER_BYTES = 20  # Its file of log-probabilities has a tag and three sizes, and then the tokens.
 
@@ -76,7 +76,6 @@ def main() -> None:
     parser.add_argument("converter", help='a command, such as "python convert_hf_to_gguf.py"')
     parser.add_argument("--pairs", nargs="+", default=PAIRS, help="types, as KEYS/VALUES or one")
     parser.add_argument("--balance", type=Path, help="also balance the model, on this other text")
-    parser.add_argument("--backend", default="auto")
     arguments = parser.parse_args()
     pairs = {pair: (pair.split("/") * 2)[:2] for pair in arguments.pairs}
     weights = {"released": {}} | ({"balanced": {"balance": True}} if arguments.balance else {})
@@ -91,8 +90,7 @@ def main() -> None:
         db, base = folder / "r.db", folder / "base.kld"
         (folder / "long.txt").write_text(text[: 10 * WINDOWS * CONTEXT], "utf-8")
         (folder / "short.txt").write_text(text[:CONTEXT], "utf-8")  # The runs only make the models.
-        scale = {"model": arguments.model, "context": CONTEXT}
-        scale |= {} if arguments.backend == "auto" else {"backend": arguments.backend}
+        scale = {"model": arguments.model, "context": CONTEXT, "calibration_tokens": CALIBRATION}
         task = {"test": "short.txt"}
         task |= {"corpus": str(arguments.balance.resolve())} if arguments.balance else {}
         suite = {"variants": variants, "scales": {"s": scale}, "tasks": {"t": task}}
