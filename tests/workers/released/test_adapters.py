@@ -15,6 +15,7 @@ from tests.released_models import VOCAB, make_model, released_keys
 from tests.suites import write_suite
 from tests.workers.released.test_loading import opened, ours
 from workers.backends.loading import released_backend
+from workers.data.hub import MissingFileError
 from workers.data.source import Request
 from workers.errors import InputError
 
@@ -103,3 +104,17 @@ def test_a_tied_matrix_may_be_stored_as_the_output_layer(tmp_path):
     save_file(tensors, file)
     assert opened(tmp_path).weights.weights_id == usual.weights_id
     torch.testing.assert_close(ours(tmp_path)(TOKENS), expected, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_on_the_hub_names_its_model_and_revision(tmp_path, monkeypatch):
+    def hub_file(name, filename, offline):
+        if not (path := tmp_path / "hub" / name / filename).exists():
+            raise MissingFileError(filename)
+        return path
+
+    monkeypatch.setattr("workers.data.hub.hub_file", hub_file)
+    make_model(base := tmp_path / "hub/some/model@old")
+    write_adapter(tmp_path / "hub/some/lora", base_model_name_or_path="some/model", revision="old")
+    found = opened("some/lora").weights
+    write_adapter(base)
+    assert (found.location, found.weights_id) == ("some/lora", opened(base).weights.weights_id)

@@ -184,3 +184,20 @@ def test_a_model_too_large_for_one_gpu_is_spread_over_those_of_its_job(monkeypat
     demand = Demand.of(Resources(gpus=2).in_one_process(), "cuda", 1)
     assert (demand.ranks, demand.gpus) == (1, 2)
     assert [Node("", "", 8, gpus).holds(demand) for gpus in (1, 2, 5)] == [0, 1, 2]
+
+
+def test_experts_in_mxfp4_are_dequantised(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    make_model(tmp_path, "gpt_oss", **sizes | EXPERTS)
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, _, rows = tensors.pop(name).shape
+        # The code 3 is 1.5 in E2M1, and the scale 126 is a half.
+        tensors[f"{name}_blocks"] = torch.full((experts, rows, 1, 16), 0x33, dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.full((experts, rows, 1), 126, dtype=torch.uint8)
+    save_file(tensors, file)
+    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    model = opened(tmp_path)
+    found = loading.load_pretrained(model.config.model, model.files, "cpu", "float32")
+    assert found.model.layers[0].mlp.experts.down_proj.unique().tolist() == [0.75]
+    assert found(torch.arange(4)[None]).logits.isfinite().all()
