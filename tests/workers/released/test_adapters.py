@@ -15,7 +15,6 @@ from tests.released_models import VOCAB, make_model, released_keys
 from tests.suites import write_suite
 from tests.workers.released.test_loading import opened, ours
 from workers.backends.loading import released_backend
-from workers.data.hub import MissingFileError
 from workers.data.source import Request
 from workers.errors import InputError
 
@@ -107,14 +106,19 @@ def test_a_tied_matrix_may_be_stored_as_the_output_layer(tmp_path):
 
 
 def test_an_adapter_on_the_hub_names_its_model_and_revision(tmp_path, monkeypatch):
-    def hub_file(name, filename, offline):
-        if not (path := tmp_path / "hub" / name / filename).exists():
-            raise MissingFileError(filename)
-        return path
+    def snapshot(name, revision, lacking):
+        """Return a model's folder in the hub's cache, which also records the files it lacks."""
+        root, commit = tmp_path / f"models--some--{name}", 40 * "a"
+        for path in (f"refs/{revision}", *(f".no_exist/{commit}/{file}" for file in lacking)):
+            (root / path).parent.mkdir(parents=True, exist_ok=True)
+            (root / path).write_text(commit)
+        return root / "snapshots" / commit
 
-    monkeypatch.setattr("workers.data.hub.hub_file", hub_file)
-    make_model(base := tmp_path / "hub/some/model@old")
-    write_adapter(tmp_path / "hub/some/lora", base_model_name_or_path="some/model", revision="old")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    make_model(base := snapshot("model", "old", ()))
+    lora = snapshot("lora", "main", ("tokenizer.json", "tokenizer_config.json"))
+    write_adapter(lora, base_model_name_or_path="some/model", revision="old")
     found = opened("some/lora").weights
     write_adapter(base)
     assert (found.location, found.weights_id) == ("some/lora", opened(base).weights.weights_id)
