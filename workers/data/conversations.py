@@ -6,7 +6,8 @@ bytes of text it stands for.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any, Self, cast
@@ -28,7 +29,6 @@ ROLES = {
     "human": "user",
 }
 EXAMPLE = '{"role": "user", "content": "Hello"}'
-NO_TOOLS = "the model's chat template does not write tool calls, so they are left out"
 
 
 def _without_nulls(value: Any) -> Any:
@@ -156,23 +156,28 @@ class Conversation(str):
             self.messages, self.tokenizer.plain.special.values(), tools=self.tools
         )
 
-    def lacks_tool_calls(self) -> bool:
-        has_calls = any("tool_calls" in message for message in self.messages)
-        return has_calls and "tool_calls" not in self.chat.source(self.tools)
+    def omissions(self) -> Iterator[str]:
+        """Yield what the template has silently left out. It may drop the assistant's reasoning."""
+        for message in self.messages:
+            word = max(re.findall(r"[^\W_]+", message["content"]), key=len, default="")
+            if message["role"] != "assistant" and word not in self:
+                yield f'messages of the role "{message["role"]}"'
+            if "tool_calls" in message and "tool_calls" not in self.chat.source(self.tools):
+                yield "tool calls"
 
 
 def write(
     draft: Draft, split: str, texts: Iterable[str], limit: float, assistant_only: bool
 ) -> tuple[int, list[str]]:
     """Write a split's arrays. Return the bytes of its text, and warnings."""
-    end, text_bytes, lacks_calls = 0, 0, False
+    end, text_bytes, omitted = 0, 0, set[str]()
     for text in (each for each in texts if isinstance(each, Conversation)):
         tokenizer = cast(TrainedTokenizer, text.tokenizer.plain)
         tokens, offsets = tokenizer.encode_with_offsets(text)
         draft.append(split, tokens, token_dtype(tokenizer))
         draft.append(f"{split}_ends", [end := end + len(tokens)], np.int64)
         text_bytes += len(text.encode())
-        lacks_calls = lacks_calls or text.lacks_tool_calls()
+        omitted.update(text.omissions())
         if split != "train":
             scored = np.full(len(tokens), not assistant_only)
             for first, last in text.answers() if assistant_only else ():
@@ -183,4 +188,4 @@ def write(
             draft.append(f"{split}_bytes", sizes * is_text, np.int32)
         if end >= limit:
             break
-    return text_bytes, [NO_TOOLS] if lacks_calls else []
+    return text_bytes, [f"the model's chat template leaves out {each}" for each in sorted(omitted)]

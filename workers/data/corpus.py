@@ -47,12 +47,7 @@ def _document_pieces(documents: Iterable[str]) -> Iterator[tuple[str, bool]]:
 
 
 def _write_text(
-    draft: Draft,
-    split: str,
-    texts: Iterable[str],
-    documents: bool,
-    tokenizer: Tokenizer,
-    limit: float,
+    draft: Draft, split: str, parts: Iterable[tuple[str, bool]], tokenizer: Tokenizer, limit: float
 ) -> tuple[int, bool]:
     """Write a split's tokens, with a separator after each document.
 
@@ -63,7 +58,6 @@ def _write_text(
     )
     dtype, text_bytes, tokens, blank, lossy = token_dtype(tokenizer), 0, 0, True, False
     separator = np.array([tokenizer.separator], dtype)
-    parts = _document_pieces(texts) if documents else ((piece, False) for piece in pieces(texts))
     for batch in _batches(parts):
         encoded, batch_texts = [separator[:0]], [text for text, _ in batch]
         if split != "train" or not tokens:  # Of the training text, only a sample is checked.
@@ -100,15 +94,17 @@ def _write_split(
         start.append(text)
         if text:
             break
+    texts = chain(start, texts)
     if start and isinstance(start[-1], conversations.Conversation):
         assistant = split == "test" and score == "assistant"
-        return conversations.write(draft, split, chain(start, texts), limit, assistant)
+        return conversations.write(draft, split, texts, limit, assistant)
     if split == "test" and score == "assistant":
         raise InputError(
             "score: the test text has no records of messages, so no token is the assistant's; "
             "name their `field`, or write `score: all`"
         )
-    size, lossy = _write_text(draft, split, chain(start, texts), documents, tokenizer, limit)
+    parts = _document_pieces(texts) if documents else ((piece, False) for piece in pieces(texts))
+    size, lossy = _write_text(draft, split, parts, tokenizer, limit)
     return size, [LOSSY] if lossy else []
 
 

@@ -258,8 +258,15 @@ def test_plain_text_has_no_assistant(folder):
         prepared(folder, "text.txt", score="assistant")
 
 
-def test_a_template_that_drops_tool_calls_gets_a_warning(tmp_path):
+@pytest.mark.parametrize(
+    ("part", "silent", "omitted"),
+    [
+        ("m.tool_calls", "[]", "tool calls"),
+        ("in messages", "in messages[1:]", 'messages of the role "system"'),
+    ],
+)
+def test_what_a_template_drops_gets_a_warning(tmp_path, part, silent, omitted):
     write_records(tmp_path / "chat.jsonl", [{"messages": PLAIN}])
-    silent = TEMPLATE.replace("m.tool_calls", "[]")
     assert not prepared(tmp_path).notes
-    assert "does not write tool calls" in prepared(tmp_path, template=silent).notes[0]
+    notes = prepared(tmp_path, template=TEMPLATE.replace(part, silent)).notes
+    assert notes == (f"the model's chat template leaves out {omitted}",)
