@@ -158,7 +158,7 @@ def _write(files: Sequence[Path], texts: dict[str, str], draft: Draft) -> Facts:
         draft.add_text(name, text)
     copies = [draft.add_file(file.name, file) for file in files]
     read_pretrained(copies[0].parent, torch.float32, device_map="meta")  # This only checks them.
-    stored = {FLOAT_DTYPES.get(dtype, "float32") for dtype, _ in tensors.values()}
+    stored = {FLOAT_DTYPES.get(dtype, "float32") for dtype, _ in tensors.values() if "F" in dtype}
     exact = stored.pop() if len(stored) == 1 and STORED_ADAPTER_CONFIG not in texts else "float32"
     return {"tensors": {name: content for name, (_, content) in tensors.items()}, "dtype": exact}
 
