@@ -13,6 +13,7 @@ from tests.released_models import make_stand_ins
 from tests.servers import PASSWORD
 from tests.suites import DECODE, cli, rows_of, write_suite
 from workers.spec.resources import Resources
+from workers.spec.retrieval import RetrievalTest
 from workers.spec.settings import TASK_KINDS, DownstreamTest, PassKeyTest, TextTest, TrainSettings
 from workers.spec.variants import ALIASES, BUILTIN_NAMES, KINDS, WholeModel
 
@@ -116,6 +117,7 @@ def test_every_key_variant_and_setting_is_described():
         for key in each.model_fields
     ]
     assert undocumented("tasks", keys) == []
+    assert undocumented("long-contexts", RetrievalTest.model_fields) == []
     names = [
         name.replace("cla-2", "cla-N").replace("a-2", "a-G") for name in (*BUILTIN_NAMES, *ALIASES)
     ]
