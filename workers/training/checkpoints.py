@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from workers.storage import Storage, StorageError
+from workers.storage import OUR_FILES, Storage, StorageError
 from workers.training.ranks import Ranks, is_sharded, own_part, own_rows, shard_rows
 
 STATE = "qkvbench.state"  # a tensor of bytes
@@ -96,7 +96,9 @@ class Checkpoints:
         with ExitStack() as held:
             if storage.has_checkpoints and storage.holds(self._run_id, name):
                 found = Checkpoint(storage, self._run_id, name, held)
-                self._outdated = found.parts if self._ranks.rank == 0 else []
+                if self._ranks.rank == 0:  # in a shared storage, anybody may have written the names
+                    parts = (part for part in found.parts if part.startswith(f"{self._stem}-"))
+                    self._outdated = list(filter(OUR_FILES.fullmatch, parts))
                 if not all(storage.holds(self._run_id, part) for part in found.parts):
                     found = None
             yield found if self._ranks.agree(found and (found.state, found.parts)) else None

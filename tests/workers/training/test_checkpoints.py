@@ -14,6 +14,8 @@ from workers.run import run_job
 from workers.spec.events import CurvePoint, Notice
 from workers.spec.jobs import Placement
 from workers.storage import Storage, StorageError
+from workers.training.checkpoints import PARTS, Checkpoints
+from workers.training.ranks import Ranks
 
 EVERY_STEP = Placement(checkpoint_seconds=0)
 
@@ -97,3 +99,13 @@ def test_a_job_with_no_step_left_is_scored_with_its_mixers_as_the_last_step_left
     monkeypatch.setattr(Mixer, "begin_step", lambda _, progress: seen.append(progress))
     assert run(job, storage)[-1].status == "done"
     assert seen == [7 / 8] * 2
+
+
+def test_a_checkpoint_that_names_another_file_as_its_part_does_not_get_it_deleted(tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    checkpoints = Checkpoints(Storage(str(tmp_path / "s")), "job", "cpu", Ranks(Placement()))
+    checkpoints.save({}, {PARTS: ["../../notes.txt"]})
+    with checkpoints.latest():
+        pass
+    checkpoints.save({}, {})
+    assert notes.read_text() == "mine"
