@@ -19,11 +19,15 @@ class MeasuredSpeed:
 
 
 def measured_speeds(connection: Connection, device: str) -> list[MeasuredSpeed]:
-    """Return the latest trainings. One that shared a GPU says nothing about the whole of it."""
+    """Return the latest trainings. One that shared a GPU says nothing about the whole of it.
+
+    A run that loaded another's weights has that one's speed, but a placement of its own.
+    """
     query = (
         select(jobs.c.spec, jobs.c.provenance, jobs.c.device_name, runs.c.train_tokens_per_second)
         .join_from(jobs, runs)
         .where(jobs.c.kind == "train", jobs.c.device == device, runs.c.train_tokens_per_second > 0)
+        .where(runs.c.weights.is_(None) | runs.c.weights.contains(runs.c.id))
         .order_by(jobs.c.finished_at.desc(), jobs.c.id)
         .limit(LATEST)
     )

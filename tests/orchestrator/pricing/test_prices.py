@@ -8,7 +8,9 @@ import torch
 from orchestrator.executors import Lost
 from orchestrator.executors.in_process import InProcessExecutor
 from orchestrator.pricing.devices import known_gpu
+from orchestrator.pricing.measured_speeds import measured_speeds
 from orchestrator.pricing.memory import fitted, training_bytes
+from orchestrator.store.connection import open_for_reading
 from tests.suites import cli, run_here, select, write_suite
 from tests.support import model_spec, train_job
 from workers.model.activations import activations
@@ -88,6 +90,17 @@ def test_a_stored_speed_takes_the_place_of_the_estimate(tmp_path, new_store):
     assert 1 < done.rows()[0]["train_hours"] / hours < 1.05
     assert "1 of 1 rows use stored speeds" in done.err
     assert "stored speeds" not in cli("plan", tmp_path / "suite.yaml", *flags, "--device=L4").err
+
+
+def test_a_run_that_loaded_its_weights_lends_no_speed_to_its_own_placement(tmp_path, new_store):
+    db, suite = new_store(), write_suite(tmp_path, seeds="0", variants="[mha]")
+    run = "run", suite, "--in-process", "--db", db, "--storage", tmp_path / "s"
+    assert cli(*run, "--set", "train.micro_batch=4").status == 0
+    scored = cli(*run, "--set", "train.micro_batch=1", "--set", "tasks.text.long_contexts=64")
+    assert "scoring: 1 job" in scored.err
+    with open_for_reading(db).connect() as connection:
+        speeds = measured_speeds(connection, "cpu")
+    assert [each.placement.micro_batch for each in speeds] == [4]
 
 
 @pytest.mark.parametrize("variant", ["mha", "q-mqa", "swa", "mla", "dsa", "hybrid-kda", "mamba2"])
