@@ -12,7 +12,7 @@ import torch
 
 from workers.data.inputs import Inputs
 from workers.devices.device_lock import lock_device
-from workers.devices.hardware import UnfitMachineError, device_name, is_out_of_memory, versions
+from workers.devices.hardware import device_name, is_out_of_memory, versions
 from workers.errors import InputError
 from workers.kernels.softmax import without_cudnn_attention
 from workers.model.checks import CheckError, require_passed_checks
@@ -57,7 +57,7 @@ def run_job(
         if final := (yield from WeightGetter(job, placement, inputs, storage).get()):
             arrays = inputs.training if isinstance(job, TrainJob) else inputs.test
             yield from score(job, replace(final, reference=reference), arrays, placement)
-    except (UnfitMachineError, InputError) as error:
+    except InputError as error:
         yield Finished("failed", error=str(error))
     except CheckError as error:
         yield Finished("failed", error=f"the plug-in failed its check: {error}")

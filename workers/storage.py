@@ -11,7 +11,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 import fsspec
@@ -45,10 +45,6 @@ def redacted(url: str) -> str:
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", url) if "://" in url else url
 
 
-def _last_part(path: str) -> str:
-    return path.rstrip("/").rpartition("/")[2]
-
-
 def file_at(location: str) -> File:
     _, job_id, name = location.rsplit("/", 2)
     return job_id, name
@@ -63,7 +59,7 @@ def _make_folder(files: Any, path: str) -> None:
 def _entries(files: Any, folder: str) -> dict[str, Any]:
     """Return the details of a folder's entries by their names. A missing folder has none."""
     try:
-        return {_last_part(each["name"]): each for each in files.ls(folder, detail=True)}
+        return {PurePosixPath(each["name"]).name: each for each in files.ls(folder, detail=True)}
     except FileNotFoundError:
         return {}
 

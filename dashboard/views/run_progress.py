@@ -9,11 +9,9 @@ from urllib.parse import urlencode
 import streamlit as st
 
 from dashboard import markup
-from dashboard.charts import run as charts
 from dashboard.gallery import Gallery
 from dashboard.widgets import elements
 from dashboard.widgets.selections import Selections
-from orchestrator.store import details
 from orchestrator.store.activity import (
     FAILED_OR_DIVERGED,
     LOST,
@@ -80,8 +78,7 @@ def _show_running(gallery: Gallery, suite: PlannedSuite, jobs: Sequence[JobState
     if first := next(iter(training.values()), None):  # losses of different tasks share no axis
         runs = gallery.runs(suite, task=first.task, scale=first.scale)
         live = list({run.run_id: run for run in runs if run.run_id in training}.values())
-        stored = details.curves(gallery.reader, live)
-        if figure := charts.curves(live, stored, "loss", gallery.palette, suite.data(first.task)):
+        for figure in gallery.curves(suite, live, ["loss"]):
             with right:
                 elements.draw(replace(figure, title="Training now"))
 

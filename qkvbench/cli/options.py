@@ -47,6 +47,11 @@ RunId = Annotated[str, typer.Argument(help="A `run_id` of the view `results`, or
 Tokenizer = Annotated[
     str | None, typer.Option(help="The tokenizer of weights that were stored without theirs.")
 ]
+OneSuite = Annotated[str | None, typer.Option(help="Show only this suite. Default: all.")]
+Baseline = Annotated[
+    str | None,
+    typer.Option(metavar="VARIANT", help="Compare against this variant. Default: the suite's."),
+]
 Yes = Annotated[bool, typer.Option("--yes", help="Do not ask first.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show what would be freed.")]
 Form = Annotated[Format, typer.Option("--format", case_sensitive=False, help="How to print rows.")]

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from qkvbench.cli.options import Db, Example, Form
+from qkvbench.cli.options import Baseline, Db, Example, Form, OneSuite
 from qkvbench.cli.reading import chosen_store, chosen_suites, require_known
 from qkvbench.defaults import DEFAULT_STORE
 from qkvbench.output.formats import Format
@@ -12,15 +12,12 @@ from workers.errors import InputError
 
 
 def results(
-    suite: Annotated[str | None, typer.Option(help="Show only this suite. Default: all.")] = None,
+    suite: OneSuite = None,
     decode: Annotated[bool, typer.Option("--decode", help="Show every timed cell.")] = False,
     example: Example = False,
     db: Db = DEFAULT_STORE,
     form: Form = Format.TABLE,
-    baseline: Annotated[
-        str | None,
-        typer.Option(metavar="VARIANT", help="Compare against this variant. Default: the suite's."),
-    ] = None,
+    baseline: Baseline = None,
     scale: Annotated[str | None, typer.Option(help="Show only this scale. Default: all.")] = None,
 ) -> None:
     """Show the stored comparisons."""

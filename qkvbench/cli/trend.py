@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from qkvbench.cli.options import Db, Example, Form
+from qkvbench.cli.options import Baseline, Db, Example, Form, OneSuite
 from qkvbench.cli.reading import chosen_store, chosen_suites
 from qkvbench.defaults import DEFAULT_STORE
 from qkvbench.output.formats import Format, print_records, printable, say
@@ -15,11 +15,8 @@ def trend(
     at: Annotated[
         str, typer.Option(metavar="SIZE", help="The baseline's parameters, such as 1.2B.")
     ],
-    suite: Annotated[str | None, typer.Option(help="Show only this suite. Default: all.")] = None,
-    baseline: Annotated[
-        str | None,
-        typer.Option(metavar="VARIANT", help="Compare against this variant. Default: the suite's."),
-    ] = None,
+    suite: OneSuite = None,
+    baseline: Baseline = None,
     example: Example = False,
     db: Db = DEFAULT_STORE,
     form: Form = Format.TABLE,

@@ -14,7 +14,7 @@ from workers.data.files import content_key
 from workers.data.hub import model_file
 from workers.data.images import prepare_images
 from workers.data.source import SPLITS, NotHereError, Request, Source
-from workers.errors import InputError, located, require_extra
+from workers.errors import InputError, located
 from workers.spec.base import digest
 from workers.spec.data import SetData
 from workers.spec.settings import SetSettings
@@ -25,7 +25,8 @@ BATCH_PIXELS = 2**20
 
 def _pretrained(folder: Path, name: str) -> torch.nn.Module:
     """Load the model, and refuse missing weights, which `transformers` would set at random."""
-    transformers = require_extra("transformers", "hub")
+    import transformers
+
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model, report = transformers.AutoModel.from_pretrained(

@@ -25,10 +25,6 @@ class Projections(nn.Linear):
         return dict(zip(self.parts, views, strict=True))
 
 
-def rms_normalise(x: Tensor, gain: Tensor | None = None) -> Tensor:
-    return fused.rms_norm(x, gain, RMS_EPSILON)
-
-
 class RMSNorm(nn.Module):
     """RMS normalisation. With `zero_centred`, the gain is 1 + weight and the weight starts at 0."""
 

@@ -28,7 +28,7 @@ class LowRankAttention(Mixer):
         self.up = Projections(
             spec.rank, dict.fromkeys(("key", "value"), spec.kv_width(shape)), bias=True
         )
-        self.norms = head_norms(("query", "key") * spec.qk_norm, shape)
+        self.norms = head_norms(("query", "key") if spec.qk_norm else (), shape)
         self.replayable = not spec.qk_norm  # each layer would keep its normed keys
         self.out = nn.Linear(inner, shape.width, shape.has_bias("out"))
 

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from workers.kernels.fused import rms_norm
 from workers.kernels.step import Step
 from workers.mixers.base import Mixer
 from workers.mixers.gating import Decay, ShortConvolution
-from workers.mixers.layers import Projections, merge_heads, rms_normalise, split_heads
+from workers.mixers.layers import Projections, merge_heads, split_heads
 from workers.spec.recurrent import Mamba2Spec
-from workers.spec.shape import Shape
+from workers.spec.shape import RMS_EPSILON, Shape
 
 
 class Mamba2(Mixer):
@@ -39,6 +40,6 @@ class Mamba2(Mixer):
         log_decay, interval = self.decay(parts["decay"])
         out = step.recur("state", query, key, interval * value, log_decay).to(value.dtype)
         out = step.swiglu(parts["gate"], merge_heads(out + self.skip[:, None, None] * value))
-        out = rms_normalise(out.reshape(*x.shape[:2], groups, -1)).flatten(2)
+        out = rms_norm(out.reshape(*x.shape[:2], groups, -1), None, RMS_EPSILON).flatten(2)
         y: Tensor = self.out(out * self.gain)
         return y

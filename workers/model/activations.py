@@ -126,4 +126,4 @@ def activations(spec: ModelSpec, dtype: Dtype, dropout: bool) -> tuple[Activatio
         for each in islice(cycle(mixers), shape.layers)
     ]
     crosses = [Activations(2 * b.saved_bytes - rest, 2 * b.operations) for b in blocks]
-    return tuple(blocks + crosses * bool(spec.cross_mixers))
+    return tuple(blocks + crosses if spec.cross_mixers else blocks)

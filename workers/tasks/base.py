@@ -94,6 +94,8 @@ class Task(ABC):
     """The accuracy at which the task counts as solved. The first step to reach it is recorded."""
     fills_context: ClassVar[bool] = True
     """Whether every example costs the model's `forward_macs`."""
+    chance: float | None = None
+    """The accuracy of guessing, if `evaluate` is to report it."""
 
     def __init__(self, data: Any, arrays: Arrays, context: int, seed: int) -> None:
         """This or `examples` raises `InputError` if the data does not fit. Planning calls both."""
@@ -141,7 +143,7 @@ class Task(ABC):
 
     def evaluate(self, model: Any, split: HeldOut, size: int) -> Scores:
         """Score an encoder or a translator. A decoder's tasks are scored through a backend."""
-        scores = Scores()
+        scores = Scores(metrics={"chance": self.chance} if self.chance else {})
         for _, logits, targets in self.predictions(model, split, size):
             scores.add(logits, targets)
         return scores

@@ -1,7 +1,6 @@
 """Image classification with a ViT, without augmentation."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 
 from workers.data.arrays import Arrays
 from workers.spec.data import ImageData
-from workers.tasks.base import Batch, HeldOut, Scores, Task, integers
+from workers.tasks.base import Batch, HeldOut, Task, integers
 
 
 class ImageTask(Task):
@@ -17,6 +16,7 @@ class ImageTask(Task):
 
     def __init__(self, data: ImageData, arrays: Arrays, context: int, seed: int) -> None:
         super().__init__(data, dict(arrays), context, seed)
+        self.chance = 1 / data.classes
 
     @property
     def examples(self) -> int:
@@ -33,8 +33,3 @@ class ImageTask(Task):
     def held_out(self, split: HeldOut, size: int) -> Iterator[Batch]:
         rows = self.arrays[split]
         return (self._load(rows[start : start + size]) for start in range(0, len(rows), size))
-
-    def evaluate(self, model: Any, split: HeldOut, size: int) -> Scores:
-        scores = super().evaluate(model, split, size)
-        scores.metrics["chance"] = 1 / self.data.classes
-        return scores

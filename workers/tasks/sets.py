@@ -4,7 +4,6 @@ The model sees the images' frozen features, without positions.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from workers.data.arrays import Arrays
 from workers.data.source import SPLITS
 from workers.errors import InputError
 from workers.spec.data import SetData
-from workers.tasks.base import HELD_OUT_STREAMS, Batch, HeldOut, Scores, Task, integers
+from workers.tasks.base import HELD_OUT_STREAMS, Batch, HeldOut, Task, integers
 
 
 class SetTask(Task):
@@ -24,6 +23,7 @@ class SetTask(Task):
 
     def __init__(self, data: SetData, arrays: Arrays, context: int, seed: int) -> None:
         super().__init__(data, dict(arrays), context, seed)
+        self.chance = 1 / context
         self._classes = {split: self._large_classes(split) for split in SPLITS}
 
     def _large_classes(self, split: str) -> dict[int, NDArray[np.int64]]:
@@ -48,12 +48,8 @@ class SetTask(Task):
 
         The position is random, because the + variants' positional term could learn a fixed one.
         """
-        classes, labels, sets, positions = (
-            self._classes[split],
-            self.arrays[f"{split}_labels"],
-            [],
-            [],
-        )
+        classes, labels = self._classes[split], self.arrays[f"{split}_labels"]
+        sets, positions = [], []
         for anomaly in anomalies:
             own = int(labels[anomaly])
             others = [label for label in classes if label != own]
@@ -77,8 +73,3 @@ class SetTask(Task):
         random = np.random.default_rng(HELD_OUT_STREAMS[split])
         rows = np.arange(len(self.arrays[f"{split}_labels"]))
         return (self._load(split, rows[n : n + size], random) for n in range(0, len(rows), size))
-
-    def evaluate(self, model: Any, split: HeldOut, size: int) -> Scores:
-        scores = super().evaluate(model, split, size)
-        scores.metrics["chance"] = 1 / self.context
-        return scores

@@ -46,12 +46,10 @@ class Curve:
         loss, norm = torch.stack(self.unplotted).mean(0).tolist()
         self.unplotted.clear()
         lr = self._job.recipe.learning_rate(self._job.lr, step - 1)
-        self.points.append(CurvePoint(step, loss, norm, lr, self._validation_loss_at(step)))
-        return self.points[-1]
-
-    def _validation_loss_at(self, step: int) -> float | None:
         due = step % self._validation_interval == 0 or step == self._job.recipe.steps
-        return self.validation_loss() if due else None
+        point = CurvePoint(step, loss, norm, lr, self.validation_loss() if due else None)
+        self.points.append(point)
+        return point
 
     def validation_loss(self) -> float | None:
         if not self._trainer.evaluates:

@@ -39,9 +39,9 @@ class Delivery:
         if is_prepared(self.key):
             return False
         with publishing(self.key) as folder:
-            for path, size in self.sizes.items() if folder else ():
-                assert folder
-                self._copy(path, size, folder / path.name)
+            if folder:
+                for path, size in self.sizes.items():
+                    self._copy(path, size, folder / path.name)
         return folder is not None
 
     def _copy(self, source: Path, size: int, target: Path) -> None:
