@@ -66,12 +66,12 @@ def _rounding_query(keys: Rows, form: CacheFormat) -> Iterator[None]:
     def product(multiply: Forward, first: Tensor, *args: Any, **kwargs: Any) -> Any:
         if "batch1" in kwargs:  # BLOOM adds the product to its ALiBi.
             kwargs["batch1"] = rounded(kwargs["batch1"])
-        elif multiply.__name__ == SDPA or (not products and args[0].dim() == 4):
+        elif multiply.__name__ == SDPA or (not products and args[0].dim() > 2):
             first = rounded(first)
         return multiply(first, *args, **kwargs)
 
     # An indexer's products would come before that of eager attention.
-    with Intercepted([SDPA] if keys.slot.reads else [SDPA, "matmul", "baddbmm"], product):
+    with Intercepted([SDPA] if keys.slot.reads else [SDPA, "matmul", "bmm", "baddbmm"], product):
         yield
     if not products:
         raise OutOfReachError(f"{form.name} rounds the queries too, and they cannot be reached")

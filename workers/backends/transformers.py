@@ -53,7 +53,8 @@ class TransformersBackend(Backend):
     def __init__(self, model: PreTrainedModel, layout: CacheLayout) -> None:
         self.module, self.layout = model.eval(), layout
         self.embedding = model.get_input_embeddings()
-        self._tolerance = 1e-4 if model.dtype == torch.float32 else 0.1
+        # Rounding alone moves Pythia's features by 2e-5 of their size, and in bfloat16 by 0.04.
+        self._tolerance = 0.2 if any(e.itemsize < 4 for e in model.parameters()) else 1e-3
         tokens = sample_tokens(model)
         self.device = tokens.device
         with located(f"{model.config.model_type} cannot be scored"), torch.no_grad():

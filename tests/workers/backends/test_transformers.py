@@ -220,7 +220,7 @@ def test_a_layer_that_ignores_what_its_cache_returns_is_refused():
 
     model.model.layers[2].self_attn.register_forward_pre_hook(bypass, with_kwargs=True)
     assert_close(scored(model, layout)[0], model(TOKENS, use_cache=False).logits)
-    with pytest.raises(InputError, match="llama cannot be .* has no effect on layer 2"):
+    with pytest.raises(InputError, match=r"llama cannot be .* has no effect on layer 2"):
         TransformersBackend(model, changed(layout, "int8"))
 
 
