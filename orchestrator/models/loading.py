@@ -35,8 +35,8 @@ from workers.released.saving import (
     expressed,
     require_new_folder,
     save_model,
+    save_released,
     tokenizer_files,
-    write_checkpoint,
 )
 from workers.scoring.generation import LanguageModel
 from workers.spec.base import digest
@@ -183,8 +183,10 @@ class StoredModel:
     ) -> str | None:
         """Write a folder for `transformers`. Return a warning if its cache there is larger."""
         job, context = self.job, self.job.context
-        model = job.model.replace(cache=None, balanced=False)  # A format is an engine's setting.
+        model = job.model.replace(cache=None, balanced=False)
         require_new_folder(folder)
+        if job.model.cache:
+            self.announce("A checkpoint holds no cache format, so set that in your engine.")
         if job.released and digest(model) == digest(job.released.model):
             return self._save_in_its_own_class(job.released, folder, storage)
         with located(f"{self.row.variant} cannot be saved"):
@@ -214,11 +216,8 @@ class StoredModel:
                 builder = ModelBuilder(self.job, local_hardware("auto").device, files)
                 saved = self._saved_weights(storage) or self._converted_again(builder)
                 fold(model, saved.tensors, files)
-        copies = _published_files(released, ModelTokenizer.of_arrays(files))
-        config = files[CONFIG_FILE].tobytes()
-        if json.loads(config).get("model_type") == model.config.model_type:  # not only a part of it
-            copies[CONFIG_FILE] = config
-        write_checkpoint(model, copies, folder)
+        tokenizer = _published_files(released, ModelTokenizer.of_arrays(files))
+        save_released(model, json.loads(files[CONFIG_FILE].tobytes()), tokenizer, folder)
 
 
 def _published_files(released: ReleasedWeights, scored: ModelTokenizer) -> dict[str, bytes]:

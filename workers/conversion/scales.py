@@ -29,7 +29,7 @@ from workers.released.layout import short_name
 from workers.spec.events import Event, Notice, Progress
 
 LARGEST_EXPONENT = 8  # of a factor, since a channel that is always zero would ask for infinity
-CHECKED_TOKENS = 128
+CHECKED_TOKENS = 256
 TOLERANCE = 1e-4  # of the logits' spread. The saved dtype may add its own precision to that.
 
 
@@ -141,8 +141,6 @@ def find_factors(
     model: PreTrainedModel, windows: list[Tensor], saved: torch.dtype
 ) -> Generator[Event, None, Factors]:
     """Return factors that leave the logits as they are, also when the weights are in `saved`."""
-    if getattr(model, "is_quantized", False):
-        raise InputError("its weights are quantised")
     if getattr(model.config.get_text_config(), "kv_lora_rank", None):
         raise InputError("it caches a latent, and only keys and values are balanced")
     trace = Trace(model, sample_tokens(model))
@@ -156,22 +154,22 @@ def find_factors(
         return found - found.mean(-1, keepdim=True)
 
     def movement(found: Tensor) -> Tensor:
-        """Compare a typical token, since rounding may send a single one to other experts."""
-        return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
+        return (found - expected).norm(dim=-1) / expected.norm(dim=-1)
 
     expected = logits({})
     # Learned sinks notice a key's mean, and some models do more with a value than to weigh it.
     for with_values, centre in product((True, False), repeat=2):
         factors = _factors(model, layers, moments, centre, with_values)
-        if (moved := movement(logits(factors))) <= TOLERANCE:
+        if (moved := movement(logits(factors)).mean()) <= TOLERANCE:
             break
     else:
         raise InputError(
-            f"scaling its keys against its queries moved its logits by {moved:.2%}, so its "
-            "attention does more with them than to rotate and multiply them"
+            f"scaling its keys against its queries moved its logits by {moved:.2%}, as happens "
+            "where keys are clipped, or shared between layers"
         )
     with wrapped(sources, _within_float16):
-        moved = movement(logits(factors, saved))
+        # This takes a typical token, since rounding may send a single one to other experts.
+        moved = movement(logits(factors, saved)).median()
     if not moved.isfinite():
         raise InputError("its weights, queries, keys or values would overflow float16")
     if moved > TOLERANCE + torch.finfo(saved).eps:

@@ -16,7 +16,8 @@ from transformers import PreTrainedModel
 from workers.backends.attention import SDPA
 from workers.backends.tracing import Trace, empty_cache, sample_tokens
 from workers.backends.wrapping import Forward, Intercepted, wrapped
-from workers.errors import InputError
+from workers.devices.hardware import is_out_of_memory
+from workers.errors import InputError, headline
 
 Watch = Callable[[int, Tensor, Tensor], None]
 
@@ -144,8 +145,14 @@ def find_wiring(model: PreTrainedModel, trace: Trace) -> dict[int, Wiring]:
     attentions = [each for each in model.modules() if type(each) in trace.attention_kinds]
     weighted = {e for each in attentions for e in each.modules() if "weight" in e._parameters}
     prober = _Prober()
-    with wrapped(attentions, prober.attend), wrapped(weighted, prober.probe):
-        run_watched(model, trace, sample_tokens(model)[:, :3], prober.watch)
+    try:
+        with wrapped(attentions, prober.attend), wrapped(weighted, prober.probe):
+            run_watched(model, trace, sample_tokens(model)[:, :3], prober.watch)
+    except Exception as error:  # Probes in an unknown module may raise anything.
+        if is_out_of_memory(error):
+            raise
+        cause = headline(str(error))
+        raise InputError(f"the layout of its attention is not understood ({cause})") from None
     if not prober.layers:
         raise InputError("it caches no keys or values")
     return prober.layers

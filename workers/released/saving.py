@@ -226,7 +226,7 @@ def require_new_folder(folder: Path) -> None:
         raise InputError(f"{folder} exists and is not an empty folder; name a new one")
 
 
-def write_checkpoint(model: "PreTrainedModel", files: Mapping[str, bytes], folder: Path) -> None:
+def _write(model: "PreTrainedModel", files: Mapping[str, bytes], folder: Path) -> None:
     """Write a model into a new or empty folder, in which config.json appears last.
 
     `files` replace those of the library, whose newest keys the engines' converters do not read.
@@ -248,6 +248,17 @@ def write_checkpoint(model: "PreTrainedModel", files: Mapping[str, bytes], folde
             raise InputError(f"{folder}: {reason}; name another folder") from None
 
 
+def save_released(
+    model: "PreTrainedModel", config: Json, tokenizer: Mapping[str, bytes], folder: Path
+) -> None:
+    """Write a released model with its own config, unless it is only the text part of that model."""
+    dtype = str(model.dtype).removeprefix("torch.")
+    config = config | {"dtype": dtype, "torch_dtype": dtype}
+    config.pop("quantization_config", None)  # Its weights were unpacked when it was read.
+    is_whole = config.get("model_type") == model.config.model_type
+    _write(model, {**tokenizer, CONFIG_FILE: _file(config)} if is_whole else tokenizer, folder)
+
+
 @torch.no_grad()
 def save_model(model: Decoder, tokenizer: ModelTokenizer, folder: Path) -> None:
     target, dtype = expressed(model.spec), model.embedding.weight.dtype
@@ -257,4 +268,4 @@ def save_model(model: Decoder, tokenizer: ModelTokenizer, folder: Path) -> None:
     tensors = {names[e.theirs]: e.to_theirs(weights[e.ours]).to(dtype) for e in links(target)}
     theirs.load_state_dict(tensors, strict=False, assign=True)
     theirs.tie_weights()
-    write_checkpoint(theirs, tokenizer_files(tokenizer) | {CONFIG_FILE: config}, folder)
+    _write(theirs, tokenizer_files(tokenizer) | {CONFIG_FILE: config}, folder)
