@@ -39,7 +39,7 @@ def kl_by_position(
     octaves = (2**n for n in range(max(row["last"] for row in drawn).bit_length()))
     x = marks.log_across("Position in the window (tokens)", octaves)
     y = marks.auto_log_y_axis("KL (nats)", means, zero=True)
-    bars = marks.intervals(drawn, x, y, "y", (min(means) / 2, 2 * max(means)), opacity=0.4)
+    bars = marks.intervals(drawn, x, y, "y", (min(means) / 2, 2 * max(means)), opacity=0.6)
     caption = (
         "KL from the released model, drawn at the middle of each bin where it is at least "
         f"{LEAST_KL:f}. Bars are 95% intervals over the windows that reach the bin, and an "
