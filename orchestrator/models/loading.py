@@ -188,7 +188,8 @@ class StoredModel:
         if job.model.cache:
             self.announce("A checkpoint holds no cache format, so set that in your engine.")
         if job.released and digest(model) == digest(job.released.model):
-            return self._save_in_its_own_class(job.released, folder, storage)
+            self._save_in_its_own_class(job.released, folder, storage)
+            return None
         with located(f"{self.row.variant} cannot be saved"):
             if model.hosted:
                 raise InputError("its config cannot hold a window; save a variant without one")

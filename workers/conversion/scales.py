@@ -92,7 +92,7 @@ def _factors(
     names = {parameter: short_name(name) for name, parameter in model.named_parameters()}
     factors: dict[str, Tensor] = {}
 
-    def change(parameter: Tensor, scale: Tensor, shift: Tensor | None = None) -> None:
+    def change(parameter: nn.Parameter, scale: Tensor, shift: Tensor | None = None) -> None:
         name = names[parameter]  # A fused projection is changed for each of its parts.
         factors[f"{name}.scale"] = factors.get(f"{name}.scale", 1) * scale.float()
         if shift is not None and shift.any():
@@ -154,7 +154,8 @@ def find_factors(
         return found - found.mean(-1, keepdim=True)
 
     def movement(found: Tensor) -> Tensor:
-        return (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+        shares: Tensor = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+        return shares
 
     expected = logits({})
     # Learned sinks notice a key's mean, and some models do more with a value than to weigh it.
