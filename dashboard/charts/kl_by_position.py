@@ -25,7 +25,7 @@ def kl_by_position(
         for each in by_run.get(run.run_id, ())
         if each.name == "kl_by_position"
     ]
-    drawn = [
+    drawn: list[Row] = [
         row
         | palette.of(row["variant"])
         | {"x": (row["first"] + row["last"]) / 2, "y": row["mean"]}
