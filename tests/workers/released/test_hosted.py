@@ -59,11 +59,9 @@ def test_a_suite_scores_checks_and_loads_it(tmp_path, family, keys):
     assert cli("check", "packed", "--suite", tmp_path / "suite.yaml").status == 0
     words = their_tokenizer(tmp_path / "model")
     prompt = words("the first", return_tensors="pt").input_ids
-    written = words.decode(theirs.generate(prompt, max_new_tokens=5, do_sample=False)[0])
-    assert (
-        "the first" + qkvbench.load(own[4], db=tmp_path / "r.db").generate("the first", 5)
-        == written
-    )
+    written = theirs.generate(prompt, max_new_tokens=5, do_sample=False)[0, prompt.shape[1] :]
+    loaded = qkvbench.load(own[4], db=tmp_path / "r.db")
+    assert loaded.generate("the first", 5) == words.decode(written)
 
 
 def test_both_backends_agree_and_are_never_in_one_comparison(tmp_path):
