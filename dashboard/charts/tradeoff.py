@@ -57,6 +57,29 @@ class PixelScale:
         return marks.exact_scale(*domain)
 
 
+class KlScale(PixelScale):
+    """KL spans many powers of ten, and the released model's is 0, so this is linear only near 0."""
+
+    LINEAR_BELOW = 1e-4
+
+    @classmethod
+    def up_to(cls, most: float, pixels: float) -> "KlScale":
+        high = math.log1p(max(most / cls.LINEAR_BELOW, 1))
+        return cls(-0.05 * high, 1.05 * high, pixels)
+
+    def pixel(self, value: float) -> float:
+        return super().pixel(math.copysign(math.log1p(abs(value) / self.LINEAR_BELOW), value))
+
+    def value(self, pixel: float) -> float:
+        place = super().value(pixel)
+        return math.copysign(math.expm1(abs(place)) * self.LINEAR_BELOW, place)
+
+    @property
+    def scale(self) -> alt.Scale:
+        domain = [self.value(0), self.value(self.pixels)]
+        return alt.Scale(type="symlog", constant=self.LINEAR_BELOW, domain=domain, nice=False)
+
+
 def _cost_scale(tradeoff: TradeOff, costs: Sequence[float], label_width: float) -> PixelScale:
     """Return the x scale. It has room for labels, and for the budget unless that is far away."""
     log = tradeoff.axis.cost is Cost.CACHE and min(costs) > 0
@@ -143,6 +166,8 @@ def _fitted(
     Accuracy and BLEU are bounded, so they are always drawn where they are.
     """
     ours = [row for row in points if not row["hollow"]]
+    if measure.metric.column.startswith("kl") and min(row["y"] for row in ours) >= 0:
+        return list(points), KlScale.up_to(max(row["high"] or row["y"] for row in ours), height)
     far = [] if measure.metric.higher_is_better else far_behind(ours)
     near = [row for row in points if row not in far]
     others = [*(row["y"] for row in near), *levels]
@@ -217,14 +242,20 @@ def _chart(
     octaves = (across.low, across.high) if across.log else None
     ticks = marks.bytes_axis(axis.title, octaves, 12) if axis.cost is Cost.CACHE else counted
     x = alt.X("x:Q", scale=across.scale, axis=ticks)
-    y = alt.Y("y:Q", scale=up.scale, axis=alt.Axis(title=measure.title, tickCount=8))
+    marked = alt.Axis(title=measure.title, tickCount=8)
+    if isinstance(up, KlScale):
+        powers = [0, *(10.0**n for n in range(-4, 3))]
+        marked = alt.Axis(title=measure.title, values=powers, format="~r")
+    y = alt.Y("y:Q", scale=up.scale, axis=marked)
 
     front = [(across.pixel(row["cost"]), up.pixel(row["y"])) for row in points if row["on_front"]]
     steps = _steps(front, axis.sign)
     corners = [{"x": across.value(a), "y": up.value(b), "n": n} for n, (a, b) in enumerate(steps)]
     dashed = marks.source(corners).mark_line(color="#888", strokeDash=[6, 4], aria=False)
     layers = [dashed.encode(x, y, alt.Order("n:Q")), *guessing.lines("y", levels)]
-    layers += marks.intervals(points, x, y, "y", (up.low, up.high), strokeWidth=2, opacity=0.45)
+    layers += marks.intervals(
+        points, x, y, "y", (up.value(0), up.value(height)), strokeWidth=2, opacity=0.45
+    )
     if tradeoff.budget and 0 <= across.pixel(tradeoff.budget) <= FULL_WIDTH:
         text = f"budget: {axis.amount(tradeoff.budget)}"
         rule, label = marks.reference("x", tradeoff.budget, text)

@@ -96,7 +96,8 @@ class ReportDocument:
     def _question(self, asked: Question | None) -> Question:
         """Return the report's own question, or else the one that `shrink` was asked."""
         options = self.options
-        limits = options if options.budget.strip() or options.max_kl or not asked else asked
+        has_own = options.budget.strip() or options.max_kl is not None
+        limits = asked if asked and not has_own else options
         keys = {"budget": limits.budget, "max_kl": limits.max_kl, "engine": options.engine}
         return Question.parse(keys)
 

@@ -105,7 +105,8 @@ class Evidence:
     def lines(self, question: Question) -> list["Line"]:
         """Answer for the engine that is asked about, or else for all that the suite tries."""
         with located("budget"):
-            budget = read_budget(question.budget, self.whole) if question.budget else math.inf
+            typed = question.budget.strip()
+            budget = read_budget(typed, self.whole) if typed else math.inf
         if engine := question.engine or (self.asked and self.asked.engine):
             engines = [engine]
         else:

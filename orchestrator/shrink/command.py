@@ -27,7 +27,6 @@ from orchestrator.suite.question import Question
 from orchestrator.suite.settings import Suite
 from orchestrator.suite.writing import suite_text
 from workers.data.paths import expand_home
-from workers.data.source import Request
 from workers.errors import InputError, located
 from workers.spec.jobs import NOT_BALANCED
 
@@ -118,7 +117,7 @@ def run_shrink(call: Call, output: Path, options: Options, listener: Listener) -
     budget = _budget(suite)
     _require_free(path, header)
     require_possible(options)
-    suite = suite.with_text(Request(announce=listener.note))
+    suite = suite.with_text(listener.note)
     results: dict[str, dict[str, Run]] = {stage: {} for stage in suite.windows}
     made, ran = list[tuple[str, Candidate]](), 0
     with RayConnection() as ray:

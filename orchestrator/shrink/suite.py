@@ -1,7 +1,7 @@
 """Writes the suite of `shrink`, which has a task and a scale for each stage of its search."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -39,6 +39,7 @@ CALIBRATION_TOKENS = 4096
 # The first that the context holds is used.
 RETRIEVALS = {"prompts": 3}, {"prompts": 3, "keys": 3, "distractors": 1, "chains": 0}
 
+Note = Callable[[str], None]
 Runs = Sequence[tuple[str, Candidate]]
 """The stage and the candidate of each run."""
 
@@ -78,6 +79,7 @@ class ShrinkSuite:
     """The keys that all scales share, and those that all tasks share."""
     windows: Mapping[str, list[int]] = field(default_factory=dict)
     tests: Mapping[str, Any] | None = None
+    calibrates: bool = True
 
     @classmethod
     def open(
@@ -120,34 +122,34 @@ class ShrinkSuite:
             for variant in offered_variants(released, engine):
                 model = released_variant(Catalogue().design(variant), released).model
                 candidate = Candidate(variant["name"], model, released, released.shape.context)
-                if candidate.engine == engine:
+                needs_calibration = model.balanced or engine == TRANSFORMERS
+                if candidate.engine == engine and (self.calibrates or not needs_calibration):
                     found[candidate] = variant
         return found
 
-    def with_text(self, request: Request) -> Self:
+    def _test_text(self, tests: Mapping[str, Any] | None, note: Note) -> LanguageTask:
+        task = {**self.task, "tests": tests}
+        keys = {"variants": [RELEASED], "scales": {"model": self.scale}, "tasks": {REPORT: task}}
+        file = SuiteFile(self.path, Suite.parse({"name": self.path.stem, **keys}))
+        test = resolve_entries(file, announce=note).entries[0].setting.tests[0]
+        assert test.source.arrays
+        data = cast(LanguageData, test.source.data)
+        return LanguageTask(data, test.source.arrays, test.context, 0)
+
+    def with_text(self, note: Note) -> Self:
         """Prepare the text, to divide its windows and to find a test of retrieval that fits."""
-
-        def resolved(tests: Mapping[str, Any] | None) -> Self:
-            keys = {"name": self.path.stem, "variants": [RELEASED], "train": None}
-            keys |= {
-                "scales": {"model": self.scale},
-                "tasks": {REPORT: {**self.task, "tests": tests}},
-            }
-            file = SuiteFile(self.path, Suite.parse(keys))
-            test = resolve_entries(file, announce=request.announce).entries[0].setting.tests[0]
-            assert test.source.arrays
-            task = LanguageTask(
-                cast(LanguageData, test.source.data), test.source.arrays, test.context, 0
-            )
-            windows = divide_windows(
-                task.window_lengths("test", test.context), self.scale["context"]
-            )
-            return replace(self, windows=windows, tests=tests)
-
+        context, text, fitting = self.scale["context"], self._test_text(None, note), None
         for sizes in RETRIEVALS:
-            with suppress(InputError):  # any other mistake is raised again below
-                return resolved({"retrieval": {"retrieval": self.scale["context"], **sizes}})
-        return resolved(None)
+            with suppress(InputError):
+                self._test_text(tests := {"retrieval": {"retrieval": context, **sizes}}, note)
+                fitting = tests
+                break
+        windows = divide_windows(text.window_lengths("test", text.context), context)
+        # Of a stream from the hub, only the held-out part has been read so far.
+        calibrates = self.task["corpus"].startswith("hf:") or len(text.arrays["train"]) > context
+        if not calibrates:
+            note("warning: the text is too short to calibrate on, so no weights are changed")
+        return replace(self, windows=windows, tests=fitting, calibrates=calibrates)
 
     def keys(self, runs: Runs) -> dict[str, Any]:
         """Return the suite that makes these runs, and those of the released model beside them."""

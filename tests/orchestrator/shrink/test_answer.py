@@ -132,6 +132,10 @@ def test_a_hosted_model_that_collapses_is_balanced_on_the_assistant_s_tokens(tmp
     assert cli(*shlex.split(line["commands"][0])[1:]).status == 0
     assert "-f text.txt" in " ".join(line["commands"])  # llama.cpp cannot read the records
 
+    few = Path("chat.jsonl").read_text().splitlines(keepends=True)[:5]  # too few to calibrate on
+    Path("few.jsonl").write_text("".join(few))
+    assert "badly damaged" in qkvbench.shrink("neox", "few.jsonl", "28.2%", output="b.yaml", **keys)
+
 
 def test_a_suite_of_the_user_s_own_gets_lines_that_admit_what_they_rest_on(answered, monkeypatch):
     monkeypatch.chdir(answered[0])
