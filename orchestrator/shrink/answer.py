@@ -280,8 +280,6 @@ class Line:
             return []
         evidence, run_id = self.evidence, self._cost.run.run_id
         asked, location = evidence.asked or self.question, evidence.released.location
-        if asked.adapter and self._best.model.cache and not self._best.model.balanced:
-            run_id = evidence.choosing[0][self._cost.run.baseline].run_id
         db = str(locate(evidence.reader.db))
         return list(commands_for(self._best, location, asked, run_id, db))
 
