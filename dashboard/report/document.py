@@ -122,7 +122,7 @@ class ReportDocument:
         gallery, run = self.gallery, comparison.setting
         place, data = (suite.name, run.task, run.scale), suite.data(run.task)
         evidence = Evidence.around(gallery.reader, run, self.options.context)
-        asked = evidence and evidence.asked
+        asked = evidence.asked if evidence else None
         if evidence and (engine := self._question(asked).engine):
             comparison = (
                 comparison.only([*evidence.variants_of(engine), run.baseline]) or comparison

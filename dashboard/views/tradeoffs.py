@@ -73,8 +73,8 @@ def _choose_published(
 
 def _choose_question(asked: Question, budget: str, selections: Selections) -> dict[str, object]:
     """Draw the controls of a released model's answer, and return the keys of its `Question`."""
-    names, engine = {"all": "all", **TITLES}, asked.engine or "all"
-    engine = selections.one("Engine", "engine", list(names), engine, shown=names.__getitem__)
+    names, default = {"all": "all", **TITLES}, str(asked.engine or "all")
+    engine = selections.one("Engine", "engine", list(names), default, shown=names.__getitem__)
     most = selections.text("Largest KL", "max_kl", f"{asked.max_kl or ''}", hint="0.01").strip()
     return {
         "budget": budget,

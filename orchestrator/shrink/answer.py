@@ -107,10 +107,9 @@ class Evidence:
         with located("budget"):
             typed = question.budget.strip()
             budget = read_budget(typed, self.whole) if typed else math.inf
+        engines = [name for name in TITLES if self.asked or self.variants_of(name)]
         if engine := question.engine or (self.asked and self.asked.engine):
             engines = [engine]
-        else:
-            engines = [name for name in TITLES if self.asked or self.variants_of(name)]
         report, lines = {run.variant: run for run in self.report}, []
         for name in engines:
             own = [each for each in self.candidates if each.engine == name]
@@ -146,7 +145,7 @@ class Line:
     @cached_property
     def _retrieval(self) -> VariantResult | None:
         winner, evidence = self.contest.winner, self.evidence
-        return winner and evidence.result(evidence.retrieval, winner.name, RETRIEVAL)
+        return evidence.result(evidence.retrieval, winner.name, RETRIEVAL) if winner else None
 
     @property
     def _is_confirmed(self) -> bool:
@@ -287,7 +286,9 @@ class Line:
     def record(self) -> dict[str, Any]:
         """Its figures and its texts, for a program. Without a winner, the figures are None."""
         best, cost, retrieval = self.contest.winner, self._cost, self._retrieval
-        kl = cost and cost.quality and cost.quality.through(lambda nats: max(0, nats))
+        kl = cost.quality.through(lambda nats: max(0, nats)) if cost and cost.quality else None
+        kept = retrieval.estimate(RETRIEVAL) if retrieval else None
+        change = self._perplexity.change if self._perplexity else None
         return {
             "engine": self.engine,
             "variant": best and best.name,
@@ -297,8 +298,8 @@ class Line:
             "cache_share": best and best.cache_bytes / self.evidence.whole,
             "cache_read_bytes": best and best.layout.read_bytes(best.context),
             **estimate_columns(kl, "kl"),
-            **estimate_columns(self._perplexity and self._perplexity.change, "perplexity_change"),
-            **estimate_columns(retrieval and retrieval.quality, "retrieval"),
+            **estimate_columns(change, "perplexity_change"),
+            **estimate_columns(kept, "retrieval"),
             "retrieval_questions": retrieval and retrieval.run.retrieval_questions,
             "confirmed": self._is_confirmed,
             "flags": best and flags_of(best),

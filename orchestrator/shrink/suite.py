@@ -155,7 +155,8 @@ class ShrinkSuite:
         """Return the suite that makes these runs, and those of the released model beside them."""
         scales: dict[str, dict[str, Any]] = {}
         for stage, each in sorted(runs, key=lambda run: run[0] != REPORT):
-            name, keys = "model" if stage == REPORT else stage, {"tasks": [stage]}
+            name = "model" if stage == REPORT else stage
+            keys: dict[str, Any] = {"tasks": [stage]}
             # Our kernels say nothing about the speed of an engine's format, so none is timed.
             if (stage, each.engine) == (REPORT, TRANSFORMERS):
                 timing = {"contexts": [each.context], "turns": 3, "max_turns": 6, "prefill": False}
@@ -171,8 +172,6 @@ class ShrinkSuite:
         }
         variants = [RELEASED, *(self.offers[each] for each in dict.fromkeys(e for _, e in runs))]
         if SCREEN in scales and {each for _, each in runs} == {e for s, e in runs if s == SCREEN}:
-            scales[SCREEN].pop(
-                "variants", None
-            )  # so that a variant which the user adds is screened
+            scales[SCREEN].pop("variants", None)  # so it screens what the user adds too
         keys = {"name": self.path.stem, "variants": variants, "scales": scales, "tasks": tasks}
         return keys | {"train": None}
