@@ -96,11 +96,11 @@ def test_each_measure_is_that_of_the_scored_tokens(released, windows, tmp_path, 
     assert (bins[-1].standard_error, bins[-1].windows) == (pytest.approx(error, rel=1e-3), 6)
 
 
-def test_a_short_context_costs_no_further_pass(released, windows, tmp_path):
-    passes = []
+def test_a_short_context_costs_no_further_pass(released, tmp_path):
+    passes, backend = [], TransformersBackend(released)
     task = LanguageTask(BYTES, corpus(test="a" * 2048), 1024, 0)
     with released.model.embed_tokens.register_forward_hook(lambda *x: passes.append(x[2].shape[1])):
-        list(record(TransformersBackend(released), task, "float32", draft := Draft(tmp_path)))
+        list(record(backend, task, "float32", draft := Draft(tmp_path)))
     assert (sum(passes), "is_key" in draft.layouts) == (2048, False)
 
 
