@@ -100,7 +100,7 @@ def read_pretrained(folder: Path, dtype: torch.dtype, **placing: Any) -> "PreTra
     from transformers import AutoModelForCausalLM
 
     with quietly():
-        model, report = AutoModelForCausalLM.from_pretrained(
+        found: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
             use_safetensors=True,
@@ -110,6 +110,7 @@ def read_pretrained(folder: Path, dtype: torch.dtype, **placing: Any) -> "PreTra
             output_loading_info=True,
             **placing,
         )
+    model, report = found
     _require_match(report, CONFIG_FILE)
     if (folder / ADAPTER_WEIGHTS).exists():
         with located("its adapter"), quietly():

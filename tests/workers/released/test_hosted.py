@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 import qkvbench
 from orchestrator.executors.nodes import Demand, Node
 from orchestrator.resolution.released_config import read_config
+from tests.orchestrator.resolution.test_released_model import refusal
 from tests.released_models import (
     LLAMA,
     edit_config,
@@ -29,12 +30,6 @@ EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
 def right_loss(folder):
     return pytest.approx(their_loss(folder / "model", (folder / "test.txt").read_text(), 32), 1e-5)
-
-
-def refusal(folder, **keys):
-    done = run_here(folder, **released_keys(folder, **keys))
-    assert (done.status, (folder / "r.db").exists()) == (2, False), done.err
-    return done.err
 
 
 @pytest.mark.parametrize(
