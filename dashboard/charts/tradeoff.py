@@ -245,7 +245,7 @@ def _chart(
     marked = alt.Axis(title=measure.title, tickCount=8)
     if isinstance(up, KlScale):
         powers = [0, *(10.0**n for n in range(-4, 3))]
-        marked = alt.Axis(title=measure.title, values=powers, format="~r")
+        marked = alt.Axis(title=f"{measure.title}, log scale", values=powers, format="~r")
     y = alt.Y("y:Q", scale=up.scale, axis=marked)
 
     front = [(across.pixel(row["cost"]), up.pixel(row["y"])) for row in points if row["on_front"]]

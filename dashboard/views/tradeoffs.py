@@ -75,7 +75,7 @@ def _choose_question(asked: Question, budget: str, selections: Selections) -> di
     """Draw the controls of a released model's answer, and return the keys of its `Question`."""
     names, default = {"all": "all", **TITLES}, str(asked.engine or "all")
     engine = selections.one("Engine", "engine", list(names), default, shown=names.__getitem__)
-    most = selections.text("Largest KL", "max_kl", f"{asked.max_kl or ''}", hint="0.01").strip()
+    most = selections.text("Largest KL", "max_kl", f"{asked.max_kl or ''}", "such as 0.01").strip()
     return {
         "budget": budget,
         "max_kl": most or None,

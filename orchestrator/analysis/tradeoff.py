@@ -81,7 +81,8 @@ class TradeOff:
     @cached_property
     def ties(self) -> list[str]:
         """The variants within the budget that are not significantly different from the best."""
-        others = self._against_best.items()
+        # One window gives no interval, and `shrink` screens on one to drop those far behind.
+        others = ((n, e) for n, e in self._against_best.items() if e.unit == "seed" or e.pairs > 1)
         return [name for name, each in others if each.verdict not in ("better", "worse")]
 
     @property

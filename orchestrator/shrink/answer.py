@@ -162,7 +162,8 @@ class Line:
 
     def _against_best(self, other: Candidate) -> str:
         theirs, ours = self.contest.kl(other, self._best), self.contest.kl(self._best, other)
-        return f"{self._sized(other)} had a KL of {_kl(theirs)} where this had {_kl(ours)}"
+        against = f"against {_kl(ours)} for {self._best.name}"
+        return f"{self._sized(other)} had a KL of {_kl(theirs)}, {against}"
 
     @property
     def _limit(self) -> str:
@@ -235,8 +236,8 @@ class Line:
         others = sorted(filter(contest.gains, contest.screened), key=lambda e: e.cache_bytes)
         for each in (e for e in others if size < e.cache_bytes <= SLIGHTLY_LARGER * size):
             if FAR_BETTER * contest.kl(each, best) < contest.kl(best, each):
-                fast = ", and it is not slow" if best.slowdown and not each.slowdown else ""
-                yield f"A slightly larger cache is far better: {self._against_best(each)}{fast}."
+                fast = ", and is not slow" if best.slowdown and not each.slowdown else ""
+                yield f"A slightly larger cache is far better{fast}: {self._against_best(each)}."
                 break
         if best.slowdown:
             fast_ones = contest.ranked([each for each in others if not each.slowdown])

@@ -91,6 +91,7 @@ def test_the_page_filters_by_engine_and_takes_another_question(engines):
     page = Drawn("tradeoffs", "r.db", suite="shrink", task="screen", engine="vllm")
     assert page.texts("answer") == [engines["vllm"]["sentence"]]
     assert all("fp8" in row["variant"] or "per_token" in row["variant"] for row in page.rows[1:])
+    assert not any("tied" in row["place"] for row in page.rows)  # one window shows no tie
     assert page.rows[0]["speed"] == "a step reads 128 KiB of cache (no timing)"
     assert "no setting that was measured" in page.set("Budget", "10%").texts("answer")[0]
     assert "max_kl" in page.set("Largest KL", "little").texts("warning")[0]
@@ -99,7 +100,7 @@ def test_the_page_filters_by_engine_and_takes_another_question(engines):
 def test_traps_are_named(engines):
     warnings = {name: " ".join(line["warnings"]) for name, line in engines.items()}
     assert "default CUDA builds are slow" in warnings["llama.cpp"]
-    assert "slightly larger cache is far better: q8_0" in warnings["llama.cpp"]
+    assert "slightly larger cache is far better, and is not slow: q8_0" in warnings["llama.cpp"]
     assert "badly damaged" not in warnings["llama.cpp"]
 
 
