@@ -116,4 +116,5 @@ def open_tokenizer(
         published="".join(read_blocks(whole, "utf-8")) if whole else "",
         rows=rows,
         chat=_chat_template(theirs),
+        splits=theirs.split_special_tokens,
     ), notes

@@ -34,6 +34,8 @@ class ModelTokenizer(Spec):
     rows: int = 0
     """The size of a released model's embedding. Its tokenizer may have more tokens."""
     chat: ChatTemplate | None = None
+    splits: bool = False
+    """Whether a released model's tokenizer reads the special tokens in a text as plain text."""
     _labels: ClassVar[tuple[str, ...]] = ("generation_stops",)
 
     @classmethod
@@ -50,7 +52,7 @@ class ModelTokenizer(Spec):
         if not self.description:
             return ByteTokenizer()
         rows = (self.rows or 2**32) if self.special_tokens else 0
-        return TrainedTokenizer(self.description, self.separator, rows)
+        return TrainedTokenizer(self.description, self.separator, rows, self.splits)
 
     @cached_property
     def as_published(self) -> Self:
@@ -61,7 +63,11 @@ class ModelTokenizer(Spec):
         if not self.rows:
             return self
         return self.replace(
-            description=self.published or self.description, published="", rows=0, chat=None
+            description=self.published or self.description,
+            published="",
+            rows=0,
+            chat=None,
+            splits=False,
         )
 
     @property

@@ -54,10 +54,16 @@ class TrainedTokenizer:
     """A tokenizer of the `tokenizers` library, set up to be deterministic.
 
     `rows` is the size of a released model's embedding. For such a model, "</s>" in a text is that
-    token. For one that we train, it is plain text.
+    token, unless its tokenizer `splits` special tokens. For one that we train, it is plain text.
     """
 
-    def __init__(self, description: str, end_token: str | int | None = None, rows: int = 0) -> None:
+    def __init__(
+        self,
+        description: str,
+        end_token: str | int | None = None,
+        rows: int = 0,
+        splits: bool = False,
+    ) -> None:
         library = require_extra("tokenizers", "text")
         self.description, self.rows = description, rows
         self._tokenizer = tokenizer = library.Tokenizer.from_str(description)
@@ -66,7 +72,7 @@ class TrainedTokenizer:
         tokenizer.no_padding()
         if isinstance(tokenizer.model, library.models.BPE):
             tokenizer.model.dropout = None
-        tokenizer.encode_special_tokens = not rows
+        tokenizer.encode_special_tokens = splits or not rows
         added = tokenizer.get_added_tokens_decoder()
         self.special = {token: each.content for token, each in added.items() if each.special}
         size = max(tokenizer.get_vocab().values()) + 1
