@@ -112,3 +112,12 @@ def test_both_backends_agree_and_a_model_that_finds_nothing_gets_no_figure(run):
     assert "gets 0 of the 6 questions right, so they say nothing about a variant" in printed
     assert "this is no timing" in "".join(Drawn("speed", db).texts("notice"))
     assert "this is no timing" in " ".join(cli("results", "--decode", "--db", db).out.split())
+
+
+def test_a_model_that_was_trained_here_has_all_its_questions_counted(tmp_path):
+    tasks = "{text: {corpus: corpus.txt, tests: {find: {retrieval: 700, prompts: 2, keys: 1}}}}"
+    suite = write_suite(tmp_path, variants="[mha]", seeds="0", tasks=tasks)
+    assert cli("run", suite, "--in-process", "--db", db := tmp_path / "r.db").status == 0
+    found = "SELECT accuracy, scored_tokens, retrieval FROM results WHERE task = 'text/find'"
+    assert rows_of(db, found) == [(0, 6, None)]
+    assert qkvbench.compare("small", db=str(db)).metric.tolist() == ["perplexity", "accuracy"]
