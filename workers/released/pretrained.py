@@ -51,7 +51,7 @@ def quietly() -> Iterator[None]:
 
 def without_weights(config: str) -> "PreTrainedModel":
     """Build the model of a config.json's text with its weights on the meta device."""
-    from accelerate import init_empty_weights
+    from accelerate import init_empty_weights  # type: ignore[import-untyped]
     from transformers import AutoConfig, AutoModelForCausalLM
 
     with quietly(), TemporaryDirectory() as folder, init_empty_weights():

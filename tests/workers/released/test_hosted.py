@@ -137,7 +137,7 @@ def test_the_text_decoder_of_a_multimodal_checkpoint_is_scored(tmp_path, family)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     done = run_here(tmp_path, **released_keys(tmp_path))
     assert done.status == 0, done.err
-    assert select(tmp_path, "SELECT loss FROM results")[0][0] == right_loss(tmp_path)
+    assert select(tmp_path, "SELECT loss FROM results")[0] == right_loss(tmp_path)
 
 
 def test_weights_in_fp8_are_dequantised_unless_they_hold_scales_for_the_cache(tmp_path):
