@@ -60,7 +60,8 @@ def from_released_spec(spec: ModelSpec, name: str) -> Architecture:
     """Describe a released model from the spec that a run has stored."""
     shape = spec.shape
     dimensions = Dimensions(shape.layers, shape.width, shape.heads, shape.head_dim)
-    return from_layers(name, own_layers(spec), None, dimensions)
+    model = from_layers(name, own_layers(spec), None, dimensions)
+    return replace(model, model_type=spec.hosted.model_type) if spec.hosted else model
 
 
 def _with_source(layers: Sequence[LayerPlan], number: int) -> LayerPlan:
