@@ -61,7 +61,7 @@ def test_what_fits_gets_no_warning(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"tasks": "{text: {tests: {far: {test: test.txt, context: 4e6}}}}"}, "scoring it needs"),
+        ({"train": "{batch: 2e5, micro_batch: 2e5}"}, "scoring it needs"),
         (
             {
                 "variants": "[mqa]",
