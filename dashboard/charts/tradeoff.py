@@ -64,7 +64,7 @@ class KlScale(PixelScale):
 
     @classmethod
     def up_to(cls, most: float, pixels: float) -> "KlScale":
-        high = math.log1p(max(most / cls.LINEAR_BELOW, 1))
+        high = math.log1p(10 ** math.ceil(math.log10(max(most / cls.LINEAR_BELOW, 1))))
         return cls(-0.05 * high, 1.05 * high, pixels)
 
     def pixel(self, value: float) -> float:
