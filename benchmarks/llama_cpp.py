@@ -78,7 +78,9 @@ def main() -> None:
     parser.add_argument("--balance", type=Path, help="also balance the model, on this other text")
     arguments = parser.parse_args()
     pairs = {pair: (pair.split("/") * 2)[:2] for pair in arguments.pairs}
-    weights = {"released": {}} | ({"balanced": {"balance": True}} if arguments.balance else {})
+    weights: dict[str, dict[str, bool]] = {"released": {}}
+    if arguments.balance:
+        weights["balanced"] = {"balance": True}
     variants: list[object] = [{"name": name, **keys} for name, keys in weights.items()]
     variants += [
         {"name": f"{name} {pair}", "cache": {"keys": keys, "values": values}, **own}

@@ -133,7 +133,7 @@ def test_packed_variants_pass_their_checks(variant):
         ({"kind": "low-rank", "rank": 129}, "only 128 numbers"),
         ({"kind": "low-rank", "share": "kv"}, "takes no `share`"),
         ("gta-3", "does not divide 4 heads"),
-        ("cla-3", "in a model of 2"),
+        ("cla-3", "in a model with 2 of one kind"),
         ({"kind": "mla", "cla": 2}, "only softmax attention"),
         ({"kind": "q=k-v", "cla": 2}, "queries of its own"),
         ({"kind": "mamba2", "cache": "int8"}, "only a fixed state"),
