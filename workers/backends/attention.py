@@ -21,8 +21,8 @@ SDPA = "scaled_dot_product_attention"
 
 
 @cache
-def parameters_of(kind: type[nn.Module]) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]
+def parameters_of(forward: Forward) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
 
 
 def _window(slot: Slot, queries: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,7 +83,7 @@ def _keys_from_values(attention: Any, rotary: nn.Module, values: Tensor) -> Tens
     cos, sin = (e.to(values.device) for e in rotary(values, positions, attention.layer_type))
     keys: Tensor = values * attention.k_norm(values.new_ones(values.shape[-1]))
     low, high = keys.chunk(2, -1)
-    return keys * cos + torch.cat((-high, low), -1) * sin
+    return torch.addcmul(keys * cos, torch.cat((-high, low), -1), sin)
 
 
 def _rotate(
@@ -135,7 +135,7 @@ class Attention:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        layer, names = next(layers), parameters_of(type(module))
+        layer, names = next(layers), parameters_of(type(module).forward)
         slot = next(each for each in cache.layout.layers[layer] if each.growth != "fixed")
         by_position = dict(zip(names, args, strict=False))
         given, name = by_position if MASK in by_position else kwargs, MASK

@@ -91,7 +91,8 @@ class PackedCache(DynamicCache):
         """It is given what attention is about to read from a layer's slot, and may replace it."""
         self.keys_from_values: Callable[[Tensor], Tensor] | None = None
         # A window layer reads only its last rows, unless sinks make it see the start as well.
-        windows = {n: e.sliding_window for n, e in enumerate(self.layers) if own.is_sliding[n]}
+        sliding = [number for number, is_sliding in enumerate(own.is_sliding) if is_sliding]
+        windows: dict[int, int] = {n: vars(self.layers[n])["sliding_window"] for n in sliding}
         fits = len(self.layers) >= len(layout.layers) and all(
             slot.limit and slot.limit <= windows[number] and not slot.sinks
             for number, slots in enumerate(layout.layers)
@@ -152,7 +153,7 @@ class PackedCache(DynamicCache):
             has_spare = needed and needed == sum(e[0, :, 1:].numel() for e in held.values())
             for index, state in held.items():
                 if spare:
-                    missing = layer.conv_kernel_size[index] - state.shape[-1]
+                    missing = vars(layer)["conv_kernel_size"][index] - state.shape[-1]
                     states[index] = F.pad(state, (missing, 0))
                 elif has_spare:
                     states[index] = state[..., 1:].clone()

@@ -20,7 +20,7 @@ TOKENS = 12
 
 def sample_tokens(model: PreTrainedModel) -> Tensor:
     """Return ordinary tokens, on the device that takes the model's input."""
-    table = model.get_input_embeddings().weight
+    table = model.get_input_embeddings().get_parameter("weight")
     tokens = len(table) // 4 + torch.arange(TOKENS)[None] * 7 % (len(table) // 2)
     return tokens if table.is_meta else tokens.to(table.device)
 
@@ -64,7 +64,7 @@ class Trace:
         self.cache = empty_cache(model, self.cache_kind)
         vars(self.cache)["update"] = update
         has_other_state = self.state and not hasattr(own, "update")
-        with wrapped([e for e in model.modules() if MASK in parameters_of(type(e))], enter):
+        with wrapped([e for e in model.modules() if MASK in parameters_of(type(e).forward)], enter):
             given = {} if has_other_state else {"cache": self.cache}
             model(input_ids=tokens, use_cache=True, **given)
         del self.cache.update
