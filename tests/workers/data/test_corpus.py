@@ -208,7 +208,7 @@ def test_long_text_is_tokenised_as_in_one_piece_and_nothing_in_it_is_a_command(t
         ("a.arrow", b"ARROW1 and no more", "not a complete Arrow file"),
         ("a.xlsx", b"PK\3\4\0", 'is a spreadsheet; save it as "CSV UTF-8"'),
         ("a.tar.gz", gzip.compress(b"a.txt\0", mtime=0), "is an archive; unpack it"),
-        ("a.txt.gz", gzip.compress(prose().encode())[:-30], "not a complete gzip file"),
+        ("a.txt.gz", gzip.compress(prose().encode(), mtime=0)[:-30], "not a complete gzip file"),
         ("a.parquet", b"PAR1 and no more", "not a complete Parquet file"),
     ],
     ids=lambda value: str(value)[:20],
