@@ -175,7 +175,7 @@ class Line:
     @property
     def _without_winner(self) -> str:
         contest, released = self.contest, self.evidence.released.model
-        if measured := list(filter(contest.gains, contest.screened)):
+        if measured := contest.screened:
             nearest = min(
                 measured, key=lambda e: (0 if contest.max_kl else e.cache_bytes, contest.kl(e))
             )
@@ -233,14 +233,20 @@ class Line:
     def _alternatives(self, cost: VariantResult) -> Iterator[str]:
         contest, best = self.contest, self._best
         size = best.cache_bytes if contest.max_kl else contest.budget
-        others = sorted(filter(contest.gains, contest.screened), key=lambda e: e.cache_bytes)
+        # Once the winner has shown that the model needs balancing, no other has to show it again.
+        others = [each for each in contest.screened if best.model.balanced or contest.gains(each)]
+        others.sort(key=lambda each: each.cache_bytes)
         for each in (e for e in others if size < e.cache_bytes <= SLIGHTLY_LARGER * size):
             if FAR_BETTER * contest.kl(each, best) < contest.kl(best, each):
                 fast = ", and is not slow" if best.slowdown and not each.slowdown else ""
                 yield f"A slightly larger cache is far better{fast}: {self._against_best(each)}."
                 break
         if best.slowdown:
-            fast_ones = contest.ranked([each for each in others if not each.slowdown])
+            fast_ones = [e for e in others if not e.slowdown and e.cache_bytes <= contest.budget]
+            if contest.max_kl:
+                fast_ones = [each for each in fast_ones if contest.kl(each) <= contest.max_kl]
+            else:
+                fast_ones.sort(key=lambda each: contest.kl(each, best))
             instead = (f"Of those that are not slow, {self._against_best(e)}." for e in fast_ones)
             yield f"{best.slowdown} {next(instead, '')}".strip()
         ratio = cost.speed and not best.model.cache and speed_ratio(cost.speed)
@@ -252,7 +258,10 @@ class Line:
         found = [*self._damage(self._cost), *self._alternatives(self._cost)] if self._cost else []
         for candidate, run in self.contest.lost.items():
             if not candidate.model.balanced:
-                found.append(f"{candidate.name} is left out: {headline(run.error) or run.status}.")
+                found.append(
+                    f"{candidate.name} is left out: {headline(run.error) or run.status}. So the "
+                    "search may have stopped early; run the same command again."
+                )
         return found
 
     @property

@@ -131,13 +131,13 @@ def run_shrink(call: Call, output: Path, options: Options, listener: Listener) -
                 results.get(run.task, {})[run.variant] = run
         keys = suite.keys(made) | {"shrink": suite.question.model_dump(exclude_defaults=True)}
         outcome = run_suite(SuiteFile(path, Suite.parse(keys)), options, listener, ray)
-    if not (outcome.has_no_figures or path.exists()):
+    failures = {
+        k: error for k, error in outcome.failures.items() if not error.startswith(NOT_BALANCED)
+    }
+    if not (outcome.has_no_figures or failures or path.exists()):
         try:
             path.write_text(header + suite_text(keys), "utf-8")
             listener.note(f"Wrote the suite to {path}.")
         except OSError as error:
             listener.note(f"warning: the suite was not written to {path}: {error.strerror}")
-    failures = {
-        k: error for k, error in outcome.failures.items() if not error.startswith(NOT_BALANCED)
-    }
     return replace(outcome, ran=min(ran, outcome.planned), failures=failures)

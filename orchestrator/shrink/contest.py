@@ -17,6 +17,7 @@ from orchestrator.store.reader import Run
 
 SCREEN, DECIDE, REPORT = "screen", "decide", "text"
 CLOSE = 1.3  # a candidate with more than this times the least KL is dropped
+OBVIOUS_GAIN = 10  # times less KL, which counts even where one window gives no interval
 SLIGHTLY_LARGER = 1.2  # times the budget
 # A model that rounds well stays under this KL at these bits. Each further bit halves the limit.
 USUAL_KL, USUAL_BITS = 0.05, 4.5
@@ -81,7 +82,10 @@ class Contest:
         # A window's KL is a multiple of how hard the window is, so pairs are compared by ratio.
         ours, theirs = ([math.log(max(x, 1e-12)) for r in e for x in _by_window(r)] for e in runs)
         ratio = Estimate.of([a - b for a, b in zip(ours, theirs, strict=True)])
-        is_significant = bool(ratio and ratio.high is not None and ratio.high < 0)
+        assert ratio
+        is_significant = (
+            -ratio.mean > math.log(OBVIOUS_GAIN) if ratio.high is None else ratio.high < 0
+        )
         return is_significant or (hopeful and len(runs[0]) < len(self.choosing))
 
     def _is_within_cost(self, candidate: Candidate, hopeful: bool) -> bool:

@@ -10,6 +10,7 @@ from orchestrator.sizing.engines import ENGINES, LLAMA_CPP
 from orchestrator.suite.question import Question
 
 CONFIRMING_WINDOWS = 4
+TIMED_TOKENS = 16
 
 
 def flags_of(candidate: Candidate) -> str:
@@ -20,13 +21,16 @@ def _llama_cpp(candidate: Candidate, folder: str, gguf: str, text: str) -> Itera
     flags, context, model = flags_of(candidate), candidate.context, f"-m {quote(gguf)}"
     keys, values = LLAMA_CPP.types(candidate.layout)
     yield f"python convert_hf_to_gguf.py {quote(folder)} --outtype f16 --outfile {quote(gguf)}"
-    yield f"llama-server {model} {flags}"
+    yield f"llama-server {model} -c {context} {flags}"
     yield "# To confirm its KL, and to time it beside f16, in llama.cpp itself:"
+    if text == Question().text:
+        yield f"# First save at least {2 * context:,} tokens of plain text as {text}."
     perplexity = f"llama-perplexity {model} -c {context} --kl-divergence-base base.kld"
     yield f"{perplexity} -f {quote(text)} --chunks {CONFIRMING_WINDOWS}"
     yield f"{perplexity} --kl-divergence {flags}"
-    yield f"llama-bench {model} -p 0 -d {context} -fa 1"
-    yield f"llama-bench {model} -p 0 -d {context} -fa 1 -ctk {keys} -ctv {values}"
+    bench = f"llama-bench {model} -p 0 -n {TIMED_TOKENS} -d {max(0, context - TIMED_TOKENS)} -fa 1"
+    yield bench
+    yield f"{bench} -ctk {keys} -ctv {values}"
     if ollama := LLAMA_CPP.ollama(candidate.layout):
         yield "# In Ollama, with a model that is created from this GGUF:"
         yield f"{ollama} ollama serve"

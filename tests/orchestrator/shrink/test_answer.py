@@ -132,6 +132,8 @@ def test_a_hosted_model_that_collapses_is_balanced_on_the_assistant_s_tokens(tmp
     assert line["kl"] < screened["q4_0"] / 5
     assert cli(*shlex.split(line["commands"][0])[1:]).status == 0
     assert "-f text.txt" in " ".join(line["commands"])  # llama.cpp cannot read the records
+    assert "plain text as text.txt" in " ".join(line["commands"])
+    assert any(each.startswith("llama-server") and " -c " in each for each in line["commands"])
 
     few = Path("chat.jsonl").read_text().splitlines(keepends=True)[:5]  # too few to calibrate on
     Path("few.jsonl").write_text("".join(few))

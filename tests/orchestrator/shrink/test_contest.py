@@ -2,11 +2,14 @@
 
 import json
 import math
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from orchestrator.resolution.released_config import read_config
+from orchestrator.shrink.answer import Line
 from orchestrator.shrink.contest import DECIDE, REPORT, SCREEN, Contest
 from orchestrator.shrink.suite import ShrinkSuite, divide_windows
 from orchestrator.suite.question import Question
@@ -102,6 +105,36 @@ def test_balancing_is_recommended_only_where_it_gains_significantly(
     contest, made = play(offers, kl, **question)
     assert any("balanced" in name for _, name in made)
     assert contest.winner.model.balanced == is_recommended
+
+
+@pytest.mark.parametrize(("factor", "is_recommended"), [(0.01, True), (0.5, False)])
+def test_one_window_shows_only_an_obvious_gain_of_balancing(offers, factor, is_recommended):
+    contest, _ = play(offers, partial(collapsing, factor), 0.54)
+    short = replace(contest, choosing=contest.choosing[:1])
+    assert short.winner.model.balanced == is_recommended
+
+
+def collapsing(factor, each, *_):
+    return rounding(each, 70, 7) * (factor if each.model.balanced else 1)
+
+
+def line_of(contest):
+    whole = contest.candidates[0].released.cache_layout().stored_bytes(128)
+    evidence = SimpleNamespace(whole=whole, released=SimpleNamespace(model=None))
+    return Line("llama.cpp", evidence, Question(), contest)
+
+
+def test_the_alternatives_to_a_balanced_winner_are_balanced_too(offers):
+    contest, _ = play(offers, partial(collapsing, 0.2), 0.5)
+    larger, fast = line_of(contest)._alternatives(SimpleNamespace(speed=None))
+    assert "far better, and is not slow: q8_0-balanced (" in larger
+    assert "Of those that are not slow, q4_0-balanced (" in fast
+
+
+def test_where_nothing_meets_a_cost_the_nearest_is_the_least_that_was_measured(offers):
+    contest, _ = play(offers, partial(collapsing, 0.2), max_kl=1e-12)
+    nearest = min(contest.screened, key=contest.kl)
+    assert f"The nearest is {nearest.name} (" in line_of(contest).sentence
 
 
 @pytest.mark.parametrize(
