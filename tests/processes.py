@@ -3,8 +3,10 @@
 import multiprocessing
 import os
 import pkgutil
+import sys
 from contextlib import contextmanager
 from itertools import count
+from types import ModuleType
 from unittest.mock import patch
 
 from tests.suites import cli
@@ -52,7 +54,9 @@ def paused(*arguments, before, nth=1, function=cli):
     """Start a command, and yield once it is about to call `before` for the `nth` time."""
     ours, theirs = _CONTEXT.Pipe()
     request = theirs, dict(os.environ), function, arguments, before, nth
-    (process := _CONTEXT.Process(target=_child, args=request)).start()
+    # Streamlit's test runner leaves a page as the main module, which the child would run.
+    with patch.dict(sys.modules, {"__main__": ModuleType("__main__")}):
+        (process := _CONTEXT.Process(target=_child, args=request)).start()
     theirs.close()
     command = Paused(process, ours)
     try:

@@ -18,13 +18,13 @@ from orchestrator.resolution.plugins import own_modules
 from orchestrator.suite.loading import SuiteFile
 from orchestrator.suite.settings import Suite
 from workers.data.downstream_files import task_files
-from workers.data.files import find_files
+from workers.data.files import find_files, read_object
 from workers.data.image_files import choose_files, linked_files
 from workers.data.paths import expand_home
 from workers.data.source import Request
 from workers.data.tokens import CONFIG_FILES, MODEL_TOKENIZER_FILES, TOKENIZER_FILE
 from workers.errors import InputError, located
-from workers.released.files import Checkpoint
+from workers.released.files import ADAPTER_CONFIG, Checkpoint
 from workers.spec.settings import DownstreamTest, ImageSourceSettings
 
 REQUEST = "submission.json"
@@ -66,6 +66,14 @@ class _Packer:
     size: int
     notes: list[str] = field(default_factory=list)
     _folders: list[Folder] = field(default_factory=list)
+    _bases: dict[Path, str] = field(default_factory=dict)
+    """The way to each adapter's model, from the folder above the adapter."""
+
+    def write(self, zip: zipfile.ZipFile, name: str) -> None:
+        if base := self._bases.get(source := self.files[name]):
+            zip.writestr(name, json.dumps(read_object(source) | {"base_model_name_or_path": base}))
+        else:
+            zip.write(source, name)
 
     def rename(self, key: str, value: Any, task: object = None) -> Any:
         """Add the files that a key's value needs, and return the value for the head."""
@@ -139,6 +147,8 @@ class _Packer:
         files = {*folder.glob("*.safetensors")}
         if (base := self.request.path(checkpoint.base)).is_dir():  # else the head fetches it
             files = {*checkpoint.files(self.request)}
+            if base != folder:
+                self._bases[folder / ADAPTER_CONFIG] = os.path.relpath(base, folder.parent)
         for pattern in ("*.json", *MODEL_TOKENIZER_FILES):
             files |= {*folder.glob(pattern), *base.glob(pattern)}
         return _together(folder, sorted(files))
@@ -205,7 +215,7 @@ def write_bundle(file: SuiteFile, options: Options, target: Path) -> list[str]:
     ) as zip:
         for name, source in packer.files.items():
             try:
-                zip.write(source, name)
+                packer.write(zip, name)
             except OSError as error:
                 raise InputError(f"{source}: {error.strerror}; make it readable") from None
         zip.writestr(REQUEST, json.dumps(request))

@@ -98,7 +98,11 @@ def at_own_length(test: TestSet, warn: Warn) -> TestSet:
             f"windows: {list(data.windows)} has none of the test text's {len(lengths):,} windows; "
             "give the first, counted from 0, and the one after the last"
         )
-    longest = max(task.window_lengths("test", asked))
+    # Conversations differ in length, so only those that are scored count.
+    scored = slice(*data.windows) if data.windows and "test_ends" in arrays else slice(None)
+    if task.window_lengths("test", max(lengths[scored]))[scored] != lengths[scored]:
+        scored = slice(scored.stop)  # An earlier one would have nothing to score, and drop out.
+    longest = max(task.window_lengths("test", asked)[scored])
     if longest < asked:
         warn(
             f"{key}: the text fills only {longest:,} tokens of context {asked:,}, so it is scored "
@@ -106,7 +110,7 @@ def at_own_length(test: TestSet, warn: Warn) -> TestSet:
         )
     if "test_ends" in arrays:
         warn(*(f"{key}: {note}" for note in _conversation_notes(task, lengths)))
-    context = max(lengths)
+    context = max(lengths[scored])
     further = sorted({min(n, longest) for n in data.long_contexts} - {context})
     source = replace(test.source, data=data.replace(long_contexts=tuple(further)))
     return TestSet(test.name, source, context)

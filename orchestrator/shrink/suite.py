@@ -61,7 +61,7 @@ def divide_windows(lengths: Sequence[int], context: int) -> dict[str, list[int]]
     if (count := min(len(ends) - 1, sum(CONTEXTS.values()))) < 2:
         raise InputError(
             "--text: its held-out part has one window, but one must choose a setting and another "
-            "confirm it; add text, or lower --context"
+            "confirm it; add text, lower --context, or put a short conversation first"
         )
     screened = CONTEXTS[SCREEN]
     decided = screened + min(CONTEXTS[DECIDE], max(0, count - screened - 2))

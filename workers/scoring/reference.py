@@ -1,8 +1,8 @@
 """Runs a released model over a test once on each node, to compare all variants with it."""
 
-import math
 from collections.abc import Generator, Iterator
-from itertools import islice
+from importlib import metadata
+from itertools import accumulate, islice
 
 import numpy as np
 
@@ -34,7 +34,9 @@ def record(released: Backend, task: LanguageTask, dtype: Dtype, draft: Draft) ->
             draft.append("is_key", is_key[scored], np.bool_)
         yield Progress(0.0)
     if dtype != "float32":
-        windows = islice(task.held_out("test", 1), math.ceil(NOISE_TOKENS / task.context))
+        sizes = (int((targets != UNSCORED).sum()) for _, targets in task.held_out("test", 1))
+        count = 1 + sum(total < NOISE_TOKENS for total in accumulate(sizes))
+        windows = islice(task.held_out("test", 1), count)
         draft.facts = rounding_noise(released, Reference(draft.read("features"), False), windows)
 
 
@@ -58,7 +60,8 @@ def released_reference(
     assert inputs.released
     assert inputs.test
     scored = released, data.fingerprint, job.context, short_context(job.context), dtype, device
-    key = digest("reference", *scored, SCORE_NUMERICS, *precision_corrections(dtype))
+    library = metadata.version("transformers") if released.model.hosted else None
+    key = digest("reference", *scored, library, SCORE_NUMERICS, *precision_corrections(dtype))
     with drafting(key) as draft:
         if draft:
             yield Notice("running the released model on the test text, once for all variants")

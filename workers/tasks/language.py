@@ -142,7 +142,8 @@ class LanguageTask(Task):
         for start, end in pairwise([0, *self.arrays[f"{split}_ends"].tolist()]):
             cut = min(end, start + context + 1, size)
             if (own := np.array(scored[start + 1 : cut])).any():
-                yield start, cut, own
+                last = int(own.nonzero()[0][-1]) + 1  # what follows is neither read nor cached
+                yield start, start + 1 + last, own[:last]
 
     def window_lengths(self, split: HeldOut, context: int) -> list[int]:
         return [inputs.shape[1] for inputs, _ in self.held_out(split, 1, context)]

@@ -197,6 +197,27 @@ def test_the_loss_and_the_bytes_can_be_the_assistant_s_alone(folder):
     assert "1 have no token to score" in warnings
 
 
+@pytest.mark.parametrize(
+    ("keys", "chats"),
+    [
+        ("score: assistant", [turns("who is it", "a fox", " ".join(WORDS[:90]), "no")]),
+        ("windows: [0, 1]", CHATS),
+    ],
+)
+def test_the_cache_is_sized_for_the_tokens_that_are_scored(folder, keys, chats):
+    write_records(folder / "chat.jsonl", [{"messages": each} for each in chats])
+    rows, warnings = run(folder, f"{{test: chat.jsonl, {keys}}}", "context")
+    assert len(their_tokens(CHATS[0])) - 2 <= rows[0] < len(their_tokens(CHATS[0])) < 64
+    assert "the text fills only" in warnings
+
+
+def test_a_range_of_windows_keeps_its_place_after_a_long_question(folder):
+    chats = [turns(" ".join(WORDS[:9]), "no"), CHATS[0], turns("who", "the lazy dog")]
+    write_records(folder / "chat.jsonl", [{"messages": each} for each in chats])
+    rows, _ = run(folder, "{test: chat.jsonl, score: assistant, windows: [1, 2]}", "scored_tokens")
+    assert rows == [len(make_tokenizer()("a fox</s>").input_ids[1:])]
+
+
 def test_a_template_gets_the_same_date_every_day(folder):
     dated = "{% set form = '%d %b %Y' %}{{ strftime_now(form) if strftime_now is defined }}"
     tokens = prepared(folder, template=dated + TEMPLATE).arrays["test"]

@@ -84,9 +84,10 @@ def test_an_adapter_in_a_pickle_is_refused(tmp_path):
         opened(tmp_path)
 
 
-def test_a_submission_takes_the_adapter_and_its_model(tmp_path):
+@pytest.mark.parametrize("base", ["base", "{}/base", "../{.name}/base"])
+def test_a_submission_takes_the_adapter_and_its_model(tmp_path, base):
     make_model(tmp_path / "base")
-    write_adapter(tmp_path / "model")
+    write_adapter(tmp_path / "model", base_model_name_or_path=base.format(tmp_path))
     suite = load_suite(write_suite(tmp_path, **released_keys(tmp_path)))
     write_bundle(suite, Options(db="r.db"), tmp_path / "sent.zip")
     zipfile.ZipFile(tmp_path / "sent.zip").extractall(head := tmp_path / "head")
