@@ -17,7 +17,7 @@ COPY orchestrator orchestrator
 COPY workers workers
 COPY suites suites
 # On Linux, torch from PyPI brings CUDA's libraries and Triton. The host supplies the driver.
-RUN pip install --no-cache-dir --constraint constraints.txt ".[eval,hub,postgres,s3]"
+RUN pip install --no-cache-dir --constraint constraints.txt ".[adapters,eval,hub,postgres,s3]"
 
 RUN useradd --create-home --uid 1000 qkvbench
 USER 1000

@@ -1,7 +1,7 @@
 """Loads the model of a stored run, with its tokenizer."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ from orchestrator.store.tables import jobs, planned_runs, plans, runs
 from orchestrator.suite.settings import split_task_label
 from workers.backends.native import NativeBackend
 from workers.conversion.balance import fold, stored_dtype
-from workers.data.arrays import Prepared, cache_root, is_prepared
+from workers.data.arrays import Facts, Prepared, cache_root, is_prepared
 from workers.data.hub import model_file
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import Request
@@ -29,7 +29,7 @@ from workers.devices.hardware import local_hardware
 from workers.errors import InputError, located
 from workers.model.blocks import Stack
 from workers.model.decoder import Decoder
-from workers.released.files import Checkpoint
+from workers.released.files import Checkpoint, holds_weights
 from workers.released.pretrained import CONFIG_FILE, read_pretrained
 from workers.released.saving import (
     expressed,
@@ -241,6 +241,10 @@ def _released_files(weights: ReleasedWeights) -> Prepared:
     if is_prepared(weights.files) and CONFIG_FILE in (files := Prepared(weights.files)):
         return files
     model = weights.model
+    # A run of format 0003 names an entry in an earlier layout, and its folder may have moved since.
+    for entry, _ in _cache_entries():
+        if holds_weights(entry, model, weights.fingerprint):
+            return entry
     with located(f"its model {weights.location} must be read again"):
         config = open_config(weights.location, model.shape.context, Request(), model.backend)
         found, _ = with_weights(config, Request())
@@ -249,12 +253,16 @@ def _released_files(weights: ReleasedWeights) -> Prepared:
     return found.files
 
 
-def _cached(corpus: LanguageData) -> Prepared | None:
-    """Return the prepared corpus with this training split, if the data cache still has it."""
+def _cache_entries() -> Iterator[tuple[Prepared, Facts]]:
     keys = (path.name for path in cache_root().glob("*") if not path.suffix)  # and no drafts
     for key in filter(is_prepared, keys):
         with suppress(OSError):  # not every entry holds arrays
-            facts = (entry := Prepared(key)).facts
-            if corpus.fingerprint in (facts.get("fingerprint"), facts.get("training_fingerprint")):
-                return entry
+            yield (entry := Prepared(key)), entry.facts
+
+
+def _cached(corpus: LanguageData) -> Prepared | None:
+    """Return the prepared corpus with this training split, if the data cache still has it."""
+    for entry, facts in _cache_entries():
+        if corpus.fingerprint in (facts.get("fingerprint"), facts.get("training_fingerprint")):
+            return entry
     return None

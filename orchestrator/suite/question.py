@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from workers.spec.base import Spec
 
@@ -12,7 +12,7 @@ EngineName = Literal["llama.cpp", "vllm", "transformers"]
 class Question(Spec):
     """It changes no job. With neither `budget` nor `max_kl`, any smaller cache fits."""
 
-    budget: Annotated[str, BeforeValidator(str)] = ""
+    budget: Annotated[str, Field(coerce_numbers_to_str=True)] = ""
     max_kl: Annotated[float, Field(gt=0, le=100)] | None = None
     engine: EngineName | None = None
     text: str = "text.txt"

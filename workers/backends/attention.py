@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from workers.backends.packed_cache import OutOfReachError, PackedCache, Rows
 from workers.backends.wrapping import Forward, Intercepted, wrapped
 from workers.cache.formats import CacheFormat
+from workers.kernels.torch_internals import tree_map_only
 from workers.spec.cache import Slot
 
 MASK = "attention_mask"
@@ -94,7 +94,7 @@ def _rotate(
     start = torch.zeros_like(positions[..., :1])
     forward(x, start, *rest, **kwargs)  # so that dynamic RoPE forgets any longer text
     tables = forward(x, torch.cat((positions, start + length - 1), -1), *rest, **kwargs)
-    return tree_map(lambda table: table[..., :-1, :], tables)
+    return tree_map_only(Tensor, lambda table: table[..., :-1, :], tables)
 
 
 class Attention:

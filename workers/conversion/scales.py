@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from workers.backends.tracing import Trace, sample_tokens
@@ -25,6 +24,7 @@ from workers.conversion.calibration import sampled_loss
 from workers.conversion.factors import Factors, folded
 from workers.conversion.wiring import Source, Wiring, find_wiring, output_axis, run_watched
 from workers.errors import InputError
+from workers.kernels.torch_internals import tree_map_only
 from workers.released.layout import short_name
 from workers.spec.events import Event, Notice, Progress
 

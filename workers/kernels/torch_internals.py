@@ -13,7 +13,16 @@ from torch.autograd.profiler import profile
 # Torch's notes on extending it describe the class, but no public module exports it.
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode", "allocation_sizes", "drop_cublas_workspaces", "writes_to_its_input"]
+# This maps the tensors within nested arguments, as torch's own modes do. It has no public name.
+from torch.utils._pytree import tree_map_only
+
+__all__ = [
+    "TorchDispatchMode",
+    "allocation_sizes",
+    "drop_cublas_workspaces",
+    "tree_map_only",
+    "writes_to_its_input",
+]
 
 
 def writes_to_its_input(op: Any) -> bool:

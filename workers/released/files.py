@@ -178,6 +178,16 @@ def _fingerprint(hashes: dict[str, str], spec: ModelSpec, checkpoint: Checkpoint
     return digest([table, *(hashes[name] for name in others)])
 
 
+def holds_weights(entry: Prepared, spec: ModelSpec, fingerprint: str) -> bool:
+    """Return whether an entry of the data cache has these tensors of a model with no adapter."""
+    if spec.hosted or CONFIG_FILE not in entry or STORED_ADAPTER_CONFIG in entry:
+        return False
+    try:
+        return _fingerprint(entry.facts["tensors"], spec, Checkpoint("")) == fingerprint
+    except (KeyError, InputError):  # It is another model.
+        return False
+
+
 def prepare_weights(
     checkpoint: Checkpoint,
     config: str,

@@ -41,6 +41,8 @@ SECTIONS = {
     "DecodeSettings": ("decode", {"contexts": 8}),
     "Resources": ("resources", {}),
     "StoredRun": ("repeats", {"run": "r"}),
+    "Question": ("shrink", {}),
+    "RetrievalTest": ("tasks.t.tests.x", {"retrieval": 32}),
     "Holdout": ("tasks.t.holdout", {}),
     "TextTest": ("tasks.t.tests.x", {"test": "t"}),
     "DownstreamTest": ("tasks.t.tests.x", {"lm_eval": "e"}),
