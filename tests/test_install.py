@@ -55,11 +55,11 @@ def test_a_stranger_can_run_report_shrink_and_browse(programs, program, monkeypa
 
     make_model(Path("model"))
     Path("text.txt").write_text(prose(9000))
-    shrink = qkvbench, "shrink", "model", "--text", "text.txt", "--db", "shrink.db"
-    refused = subprocess.run(shrink, capture_output=True, text=True, check=False)
-    assert (refused.returncode, "qkvbench[text]" in refused.stderr) == (2, True)
-    install(programs, "qkvbench[text]")
-    assert "the best is" in call(*shrink)
+    shrink = qkvbench, "shrink", "model", "--text", "text.txt", "--db"
+    assert "the best is" in call(*shrink, "shrink.db")
+    postgres = *shrink, "postgresql://127.0.0.1:1/none"
+    refused = subprocess.run(postgres, capture_output=True, text=True, check=False)
+    assert (refused.returncode, "qkvbench[postgres]" in refused.stderr) == (2, True)
 
     monkeypatch.setattr(sys, "executable", str(programs / "python"))
     with chromium(program(*CHROMIUM)) as browser:

@@ -19,6 +19,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
+from tokenizers import Tokenizer
 
 from workers.data import model_tokenizer
 from workers.data.arrays import Arrays, Draft, Facts, Prepared
@@ -100,9 +101,7 @@ def _special_stops(generations: list[Any], tokenizer: ModelTokenizer) -> list[st
 
 def _changed_tokens(requests: list[Any], tokenizer: ModelTokenizer) -> list[str]:
     """Return a hash of the requests' tokens, if they are not what tokenizer.json alone gives."""
-    alone = require_extra("tokenizers", "text").Tokenizer.from_str(
-        tokenizer.as_published.description
-    )
+    alone = Tokenizer.from_str(tokenizer.as_published.description)
     alone.no_truncation()
     alone.no_padding()
     texts = sorted({text for each in requests for text in each.args if isinstance(text, str)})

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.errors import InputError, require_extra
+from workers.errors import InputError
 from workers.spec.base import digest
 from workers.spec.data import BYTES_VOCAB
 
@@ -64,13 +64,14 @@ class TrainedTokenizer:
         rows: int = 0,
         splits: bool = False,
     ) -> None:
-        library = require_extra("tokenizers", "text")
+        import tokenizers
+
         self.description, self.rows = description, rows
-        self._tokenizer = tokenizer = library.Tokenizer.from_str(description)
+        self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(description)
         # A file may ask to truncate or pad each text, or to skip BPE merges at random.
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        if isinstance(tokenizer.model, library.models.BPE):
+        if isinstance(tokenizer.model, tokenizers.models.BPE):
             tokenizer.model.dropout = None
         tokenizer.encode_special_tokens = splits or not rows
         added = tokenizer.get_added_tokens_decoder()

@@ -7,7 +7,7 @@ from workers.data.files import read_blocks, read_object
 from workers.data.hub import MissingFileError, model_file
 from workers.data.source import NotHereError, Request
 from workers.data.tokenizer import ByteTokenizer, Tokenizer, TrainedTokenizer
-from workers.errors import InputError, require_extra
+from workers.errors import InputError
 
 TOKENIZER_FILE = "tokenizer.json"
 CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")  # They name the end token.
@@ -83,14 +83,15 @@ def load_tokenizer(name: str, request: Request) -> tuple[Tokenizer, tuple[str, .
 
 def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
     """Train a byte-level BPE, which can encode any text."""
-    library = require_extra("tokenizers", "text")
-    tokenizer = library.Tokenizer(library.models.BPE())
-    tokenizer.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=True)
-    tokenizer.decoder = library.decoders.ByteLevel()
-    trainer = library.trainers.BpeTrainer(
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=size,
         special_tokens=["</s>"],
-        initial_alphabet=library.pre_tokenizers.ByteLevel.alphabet(),
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     tokenizer.train_from_iterator(texts, trainer)

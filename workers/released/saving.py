@@ -13,7 +13,7 @@ from torch import Tensor
 
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.tokens import CONFIG_FILES, TOKENIZER_FILE
-from workers.errors import InputError, require_extra
+from workers.errors import InputError
 from workers.kernels.rope import BASE
 from workers.mixers.attention import Attention
 from workers.model.decoder import Decoder
@@ -198,15 +198,16 @@ def _file(keys: Json) -> bytes:
 
 
 def tokenizer_files(ours: ModelTokenizer) -> dict[str, bytes]:
-    library = require_extra("tokenizers", "text")
+    import tokenizers
+
     if ours.description:
-        tokenizer = library.Tokenizer.from_str(ours.description)
+        tokenizer = tokenizers.Tokenizer.from_str(ours.description)
         tokenizer.no_truncation()
         tokenizer.no_padding()
     else:  # with no other tokens, every character falls back to its bytes
         vocab = {f"<0x{byte:02X}>": byte for byte in range(BYTES_VOCAB)}
-        tokenizer = library.Tokenizer(library.models.BPE(vocab, [], byte_fallback=True))
-        tokenizer.decoder = library.decoders.ByteFallback()
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
+        tokenizer.decoder = tokenizers.decoders.ByteFallback()
     if tokenizer.id_to_token(ours.separator) is None:
         tokenizer.add_special_tokens(["<|endoftext|>"])
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
