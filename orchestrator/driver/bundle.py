@@ -24,7 +24,8 @@ from workers.data.paths import expand_home
 from workers.data.source import Request
 from workers.data.tokens import CONFIG_FILES, MODEL_TOKENIZER_FILES, TOKENIZER_FILE
 from workers.errors import InputError, located
-from workers.released.files import ADAPTER_CONFIG, Checkpoint
+from workers.released.files import Checkpoint
+from workers.released.pretrained import ADAPTER_CONFIG
 from workers.spec.settings import DownstreamTest, ImageSourceSettings
 
 REQUEST = "submission.json"
