@@ -28,6 +28,7 @@ from orchestrator.suite.settings import Suite
 from orchestrator.suite.writing import suite_text
 from workers.data.paths import expand_home
 from workers.errors import InputError, located
+from workers.spec.events import FAILURES
 from workers.spec.jobs import NOT_BALANCED
 
 FAR_TOO_SMALL = 10  # times less than the smallest cache; so low a budget is taken for a slip
@@ -134,7 +135,10 @@ def run_shrink(call: Call, output: Path, options: Options, listener: Listener) -
     failures = {
         k: error for k, error in outcome.failures.items() if not error.startswith(NOT_BALANCED)
     }
-    if not (outcome.has_no_figures or failures or path.exists()):
+    # A candidate that failed may have cut the search short, and the file would keep it so.
+    lost = (run for stage in results.values() for run in stage.values() if run.status in FAILURES)
+    is_whole = all((run.error or "").startswith(NOT_BALANCED) for run in lost)
+    if is_whole and not (outcome.has_no_figures or path.exists()):
         try:
             path.write_text(header + suite_text(keys), "utf-8")
             listener.note(f"Wrote the suite to {path}.")

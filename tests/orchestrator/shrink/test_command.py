@@ -78,6 +78,20 @@ def test_the_answer_says_when_the_best_variant_s_retrieval_failed(model, monkeyp
     assert "has no result for retrieval" in done.out
 
 
+def test_a_search_that_a_failure_cut_short_is_written_only_once_it_is_whole(model, monkeypatch):
+    def fail_fp8(job, *rest):
+        if job.model.cache == "fp8":
+            yield Finished("out_of_memory", error="no room")
+        else:
+            yield from run_job(job, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("orchestrator.executors.in_process.run_job", fail_fp8)
+        done = shrink(model, "--engine", "vllm")
+    assert (done.status, SUITE.exists(), "stopped early" in done.out) == (1, False, True)
+    assert (shrink(model, "--engine", "vllm").status, SUITE.exists()) == (0, True)
+
+
 def test_the_corrected_command_runs_and_keeps_what_the_user_writes(model, monkeypatch):
     start = InProcessExecutor.start
 
