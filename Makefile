@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-cluster test-slow lint install-check cluster-check gpu-check
+.PHONY: install run test test-cluster test-pages test-slow lint install-check cluster-check gpu-check
 
 install: $(INSTALLED)
 
@@ -20,6 +20,10 @@ test: install
 # Placement, faults and submissions on standing Ray clusters.
 test-cluster: install
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile -m "cluster and not slow"
+
+# The dashboard's charts and controls in Chromium, on a laptop's screen and a phone's.
+test-pages: install
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile -m "pages and not slow"
 
 # The tests that combine a cluster, a browser or long training.
 test-slow: install
