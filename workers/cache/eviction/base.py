@@ -1,0 +1,92 @@
+"""The base class of the eviction rules, and what a cache shows them.
+
+Specs and sizing ask a rule for its state, so torch is imported only where tensors are made.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class HeldRows:
+    """What one layer holds, in float32, as attention reads it. `heads` counts the key heads."""
+
+    keys: Tensor
+    """[batch, heads, rows, width], after RoPE."""
+    values: Tensor
+    """[batch, heads, rows, value width]"""
+    positions: Tensor
+    """[batch, heads, rows], as integers. Each head has kept its own."""
+    row_state: Tensor
+    """[batch, heads, rows, the rule's `row_state`]. A new row's state is 0."""
+    head_state: Tensor
+    """[batch, heads, the rule's `head_state`], which starts as 0."""
+    layer: int
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Some consecutive queries, with no eviction between them. `group` heads share a key head."""
+
+    vectors: Tensor
+    """[batch, heads, group, time, width], scaled so that a product with a key is a logit."""
+    attention: Tensor
+    """[batch, heads, group, time, rows]. It is 0 for a row that the query does not see."""
+    positions: Tensor
+    """[time]"""
+    every: int
+    """Rows are evicted before each position that is a multiple of this."""
+
+
+class Eviction(ABC):
+    """A rule that chooses which rows each key head keeps.
+
+    All that it remembers lies in the rows' and the heads' state, which count as cache.
+    """
+
+    name: ClassVar[str]
+    """What a suite calls it, in lower case."""
+    row_state: ClassVar[int] = 0
+    """How many float32 numbers it keeps beside each row."""
+
+    def head_state(self, width: int) -> int:
+        """Return how many float32 numbers it keeps for a head whose keys have this width."""
+        return 0
+
+    def observe(self, rows: HeldRows, queries: Queries) -> None:  # noqa: B027
+        """Update the state in place, with the same result however the queries are split.
+
+        The rows come in any order, and include those of all these queries.
+        """
+
+    @abstractmethod
+    def score(self, rows: HeldRows) -> Tensor:
+        """Return [batch, heads, rows] for rows in order of position. The highest scores stay."""
+
+    @property
+    def observes(self) -> bool:
+        """Whether the cache must compute attention weights for it."""
+        return type(self).observe is not Eviction.observe
+
+    def kept(self, rows: HeldRows, count: int, protected: Tensor) -> Tensor:
+        """Return the indices [batch, heads, count] of the rows that stay, in order of position.
+
+        The rows may come in any order. Those that the mask `protected` marks always stay, and of
+        two with equal scores the newer one does.
+        """
+        positions, order = rows.positions.sort(dim=-1)
+        keys, values, state = (
+            each.take_along_dim(order[..., None], dim=2)
+            for each in (rows.keys, rows.values, rows.row_state)
+        )
+        ordered = replace(rows, keys=keys, values=values, positions=positions, row_state=state)
+        scores = self.score(ordered).float().nan_to_num()
+        scores = scores.masked_fill(protected.expand_as(order).gather(-1, order), float("inf"))
+        best = scores.argsort(dim=-1, stable=True)[..., scores.shape[-1] - count :]
+        return order.gather(-1, best.sort(dim=-1).values)

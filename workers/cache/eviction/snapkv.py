@@ -1,0 +1,36 @@
+"""SnapKV (Li et al., 2024) keeps the rows that the last queries attended to, and their neighbours.
+
+The last queries are the `window` before an eviction, or all since the previous one if that is fewer.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from workers.cache.eviction.base import Eviction, HeldRows, Queries
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class SnapKV(Eviction):
+    name = "snapkv"
+    row_state = 1
+    window = 32
+    pooling = 5
+
+    def observe(self, rows: HeldRows, queries: Queries) -> None:
+        since_eviction = queries.positions % queries.every
+        if since_eviction[0] == 0:
+            rows.row_state.zero_()
+        last = since_eviction >= queries.every - self.window
+        rows.row_state[..., 0] += queries.attention[..., last, :].sum(dim=(2, 3))
+
+    def score(self, rows: HeldRows) -> Tensor:
+        from torch.nn.functional import avg_pool1d
+
+        # The window's own rows get the most attention, and must not lend it to their neighbours.
+        in_window = rows.positions > rows.positions[..., -1:] - self.window
+        attention = rows.row_state[..., 0].masked_fill(in_window, 0)
+        pooled = avg_pool1d(attention, self.pooling, stride=1, padding=self.pooling // 2)
+        return pooled.masked_fill(in_window, float("inf"))
