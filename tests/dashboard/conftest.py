@@ -1,7 +1,8 @@
 import pytest
 
-from benchmarks.browser import CHROMIUM, chromium, laptop_page
+from benchmarks.browser import CHROMIUM, chromium, laptop_page, serving
 from benchmarks.synthetic_store import SyntheticSuite, make_store
+from tests.dashboard.browsing import SCREENS
 from tests.dashboard.drawing import every_page
 from tests.dashboard.stores import KEYS
 from tests.suites import cli, run_here
@@ -44,3 +45,32 @@ def page(browser):
     page = laptop_page(browser)
     yield page
     page.close()
+
+
+@pytest.fixture(scope="module")
+def _one_tab(browser):
+    """A tab that has loaded Streamlit's scripts once opens later pages much sooner."""
+    return laptop_page(browser)
+
+
+@pytest.fixture(params=SCREENS)
+def screen(request, _one_tab):
+    """A tab as wide as a laptop's screen, and then a phone's. No script in it may fail."""
+    errors = []
+
+    def record(error):
+        errors.append(error)
+
+    _one_tab.set_viewport_size(SCREENS[request.param])
+    _one_tab.on("pageerror", record)
+    yield _one_tab
+    _one_tab.remove_listener("pageerror", record)
+    _one_tab.goto("about:blank")  # a page that refreshes itself would go on doing so
+    assert errors == []
+
+
+@pytest.fixture(scope="session")
+def example_url(_own_data_cache):
+    """The address of a dashboard that shows the shipped example."""
+    with serving("--example") as (url, _):
+        yield url

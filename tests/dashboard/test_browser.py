@@ -5,18 +5,17 @@ import json
 import math
 import re
 from itertools import combinations
-from pathlib import Path
 from statistics import fmean
-from urllib.parse import parse_qs, urlsplit
 
 import psutil
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.browser import PATIENCE_MS, go_to, laptop_page, serving, wait_until_drawn
+from benchmarks.browser import go_to, laptop_page, serving, wait_until_drawn
 from benchmarks.synthetic_store import TWENTY
 from dashboard.gallery import Gallery
 from dashboard.report.document import ReportDocument, ReportOptions
+from tests.dashboard.browsing import address, chart, choose, download, enter, settle
 from tests.dashboard.stores import SUITE, TASK, VARIANT, VARIANTS, losses, rows
 
 MARKS = "g.mark-symbol.role-mark path[aria-label]"
@@ -30,7 +29,6 @@ IS_UNCOVERED = """element => {
     return ![...document.querySelectorAll('.stElementToolbar')]
         .some(toolbar => covers(toolbar.getBoundingClientRect()));
 }"""
-expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")
@@ -69,36 +67,6 @@ def visit(tab):
     assert (tab.troubles, tab.locator(INJECTED).count()) == ([], 0)
 
 
-def address(page):
-    return {key: values[0] for key, values in parse_qs(urlsplit(page.url).query).items()}
-
-
-def settle(page, key, value):
-    page.wait_for_function(
-        "([key, value]) => new URLSearchParams(location.search).get(key) == value", arg=[key, value]
-    )
-    wait_until_drawn(page)
-
-
-def choose(page, label, option, key, value=None):
-    if address(page).get(key) != (value or option):
-        page.get_by_role("combobox", name=label).scroll_into_view_if_needed()
-        wait_until_drawn(page)  # a scroll that ends late would close the list again
-        page.get_by_role("combobox", name=label).click()
-        page.get_by_role("option", name=option, exact=True).click()
-        settle(page, key, value or option)
-
-
-def enter(page, label, text, key):
-    page.get_by_role("textbox", name=label).fill(text)
-    page.get_by_role("textbox", name=label).blur()
-    settle(page, key, text)
-
-
-def chart(page, title):
-    return page.locator(f'.stVegaLiteChart[aria-label="{title}"]')
-
-
 def boxes(marks):
     """Return each element's bounding box, by its text or its description."""
     return dict(
@@ -109,12 +77,6 @@ def boxes(marks):
             ])"""
         )
     )
-
-
-def download(page, label):
-    with page.expect_download() as started:
-        page.get_by_role("button", name=label).first.click()
-    return Path(started.value.path()).read_text("utf-8")
 
 
 def test_a_budget_picks_a_winner_and_a_link_shows_a_colleague_the_same(visit, real):
