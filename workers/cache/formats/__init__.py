@@ -1,14 +1,14 @@
 """The registry of cache formats. docs/variants.md describes each of them."""
 
 from workers.cache.formats import llama_cpp, vllm
-from workers.cache.formats.base import CacheFormat, KeyOrder
+from workers.cache.formats.base import PLACEHOLDERS, CacheFormat, KeyOrder, Matrices
 from workers.cache.formats.float8 import Float8
 from workers.cache.formats.float16 import BFloat16, Float16
 from workers.cache.formats.int4 import Int4
 from workers.cache.formats.int8 import Int8
 from workers.errors import InputError
 
-__all__ = ["FORMATS", "CacheFormat", "KeyOrder", "format_named"]
+__all__ = ["FORMATS", "PLACEHOLDERS", "CacheFormat", "KeyOrder", "Matrices", "format_named"]
 
 FORMATS: dict[str, CacheFormat] = {
     each.name: each

@@ -6,6 +6,7 @@ Specs and sizing ask a format for its bytes, so torch is imported only where ten
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, ClassVar
@@ -33,6 +34,11 @@ class KeyOrder:
 
 
 PLAIN_ORDER = KeyOrder()
+
+Matrices = Mapping[str, "Tensor"]
+"""What calibration found for a model's fitted formats, under names such as "3.key.mean"."""
+PLACEHOLDERS: Matrices = {}
+"""Stands for matrices where only speed and bytes count. Any other empty mapping is refused."""
 
 
 class CacheFormat(ABC):
@@ -69,6 +75,14 @@ class CacheFormat(ABC):
     def for_slot(self, slot: str, order: KeyOrder) -> CacheFormat:
         """Return the format as it stores this slot, such as "key" or "value", of some model."""
         return self
+
+    def for_layer(self, layer: int, matrices: Matrices) -> CacheFormat:
+        """Return what `for_slot` gave, with its matrices. It packs [batch, heads, rows, width]."""
+        return self
+
+    def shared_bytes(self, width: int) -> int:
+        """Return the bytes of one head's matrices, which all sequences share."""
+        return 0
 
     def round_query(self, query: Tensor) -> Tensor:
         """Return the query that an engine multiplies with keys in this format."""
