@@ -1,4 +1,4 @@
-"""A plug-in is a user's mixer. Jobs carry its source, so that any worker can run it.
+"""A plug-in is a user's file of mixers or methods. Jobs carry its source to any worker.
 
 A store holds those jobs, and anyone may have written a store. So a spec runs its code only in a
 process that has been given that code in another way.
@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from workers.errors import InputError
@@ -39,7 +40,7 @@ def describe_fault(error: Exception) -> str:
 
 
 @contextmanager
-def _users_code() -> Iterator[None]:
+def users_code() -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -64,10 +65,17 @@ class Plugin:
         """Let the specs that hold this code run it, in this process and in its workers."""
         _allowed.add(self)
 
-    def classes(self) -> dict[str, type[MixerSpec]]:
-        """Run the code, and return the spec classes that its file defines by their `kind`."""
+    def defined(self, *bases: type) -> list[Any]:
+        """Run the code, and return the subclasses of `bases` that its own file defines."""
         self.allow()
-        return _classes(self, self.file)
+        module = _module(self, self.file)
+        found = dict.fromkeys(filter(inspect.isclass, vars(module).values()))
+        return [c for c in found if issubclass(c, bases) and c.__module__ == module.__name__]
+
+    def classes(self) -> dict[str, type[MixerSpec]]:
+        """Run the code, and return the specs of its mixers by their `kind`."""
+        kinds = {spec: spec.model_fields["kind"].default for spec in self.defined(MixerSpec)}
+        return {kind.lower(): spec for spec, kind in kinds.items() if isinstance(kind, str)}
 
     def parse(self, kind: str, settings: Mapping[str, object]) -> "PluginSpec":
         own = self.classes()[kind].parse(settings)
@@ -78,24 +86,15 @@ _allowed: set[Plugin] = set()
 
 
 @cache
-def _classes(plugin: Plugin, file: str) -> dict[str, type[MixerSpec]]:
+def _module(plugin: Plugin, file: str) -> ModuleType:
     package = _PREFIX + digest(plugin.fingerprint, file)
-    with _users_code():
-        module = import_sources(package, plugin.source, file, plugin.modules)
-    classes = {
-        found.model_fields["kind"].default.lower(): found
-        for found in vars(module).values()
-        if inspect.isclass(found)
-        and issubclass(found, MixerSpec)
-        and found.__module__ == module.__name__
-        and isinstance(found.model_fields["kind"].default, str)
-    }
-    if not classes:
-        raise InputError('defines no variant; subclass MixerSpec with `kind: str = "my-name"`')
-    return classes
+    with users_code():
+        return import_sources(package, plugin.source, file, plugin.modules)
 
 
 class PluginSpec(MixerSpec):
+    """One class of a plug-in, with its code. Only a mixer is asked for its slots and costs."""
+
     kind: Literal["plugin"] = "plugin"
     name: str
     source: str
@@ -110,9 +109,18 @@ class PluginSpec(MixerSpec):
     def code(self) -> Plugin:
         return Plugin(self.source, self.file, self.modules)
 
+    @property
+    def is_allowed(self) -> bool:
+        return self.code in _allowed
+
+    def allowed_code(self) -> Plugin:
+        if not self.is_allowed:
+            raise InputError(f"the plug-in {self.name!r:.40} comes from a store, so it is not run")
+        return self.code
+
     def __getstate__(self) -> dict[Any, Any]:
         """Pickle the permission too, since this is how a driver sends a job to its worker."""
-        return super().__getstate__() | {"allowed": self.code in _allowed}
+        return super().__getstate__() | {"allowed": self.is_allowed}
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         super().__setstate__(state)
@@ -120,30 +128,28 @@ class PluginSpec(MixerSpec):
             self.code.allow()
 
     def _unwrap(self) -> MixerSpec:
-        if self.code not in _allowed:
-            raise InputError(f"the plug-in {self.name!r:.40} comes from a store, so it is not run")
-        return self.code.classes()[self.name].model_validate_json(self.settings)
+        return self.allowed_code().classes()[self.name].model_validate_json(self.settings)
 
     def sized(self, shape: Shape) -> Self:
-        with _users_code():
+        with users_code():
             return self.replace(settings=self._unwrap().sized(shape).model_dump_json())
 
     def unsuited(self, encoder: bool) -> str | None:
-        with _users_code():
+        with users_code():
             return self._unwrap().unsuited(encoder)
 
     def slots(self, shape: Shape) -> tuple[Slot, ...]:
-        with _users_code():
+        with users_code():
             return tuple(Slot.model_validate(slot) for slot in self._unwrap().slots(shape))
 
     def mixing_macs(self, shape: Shape, context: int) -> int:
-        with _users_code():
+        with users_code():
             return int(self._unwrap().mixing_macs(shape, context))
 
     def decode_macs(self, shape: Shape, context: int) -> int:
-        with _users_code():
+        with users_code():
             return int(self._unwrap().decode_macs(shape, context))
 
     def build(self, shape: Shape, layer: int) -> "Mixer":
-        with _users_code():
+        with users_code():
             return self._unwrap().build(shape, layer)

@@ -1,5 +1,7 @@
 """The registry of eviction rules. docs/eviction.md describes each of them."""
 
+from typing import cast
+
 from workers.cache.eviction.base import Eviction, HeldRows, Queries
 from workers.cache.eviction.h2o import H2O
 from workers.cache.eviction.keydiff import KeyDiff
@@ -18,6 +20,8 @@ DEFAULT_RULE = "keydiff"
 
 def rule_named(name: object) -> Eviction:
     """Return the rule of this name, in any letter case."""
+    if hasattr(name, "method"):  # a plug-in's name carries its rule
+        return cast(Eviction, name.method(Eviction))
     if (found := RULES.get(str(name).lower())) is None:
         raise InputError(f'"{name}" is no eviction rule; choose from {", ".join(RULES)}')
     return found

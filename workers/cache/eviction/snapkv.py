@@ -1,6 +1,6 @@
 """SnapKV (Li et al., 2024) keeps the rows that the last queries attended to, and their neighbours.
 
-The last queries are the `window` before an eviction, or all since the previous one if that is fewer.
+The last queries are the `window` before an eviction, or all since the previous one, if fewer.
 """
 
 from __future__ import annotations
