@@ -5,9 +5,15 @@ Specs and sizing ask a rule for its state, so torch is imported only where tenso
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Self, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
+
+from workers.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -47,13 +53,16 @@ class Queries:
 class Eviction(ABC):
     """A rule that chooses which rows each key head keeps.
 
-    All that it remembers lies in the rows' and the heads' state, which count as cache.
+    All that it remembers lies in the rows' and the heads' state, which count as cache. Its
+    settings are its annotated attributes, such as `window: int = 32`.
     """
 
     name: ClassVar[str]
     """What a suite calls it, in lower case."""
     row_state: ClassVar[int] = 0
     """How many float32 numbers it keeps beside each row."""
+    reads_queries: ClassVar[bool] = False
+    """Whether it multiplies the queries' vectors with keys, which a cached latent does not allow."""
 
     def head_state(self, width: int) -> int:
         """Return how many float32 numbers it keeps for a head whose keys have this width."""
@@ -74,11 +83,28 @@ class Eviction(ABC):
         """Whether the cache must compute attention weights for it."""
         return type(self).observe is not Eviction.observe
 
-    def kept(self, rows: HeldRows, count: int, protected: Tensor) -> Tensor:
+    def with_settings(self, settings: Mapping[str, object]) -> Self:
+        """Return a copy with the settings that a suite gives."""
+        types, changed = get_type_hints(type(self), include_extras=True), copy.copy(self)
+        own = [key for key in types if key not in Eviction.__annotations__]
+        for key, value in settings.items():
+            if key not in own:
+                way_out = suggest(key, own) if own else f"{self.name} has no settings"
+                raise InputError(f"{key}: unknown key; {way_out}")
+            try:
+                setattr(changed, key, TypeAdapter(types[key]).validate_python(value))
+            except ValidationError as error:
+                problem = error.errors()[0]["msg"].replace("Input should", "must")
+                raise InputError(f"{key}: {problem}, but found {value!r:.40}") from None
+        return changed
+
+    def kept(
+        self, rows: HeldRows, count: int, protected: Tensor, expired: Tensor | None = None
+    ) -> Tensor:
         """Return the indices [batch, heads, count] of the rows that stay, in order of position.
 
-        The rows may come in any order. Those that the mask `protected` marks always stay, and of
-        two with equal scores the newer one does.
+        The rows may come in any order. Those that the mask `protected` marks always stay, and those
+        that have `expired` from a window go first. Of two with equal scores, the newer one stays.
         """
         positions, order = rows.positions.sort(dim=-1)
         keys, values, state = (
@@ -87,6 +113,8 @@ class Eviction(ABC):
         )
         ordered = replace(rows, keys=keys, values=values, positions=positions, row_state=state)
         scores = self.score(ordered).float().nan_to_num()
-        scores = scores.masked_fill(protected.expand_as(order).gather(-1, order), float("inf"))
+        for mask, score in ((expired, "-inf"), (protected, "inf")):
+            if mask is not None:
+                scores = scores.masked_fill(mask.expand_as(order).gather(-1, order), float(score))
         best = scores.argsort(dim=-1, stable=True)[..., scores.shape[-1] - count :]
         return order.gather(-1, best.sort(dim=-1).values)

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from pydantic import PositiveInt
+
 from workers.cache.eviction.base import Eviction, HeldRows, Queries
 
 if TYPE_CHECKING:
@@ -16,8 +18,8 @@ if TYPE_CHECKING:
 class SnapKV(Eviction):
     name = "snapkv"
     row_state = 1
-    window = 32
-    pooling = 5
+    window: PositiveInt = 32
+    pooling: PositiveInt = 5
 
     def observe(self, rows: HeldRows, queries: Queries) -> None:
         since_eviction = queries.positions % queries.every
@@ -33,4 +35,4 @@ class SnapKV(Eviction):
         in_window = rows.positions > rows.positions[..., -1:] - self.window
         attention = rows.row_state[..., 0].masked_fill(in_window, 0)
         pooled = avg_pool1d(attention, self.pooling, stride=1, padding=self.pooling // 2)
-        return pooled.masked_fill(in_window, float("inf"))
+        return pooled[..., : in_window.shape[-1]].masked_fill(in_window, float("inf"))
