@@ -16,8 +16,10 @@ from pathlib import Path
 from orchestrator.suite.loading import SuiteFile, read_limited
 from workers.data.paths import expand_home
 from workers.errors import InputError, located
+from workers.spec.model import ModelSpec
 from workers.spec.plugin import Plugin
 from workers.spec.plugin_import import imported_by_call
+from workers.spec.plugin_methods import plugins_in
 from workers.spec.variants import Catalogue
 
 NEVER_OWN = {*sys.stdlib_module_names, "qkvbench", "orchestrator", "workers"}
@@ -125,6 +127,19 @@ def _record(plugin: Plugin) -> Path:
 def is_users_own(plugin: Plugin) -> bool:
     """Return whether this user, on this machine, has ever loaded this very code from its files."""
     return _record(plugin).is_file()
+
+
+def allow_stored(model: ModelSpec, trust_code: bool) -> None:
+    """Let a stored model run its plug-ins, if they are the user's own or the user trusts them."""
+    for plugin in plugins_in(model):
+        if not (trust_code or is_users_own(plugin.code)):
+            raise InputError(
+                f"loading it would run the plug-in {plugin.file!r:.60} from the store, with "
+                "your rights, and you have not used that code on this machine; read it in the "
+                "job's spec on the Runs page, and if you trust it pass --trust-code "
+                "(trust_code=True in Python)"
+            )
+        plugin.code.allow()
 
 
 def load_catalogue(paths: Iterable[Path]) -> Catalogue:
