@@ -1,8 +1,6 @@
 """Loads the model of a stored run, with its tokenizer."""
 
-import json
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,37 +9,23 @@ from pydantic import TypeAdapter
 from sqlalchemy import select
 
 from orchestrator.driver.storage_location import choose_storage
-from orchestrator.resolution.model_tokens import GENERATION_FILE
+from orchestrator.models.data_cache import cached_corpus, released_files
 from orchestrator.resolution.plugins import is_users_own
-from orchestrator.resolution.released_model import open_config, with_weights
 from orchestrator.store.connection import locate
 from orchestrator.store.reader import Reader
 from orchestrator.store.tables import jobs, planned_runs, plans, runs
 from orchestrator.suite.settings import split_task_label
 from workers.backends.native import NativeBackend
-from workers.conversion.balance import fold, stored_dtype
-from workers.data.arrays import Facts, Prepared, cache_root, is_prepared
-from workers.data.hub import model_file
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import Request
-from workers.data.tokens import MODEL_TOKENIZER_FILES, TOKENIZER_FILE, load_tokenizer
+from workers.data.tokens import load_tokenizer
 from workers.devices.hardware import local_hardware
 from workers.errors import InputError, located
 from workers.model.blocks import Stack
 from workers.model.decoder import Decoder
-from workers.released.files import Checkpoint, holds_weights
-from workers.released.pretrained import CONFIG_FILE, read_pretrained
-from workers.released.saving import (
-    expressed,
-    require_new_folder,
-    save_model,
-    save_released,
-    tokenizer_files,
-)
 from workers.scoring.generation import LanguageModel
-from workers.spec.base import digest
 from workers.spec.data import LanguageData
-from workers.spec.jobs import ReleasedWeights, RunJob
+from workers.spec.jobs import RunJob
 from workers.spec.plugin import PluginSpec
 from workers.storage import SavedWeights, StorageError, find_weights
 from workers.tasks.base import Watched
@@ -105,10 +89,10 @@ class StoredModel:
         job, saved = self.job, None
         with located(f"run {self.row.id}"):
             self._allow_plugins(trust_code)
-            files = _released_files(job.released) if job.released else None
+            files = released_files(job.released) if job.released else None
             builder = ModelBuilder(job, local_hardware(device).device, files)
             if job.training or job.conversion:
-                saved = self._saved_weights(storage) or self._converted_again(builder)
+                saved = self.weights(builder, storage)
                 module = builder.with_weights(saved.tensors)
             else:
                 module = builder.as_released(job.model)
@@ -116,6 +100,10 @@ class StoredModel:
             assert not isinstance(backend, Stack)
             words = ModelTokenizer.of_arrays(files) if files else self._tokenizer(saved, tokenizer)
             return LanguageModel(backend, words)
+
+    def weights(self, builder: ModelBuilder, storage: str | None) -> SavedWeights:
+        """Return the weights that the run's training or its conversion gave."""
+        return self._saved_weights(storage) or self._converted_again(builder)
 
     def _allow_plugins(self, trust_code: bool) -> None:
         for mixer in self.job.model.pattern:
@@ -145,9 +133,8 @@ class StoredModel:
         """Make missing weights in memory, if a conversion gives the very ones that were scored."""
         job = self.job
         # The id changes with the method of conversion.
-        is_exact = job.id == self.row.id and builder.device == self.row.device
-        corpus = job.conversion and not job.training and is_exact and _cached(job.conversion.corpus)
-        if corpus:
+        is_exact = job.id == self.row.id and builder.device == self.row.device and not job.training
+        if job.conversion and is_exact and (corpus := cached_corpus(job.conversion.corpus)):
             self.announce("Its weights are missing, so the model is converted again.")
             return SavedWeights(Watched(builder.convert(corpus)).finish(), None)
         command = "run its suite with --rebuild-weights"
@@ -178,91 +165,7 @@ class StoredModel:
             tokenizer, tokenizer.separator if tokenizer.description else ord("\n")
         )
 
-    def save(
-        self, folder: Path, storage: str | None = None, tokenizer: str | None = None
-    ) -> str | None:
-        """Write a folder for `transformers`. Return a warning if its cache there is larger."""
-        job, context = self.job, self.job.context
-        model = job.model.replace(cache=None, balanced=False)
-        require_new_folder(folder)
-        if job.model.cache:
-            self.announce("A checkpoint holds no cache format, so set that in your engine.")
-        if job.released and digest(model) == digest(job.released.model):
-            self._save_in_its_own_class(job.released, folder, storage)
-            return None
-        with located(f"{self.row.variant} cannot be saved"):
-            if model.hosted:
-                raise InputError("its config cannot hold a window; save a variant without one")
-            written = expressed(model)
-        loaded = self.load(storage, "cpu", tokenizer)
-        assert isinstance(loaded.module, Decoder)
-        save_model(loaded.module, loaded.tokenizer, folder)
-        ours, theirs = (each.cache_layout().stored_bytes(context) for each in (model, written))
-        if theirs == ours:
-            return None
-        return (
-            f"the saved model computes the same, but no longer has the smaller cache of "
-            f"{self.row.variant}: transformers keeps the equal keys and values apart, so its cache "
-            f"is {theirs / ours:.3g} times as large"
-        )
+    def save(self, folder: Path, storage: str | None, tokenizer: str | None) -> str | None:
+        from orchestrator.models.saving import save_run
 
-    def _save_in_its_own_class(
-        self, released: ReleasedWeights, folder: Path, storage: str | None
-    ) -> None:
-        """Write a released model, balanced or not, in its own dtype and with its own files."""
-        with located(f"run {self.row.id}"):
-            files = _released_files(released)
-            model = read_pretrained(files.folder, stored_dtype(files))
-            if self.job.conversion:
-                builder = ModelBuilder(self.job, local_hardware("auto").device, files)
-                saved = self._saved_weights(storage) or self._converted_again(builder)
-                fold(model, saved.tensors, files)
-        tokenizer = _published_files(released, ModelTokenizer.of_arrays(files))
-        save_released(model, json.loads(files[CONFIG_FILE].tobytes()), tokenizer, folder)
-
-
-def _published_files(released: ReleasedWeights, scored: ModelTokenizer) -> dict[str, bytes]:
-    """Return the tokenizer's own files or, if they are gone, the tokenizer that the run read."""
-    with suppress(InputError):
-        checkpoint = Checkpoint.named(released.location, Request())
-        for name in filter(None, (checkpoint.adapter, checkpoint.base)):
-            found = {}
-            for file in (*MODEL_TOKENIZER_FILES, GENERATION_FILE):
-                with suppress(InputError):
-                    found[file] = model_file(name, file, Request()).read_bytes()
-            whole = found.get(TOKENIZER_FILE, b"")  # Its line ends may differ.
-            if found and whole.split() == scored.published.encode().split():
-                return found
-    return tokenizer_files(scored)
-
-
-def _released_files(weights: ReleasedWeights) -> Prepared:
-    """Return a released model's files, which are fetched again if this machine lacks them."""
-    if is_prepared(weights.files) and CONFIG_FILE in (files := Prepared(weights.files)):
-        return files
-    model = weights.model
-    # A run of format 0003 names an entry in an earlier layout, and its folder may have moved since.
-    for entry, _ in _cache_entries():
-        if holds_weights(entry, model, weights.fingerprint):
-            return entry
-    with located(f"its model {weights.location} must be read again"):
-        config = open_config(weights.location, model.shape.context, Request(), model.backend)
-        found, _ = with_weights(config, Request())
-        if not (found.files and found.weights and found.weights.fingerprint == weights.fingerprint):
-            raise InputError("its weights are no longer those that were scored")
-    return found.files
-
-
-def _cache_entries() -> Iterator[tuple[Prepared, Facts]]:
-    keys = (path.name for path in cache_root().glob("*") if not path.suffix)  # and no drafts
-    for key in filter(is_prepared, keys):
-        with suppress(OSError):  # not every entry holds arrays
-            yield (entry := Prepared(key)), entry.facts
-
-
-def _cached(corpus: LanguageData) -> Prepared | None:
-    """Return the prepared corpus with this training split, if the data cache still has it."""
-    for entry, facts in _cache_entries():
-        if corpus.fingerprint in (facts.get("fingerprint"), facts.get("training_fingerprint")):
-            return entry
-    return None
+        return save_run(self, folder, storage, tokenizer)

@@ -20,7 +20,9 @@ def save(
 ) -> None:
     """Write a run's model as a folder that transformers loads."""
     from orchestrator.models.loading import StoredModel
+    from orchestrator.models.saving import save_run
 
-    if warning := StoredModel.find(run_id, db, say).save(expand_home(folder), storage, tokenizer):
+    run = StoredModel.find(run_id, db, say)
+    if warning := save_run(run, expand_home(folder), storage, tokenizer):
         say(f"warning: {warning}")
     say(f"Wrote {folder}, for AutoModelForCausalLM and AutoTokenizer of transformers.")
