@@ -1,5 +1,7 @@
 """The registry of cache formats. docs/variants.md describes each of them."""
 
+from typing import cast
+
 from workers.cache.formats import llama_cpp, vllm
 from workers.cache.formats.base import PLACEHOLDERS, CacheFormat, KeyOrder, Matrices
 from workers.cache.formats.float8 import Float8
@@ -18,6 +20,8 @@ FORMATS: dict[str, CacheFormat] = {
 
 def format_named(name: object) -> CacheFormat:
     """Return the format of this name, in any letter case."""
+    if hasattr(name, "method"):  # a plug-in's name carries its format
+        return cast(CacheFormat, name.method(CacheFormat))
     if (found := FORMATS.get(str(name).lower())) is None:
         raise InputError(f'"{name}" is no cache format; choose from {", ".join(FORMATS)}')
     return found
