@@ -27,7 +27,7 @@ def speed_ratio(cell: DecodeResult) -> Estimate | None:
 
 def cell_record(cell: DecodeResult) -> dict[str, object]:
     """Return a cell's figures in full, for a program."""
-    own = {key: value for key, value in vars(cell).items() if key != "baseline_turns"}
+    own = {key: value for key, value in vars(cell).items() if not key.startswith("baseline_")}
     return own | {"turns": len(cell.turns)} | estimate_columns(speed_ratio(cell), "speed_ratio")
 
 
