@@ -10,7 +10,7 @@ from sqlalchemy import select
 
 from orchestrator.driver.storage_location import choose_storage
 from orchestrator.models.data_cache import cached_corpus, released_files
-from orchestrator.resolution.plugins import is_users_own
+from orchestrator.resolution.plugins import allow_stored
 from orchestrator.store.connection import locate
 from orchestrator.store.reader import Reader
 from orchestrator.store.tables import jobs, planned_runs, plans, runs
@@ -26,7 +26,6 @@ from workers.model.decoder import Decoder
 from workers.scoring.generation import LanguageModel
 from workers.spec.data import LanguageData
 from workers.spec.jobs import RunJob
-from workers.spec.plugin import PluginSpec
 from workers.storage import SavedWeights, StorageError, find_weights
 from workers.tasks.base import Watched
 from workers.weights.building import ModelBuilder
@@ -88,7 +87,7 @@ class StoredModel:
             raise InputError(f"device: found {device!r:.40}; choose from auto, cpu and cuda")
         job, saved = self.job, None
         with located(f"run {self.row.id}"):
-            self._allow_plugins(trust_code)
+            allow_stored(job.model, trust_code)
             files = released_files(job.released) if job.released else None
             builder = ModelBuilder(job, local_hardware(device).device, files)
             if job.training or job.conversion:
@@ -104,19 +103,6 @@ class StoredModel:
     def weights(self, builder: ModelBuilder, storage: str | None) -> SavedWeights:
         """Return the weights that the run's training or its conversion gave."""
         return self._saved_weights(storage) or self._converted_again(builder)
-
-    def _allow_plugins(self, trust_code: bool) -> None:
-        for mixer in self.job.model.pattern:
-            if not isinstance(mixer, PluginSpec):
-                continue
-            if not (trust_code or is_users_own(mixer.code)):
-                raise InputError(
-                    f"loading it would run the plug-in {mixer.file!r:.60} from the store, with "
-                    "your rights, and you have not used that code on this machine; read it in the "
-                    "job's spec on the Runs page, and if you trust it pass --trust-code "
-                    "(trust_code=True in Python)"
-                )
-            mixer.code.allow()
 
     def _saved_weights(self, storage: str | None) -> SavedWeights | None:
         """Return the run's weights, or the same weights as another run has trained them again."""

@@ -20,6 +20,8 @@ from workers.spec.cache import CacheLayout, Slot
 
 # Our own backend loads these families too, with each key's rotated pairs side by side.
 PAIRED_FAMILIES = "llama", "ministral", "mistral", "qwen2", "qwen3"
+Forms = dict[tuple[int, str], CacheFormat]  # by layer and slot
+Watch = Callable[[int, str, Tensor], Tensor]
 
 
 class OutOfReachError(InputError):
@@ -43,13 +45,10 @@ class Rows:
 
     slot: Slot
     order: KeyOrder
+    form: CacheFormat | None
     held: Tensor | None = None
     length: int = 0
     """How many tokens it has been given."""
-
-    @property
-    def form(self) -> CacheFormat | None:
-        return self.slot.form(self.order)
 
     def reordered(self, rows: Tensor, inverse: bool = False) -> Tensor:
         """Put channels in the order in which the format rounds them, or back."""
@@ -60,13 +59,13 @@ class Rows:
     def append(self, new: Tensor, first: int) -> Tensor:
         """Store new rows, and return a row for each position from `first` on."""
         form, limit, sinks = self.form, self.slot.limit, self.slot.sinks
-        stored = form.pack(self.reordered(new)) if form else new
+        stored = form.pack(self.reordered(new)) if form else self.reordered(new)
         self.held = rows = torch.cat([stored] if self.held is None else [self.held, stored], 2)
         self.length += new.shape[2]
         if limit and rows.shape[2] > limit:
             self.held = torch.cat((rows[:, :, :sinks], rows[:, :, sinks - limit :]), 2)
         if form:
-            rows = self.reordered(form.unpack(rows, self.slot.width), inverse=True).to(new.dtype)
+            rows = form.unpack(rows, self.slot.width).to(new.dtype)
         gap = self.length - rows.shape[2] - first
         if gap <= 0:
             return rows[:, :, -gap:]
@@ -76,18 +75,25 @@ class Rows:
 class PackedCache(DynamicCache):
     """Takes the rows of tokens. Recurrent states stay in the layers of the model's own cache."""
 
-    def __init__(self, own: DynamicCache, layout: CacheLayout, family: str, capacity: int) -> None:
+    def __init__(
+        self, own: DynamicCache, layout: CacheLayout, order: KeyOrder, forms: Forms, capacity: int
+    ) -> None:
         vars(self).update(vars(own))
         self.layout, self.capacity = layout, capacity
-        order = KeyOrder(family, paired=family in PAIRED_FAMILIES)
         self.rows = {
             number: rows
             for number, slots in enumerate(layout.layers)
-            if (rows := {s.name: Rows(s, order) for s in slots if stores_tokens(s)})
+            if (
+                rows := {
+                    s.name: Rows(s, order, forms.get((number, s.name)))
+                    for s in slots
+                    if stores_tokens(s)
+                }
+            )
         }
         self.text: Tensor | None = None
         """The tokens so far, if the model must read them again for each pass."""
-        self.watch: Callable[[int, str, Tensor], Tensor] = lambda _layer, _slot, rows: rows
+        self.watch: Watch = lambda _layer, _slot, rows: rows
         """It is given what attention is about to read from a layer's slot, and may replace it."""
         self.keys_from_values: Callable[[Tensor], Tensor] | None = None
         # A window layer reads only its last rows, unless sinks make it see the start as well.
@@ -142,7 +148,7 @@ class PackedCache(DynamicCache):
                 f"layer {layer} caches a {name} of shape {[*new.shape[1::2]]} for each token, "
                 "which is not what was planned for it"
             )
-        return self.watch(layer, name, rows.append(new, first))
+        return rows.reordered(self.watch(layer, name, rows.append(new, first)), inverse=True)
 
     def resize_convolutions(self, spare: bool) -> None:
         """Add or drop the oldest column of each convolution, which is stored but never read."""

@@ -13,11 +13,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
-from workers.backends.attention import Attention
-from workers.backends.packed_cache import OutOfReachError, PackedCache, stores_tokens, tensors_in
+from workers.backends.attention import Attention, parameters_of
+from workers.backends.packed_cache import (
+    PAIRED_FAMILIES,
+    OutOfReachError,
+    PackedCache,
+    Watch,
+    stores_tokens,
+    tensors_in,
+)
 from workers.backends.protocol import Backend
 from workers.backends.tracing import TOKENS, Trace, empty_cache, sample_tokens
 from workers.backends.wrapping import Forward, Intercepted, wrapped
+from workers.cache.formats.base import KeyOrder, Matrices
 from workers.errors import located
 from workers.model.decoder import WIDENED_WEIGHTS
 from workers.spec.cache import CacheLayout
@@ -50,8 +58,18 @@ class TransformersBackend(Backend):
 
     module: PreTrainedModel
 
-    def __init__(self, model: PreTrainedModel, layout: CacheLayout) -> None:
+    def __init__(
+        self, model: PreTrainedModel, layout: CacheLayout, matrices: Matrices | None = None
+    ) -> None:
         self.module, self.layout = model.eval(), layout
+        family = model.config.get_text_config(decoder=True).model_type
+        self._order = KeyOrder(family, paired=family in PAIRED_FAMILIES)
+        self._forms = {
+            (number, slot.name): form.for_layer(number, {} if matrices is None else matrices)
+            for number, slots in enumerate(layout.layers)
+            for slot in filter(stores_tokens, slots)
+            if (form := slot.form(self._order))
+        }
         self.embedding = model.get_input_embeddings()
         # Rounding alone moves Pythia's features by 2e-5 of their size, and in bfloat16 by 0.04.
         self._tolerance = 0.2 if any(e.itemsize < 4 for e in model.parameters()) else 1e-3
@@ -100,10 +118,23 @@ class TransformersBackend(Backend):
             logits: Tensor = self.module(input_ids=trace.tokens, use_cache=False).logits
         return logits[0].to(self.device, torch.float32)
 
+    def watched(self, tokens: Tensor, positions: Tensor, watch: Watch) -> Tensor:
+        """Return the logits [time, vocab] of one pass with gradients, from an empty cache.
+
+        Attention reads what `watch` makes of each slot's rows.
+        """
+        cache = self.new_cache(1, int(positions[-1]) + 1)
+        cache.watch, given = watch, {"input_ids": tokens.to(self.device)}
+        if "position_ids" in parameters_of(type(self.module).forward):
+            given["position_ids"] = positions[None].to(self.device)
+        with torch.enable_grad(), self._attention.reading(cache, tokens.shape[1]):
+            logits: Tensor = self.module(**given, cache=cache, use_cache=bool(self._step)).logits
+            return logits[0].float()
+
     def _new_cache(self, layout: CacheLayout, capacity: int) -> PackedCache:
         own: DynamicCache = empty_cache(self.module, self._trace.cache_kind)
-        family = self.module.config.get_text_config(decoder=True).model_type
-        cache: PackedCache = self._cache_kind(own, layout, family, capacity)
+        forms = self._forms if any(slot.format for slot in layout.slots) else {}
+        cache: PackedCache = self._cache_kind(own, layout, self._order, forms, capacity)
         return cache
 
     def _pass(self, tokens: Tensor, cache: PackedCache | None) -> Tensor:
