@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from dashboard.gallery import Gallery
 from dashboard.widgets.selections import Selections
-from orchestrator.analysis.comparison import headline_size
 from orchestrator.analysis.display import format_bytes
 from orchestrator.analysis.metrics import Metric, offered_metrics
+from orchestrator.analysis.timed_cells import headline_size
 from orchestrator.store.catalog import PlannedSuite
 from orchestrator.store.reader import DecodeResult, Run, ServingResult
 

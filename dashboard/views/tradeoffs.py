@@ -11,7 +11,7 @@ from dashboard.gallery import Gallery, tradeoff_rows
 from dashboard.views import setting
 from dashboard.widgets import elements
 from dashboard.widgets.selections import Selections
-from orchestrator.analysis.comparison import Comparison, cells_of, compare
+from orchestrator.analysis.comparison import Comparison, compare
 from orchestrator.analysis.cost_axes import (
     EXAMPLE_BUDGETS,
     Cost,
@@ -24,6 +24,7 @@ from orchestrator.analysis.display import comparison_notes
 from orchestrator.analysis.metrics import KL
 from orchestrator.analysis.published import Published
 from orchestrator.analysis.speed_ratio import paired_with
+from orchestrator.analysis.timed_cells import cells_of
 from orchestrator.analysis.tradeoff import TradeOff
 from orchestrator.shrink.answer import Evidence, Line
 from orchestrator.shrink.candidates import TITLES

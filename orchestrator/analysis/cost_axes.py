@@ -8,8 +8,6 @@ from fractions import Fraction
 from orchestrator.analysis.comparison import (
     Comparison,
     VariantResult,
-    decode_conditions,
-    speed_notes,
 )
 from orchestrator.analysis.display import (
     cell_row,
@@ -20,11 +18,12 @@ from orchestrator.analysis.display import (
 )
 from orchestrator.analysis.speed_ratio import format_ratio, speed_ratio, speed_verdict
 from orchestrator.analysis.statistics import Estimate
+from orchestrator.analysis.timed_cells import decode_conditions, speed_notes
 from orchestrator.sizing.budget import CACHE_ELEMENT_BYTES, CacheDtype
 from orchestrator.store.details import cache_layouts
 from orchestrator.store.reader import DecodeResult, Reader, Run, ServingResult
 from orchestrator.units import BYTE_UNITS, COUNT_UNITS, METRIC_PREFIXES, Units, read_amount
-from workers.cache.formats import format_named
+from workers.cache.formats import FORMATS
 from workers.errors import InputError
 from workers.spec.cache import CacheLayout
 from workers.spec.layer_plan import in_formats
@@ -129,7 +128,7 @@ def decode_in_words(result: VariantResult, layout: CacheLayout, context: int) ->
 
     Our timing of an engine's format says nothing about that engine, so it is never given.
     """
-    cell, formats = result.speed, (format_named(e.format) for e in layout.slots if e.format)
+    cell, formats = result.speed, (FORMATS[e.format] for e in layout.slots if e.format in FORMATS)
     if not (cell and cell.tokens_per_second) or any(each.engine for each in formats):
         return f"a step reads {format_bytes(layout.read_bytes(context))} of cache (no timing)"
     figures = [f"{cell.tokens_per_second:,.1f} tok/s on our kernels at context {cell.context:,}"]

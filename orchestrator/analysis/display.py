@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from orchestrator.analysis.comparison import Comparison, VariantResult, speed_notes
+from orchestrator.analysis.comparison import Comparison, VariantResult
 from orchestrator.analysis.long_context import counts_in_words
 from orchestrator.analysis.metrics import (
     KL,
@@ -15,8 +15,10 @@ from orchestrator.analysis.metrics import (
     Metric,
 )
 from orchestrator.analysis.number_format import format_number
+from orchestrator.analysis.samples import what_varies
 from orchestrator.analysis.speed_ratio import format_ratio, speed_ratio, speed_verdict
 from orchestrator.analysis.statistics import Estimate
+from orchestrator.analysis.timed_cells import decode_conditions, speed_notes
 from orchestrator.store.reader import DecodeResult, Run, ServingResult, round_names
 from workers.spec.hosted import not_timed
 
@@ -157,12 +159,45 @@ def untimed_notes(runs: Iterable[Run]) -> list[str]:
     return [f"Scale {scale}: {not_timed(own, context)}." for (scale, context), own in reads.items()]
 
 
+def comparison_caption(comparison: Comparison) -> str:
+    run, cost = comparison.setting, "An encoder keeps no cache."
+    if run.has_cache:
+        source = " and a source as long" if run.source_cache_bytes else ""
+        cost = f"Cache of one sequence at context {run.context:,}{source}, 2 bytes an element."
+        if any(each.run.cache_format for each in comparison.results):
+            cost += " A cache format counts its real bytes."
+    paired = "paired" if run.unit == "seed" else f"paired {run.unit} by {run.unit}"
+    text = (
+        f"{comparison.conditions} {cost} Intervals are 95% over {what_varies(run.unit)}; "
+        f"changes are {paired} against {run.baseline}."
+    )
+    if comparison.chance:
+        text += f" Chance is {100 * comparison.chance:.3g}%."
+    if level := comparison.context_chance:
+        text += f" Guessing among the values in the context gets {100 * level:.3g}%."
+    if cell := next((each.speed for each in comparison.results if each.speed), None):
+        text += f" {decode_conditions(cell)} Speed ratios are paired by turn."
+    return text
+
+
+def _rounding_notes(comparison: Comparison) -> list[str]:
+    """A sentence on the least KL that can be measured, if that is not zero."""
+    for run in (run for each in comparison.results for run in each.finished):
+        if run.kl_floor:
+            return [
+                f"In bfloat16, rounding alone gives a KL of about {run.kl_floor:.2g}, and the "
+                f"same top choice for {run.top_agreement_ceiling:.1%} of tokens. To measure "
+                "smaller differences, set `train.precision: float32`."
+            ]
+    return []
+
+
 def comparison_notes(comparison: Comparison) -> list[str]:
     """Return the sentences that must be read with a comparison's table."""
     doubts = grouped_notes({each.run.variant: each.notes for each in comparison.results})
     if len({frozenset(each.values) for each in comparison.results if each.samples}) > 1:
         doubts.append("Each mean is over the variant's own seeds, so compare changes, not means.")
-    limits = *comparison.rounding_notes, *untimed_notes(each.run for each in comparison.results)
+    limits = *_rounding_notes(comparison), *untimed_notes(each.run for each in comparison.results)
     return [*counts_in_words(comparison), *_answers(comparison), *limits, *doubts]
 
 

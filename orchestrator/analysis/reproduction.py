@@ -27,13 +27,19 @@ def data_fingerprint(spec: Keys) -> str | None:
     return fingerprint
 
 
+def _plugin_sources(value: object) -> list[str]:
+    """Return the source of every plug-in, at any depth of a spec's JSON data."""
+    if isinstance(value, Mapping):
+        if value.get("kind") == "plugin":
+            return [value["source"], *(text for _, text in value.get("modules", ()))]
+        value = list(value.values())
+    parts = value if isinstance(value, list | tuple) else ()
+    return [source for part in parts for source in _plugin_sources(part)]
+
+
 def plugins_fingerprint(spec: Keys) -> str | None:
     """Return a hash of the plug-ins in a training job's model, or None if it has none."""
-    mixers = spec.get("model", {}).get("pattern", ())
-    sources = []
-    for mixer in mixers:
-        if mixer["kind"] == "plugin":
-            sources += [mixer["source"], *(text for _, text in mixer.get("modules", ()))]
+    sources = _plugin_sources(spec.get("model", {}))
     return digest(sources) if sources else None
 
 
