@@ -1,9 +1,9 @@
 """A chart with its title, caption and data, and the style that all charts share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import altair as alt
 from altair.utils.schemapi import disable_debug_mode
@@ -44,6 +44,12 @@ class Figure:
     caption: str
     notes: Sequence[str] = ()
     """The answer and warnings that a page shows around the figure. A download includes them."""
+
+    is_narrow: bool = False
+
+    def narrow(self) -> Self:
+        """Return the figure for a phone, or for one column of a paper."""
+        return replace(self, is_narrow=True)
 
     @cached_property
     def chart_spec(self) -> dict[str, Any]:

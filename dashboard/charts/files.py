@@ -22,6 +22,7 @@ MEDIA_TYPES: dict[FileFormat, str] = {
     "csv": "text/csv",
 }
 MARGIN, LINE_HEIGHT, TITLE_HEIGHT, MIN_WIDTH = 12, 16, 34, 480
+COLUMN_POINTS = 234  # 3.25 inches, one column of a two-column paper
 
 
 def file_name(*parts: str) -> str:
@@ -82,11 +83,21 @@ def _captioned_svg(figure: Figure, paragraphs: Sequence[str]) -> str:
     )
 
 
+def _column_svg(figure: Figure) -> str:
+    """Return the chart as SVG that is one column wide. The renderer takes a pixel for a point."""
+    chart = svg(figure)
+    size = ElementTree.fromstring(chart).attrib
+    height = COLUMN_POINTS * int(size["height"]) / int(size["width"])
+    sized = f'width="{COLUMN_POINTS}" height="{height:.1f}"'
+    return re.sub(r'width="\d+" height="\d+"', sized, chart, count=1)
+
+
 def content(figure: Figure, form: FileFormat, paragraphs: Sequence[str] = ()) -> bytes:
     """Return a figure's file. With `paragraphs`, an image also shows them and the title."""
     if form == "csv":
         return figure.csv().encode()
-    image = _captioned_svg(figure, paragraphs) if paragraphs else svg(figure)
+    bare = _column_svg if figure.is_narrow else svg
+    image = _captioned_svg(figure, paragraphs) if paragraphs else bare(figure)
     if form == "svg":
         return image.encode()
     renderer = _renderer()
