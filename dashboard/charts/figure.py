@@ -45,11 +45,16 @@ class Figure:
     notes: Sequence[str] = ()
     """The answer and warnings that a page shows around the figure. A download includes them."""
 
-    is_narrow: bool = False
+    points: float | None = None
+    """The width of its files, if it is laid out for print."""
 
     def narrow(self) -> Self:
-        """Return the figure for a phone, or for one column of a paper."""
-        return replace(self, is_narrow=True)
+        """Return the figure as it is laid out for a phone."""
+        return self
+
+    def printed(self, points: float) -> Self:
+        """Return the figure as it is laid out for print, at this width in points."""
+        return replace(self, points=points)
 
     @cached_property
     def chart_spec(self) -> dict[str, Any]:

@@ -22,7 +22,6 @@ MEDIA_TYPES: dict[FileFormat, str] = {
     "csv": "text/csv",
 }
 MARGIN, LINE_HEIGHT, TITLE_HEIGHT, MIN_WIDTH = 12, 16, 34, 480
-COLUMN_POINTS = 234  # 3.25 inches, one column of a two-column paper
 
 
 def file_name(*parts: str) -> str:
@@ -83,12 +82,12 @@ def _captioned_svg(figure: Figure, paragraphs: Sequence[str]) -> str:
     )
 
 
-def _column_svg(figure: Figure) -> str:
-    """Return the chart as SVG that is one column wide. The renderer takes a pixel for a point."""
+def _printed_svg(figure: Figure, points: float) -> str:
+    """Return the chart as SVG that is so many points wide. The renderer takes a pixel for a point."""
     chart = svg(figure)
     size = ElementTree.fromstring(chart).attrib
-    height = COLUMN_POINTS * int(size["height"]) / int(size["width"])
-    sized = f'width="{COLUMN_POINTS}" height="{height:.1f}"'
+    height = points * int(size["height"]) / int(size["width"])
+    sized = f'width="{points}" height="{height:.1f}"'
     return re.sub(r'width="\d+" height="\d+"', sized, chart, count=1)
 
 
@@ -96,8 +95,10 @@ def content(figure: Figure, form: FileFormat, paragraphs: Sequence[str] = ()) ->
     """Return a figure's file. With `paragraphs`, an image also shows them and the title."""
     if form == "csv":
         return figure.csv().encode()
-    bare = _column_svg if figure.is_narrow else svg
-    image = _captioned_svg(figure, paragraphs) if paragraphs else bare(figure)
+    if figure.points:
+        image = _printed_svg(figure, figure.points)
+    else:
+        image = _captioned_svg(figure, paragraphs) if paragraphs else svg(figure)
     if form == "svg":
         return image.encode()
     renderer = _renderer()
