@@ -24,6 +24,8 @@ if TYPE_CHECKING:
         submit,
         trend,
     )
+    from workers.cache.eviction import Eviction, HeldRows, Queries
+    from workers.cache.formats import CacheFormat
     from workers.errors import InputError
     from workers.kernels.step import Step
     from workers.mixers.base import Mixer
@@ -33,10 +35,14 @@ if TYPE_CHECKING:
     from workers.spec.shape import Shape
 
 __all__ = [
+    "CacheFormat",
+    "Eviction",
+    "HeldRows",
     "InputError",
     "Mixer",
     "MixerSpec",
     "Projections",
+    "Queries",
     "RMSNorm",
     "Shape",
     "Slot",
@@ -60,6 +66,8 @@ __all__ = [
 ]
 
 _MODULES = {
+    "CacheFormat": "workers.cache.formats",
+    **dict.fromkeys(("Eviction", "HeldRows", "Queries"), "workers.cache.eviction"),
     "InputError": "workers.errors",
     "Mixer": "workers.mixers.base",
     "MixerSpec": "workers.spec.mixer",
@@ -76,3 +84,7 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'qkvbench' has no attribute {name!r}")
     return getattr(import_module(_MODULES.get(name, "qkvbench.api")), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

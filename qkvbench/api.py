@@ -70,8 +70,16 @@ def run(
     from orchestrator.driver.launch import run_suite
 
     file = load_suite(Path(suite), overrides)
-    flags = retry_failed, retime, wait_for_nodes, rebuild_weights
-    options = Options(_db(db), _storage(storage), address, in_process, *flags)
+    options = Options(
+        _db(db),
+        _storage(storage),
+        address,
+        in_process=in_process,
+        retry_failed=retry_failed,
+        retime=retime,
+        wait_for_nodes=wait_for_nodes,
+        rebuild_weights=rebuild_weights,
+    )
     outcome = _run(partial(run_suite, file, options), in_process)
     return _view("results_history", None, Reader(options.db, outcome.plan_id))
 
@@ -101,7 +109,7 @@ def shrink(
 
     limit = None if max_kl is not None and budget == DEFAULT_BUDGET else budget
     call = Call(os.fspath(model), os.fspath(text), limit, max_kl, engine, context, field, score)
-    options = Options(_db(db), _storage(storage), address, in_process)
+    options = Options(_db(db), _storage(storage), address, in_process=in_process)
     outcome = _run(partial(run_shrink, call, Path(output), options), in_process)
     return Answer.read(Reader(options.db, outcome.plan_id), Path(output).stem)
 
@@ -122,8 +130,15 @@ def submit(
     """Submit a suite to a cluster. The result has `id`, `status`, `logs`, `wait` and `cancel`."""
     from orchestrator.driver.submission import submit_suite
 
-    flags = retry_failed, retime, wait_for_nodes, rebuild_weights
-    options = Options(_db(db), _storage(storage), address, False, *flags)
+    options = Options(
+        _db(db),
+        _storage(storage),
+        address,
+        retry_failed=retry_failed,
+        retime=retime,
+        wait_for_nodes=wait_for_nodes,
+        rebuild_weights=rebuild_weights,
+    )
     return submit_suite(load_suite(Path(suite), overrides), options, python, say)
 
 
@@ -228,9 +243,10 @@ def save(
 ) -> None:
     """Write a run's model as a folder that `transformers` loads."""
     from orchestrator.models.loading import StoredModel
+    from orchestrator.models.saving import save_run
 
     model = StoredModel.find(run_id, _db(db), say)
-    if warning := model.save(expand_home(os.fspath(folder)), _storage(storage), tokenizer):
+    if warning := save_run(model, expand_home(os.fspath(folder)), _storage(storage), tokenizer):
         say(f"warning: {warning}")
 
 

@@ -27,8 +27,15 @@ def submit(
     from orchestrator.driver.submission import submit_suite
     from orchestrator.suite.loading import load_suite
 
-    switches = retry_failed, retime, wait_for_nodes, rebuild_weights
-    options = Options(db, storage, address, False, *switches)
+    options = Options(
+        db,
+        storage,
+        address,
+        retry_failed=retry_failed,
+        retime=retime,
+        wait_for_nodes=wait_for_nodes,
+        rebuild_weights=rebuild_weights,
+    )
     submission = submit_suite(load_suite(suite, overrides or ()), options, python, say)
     print(submission.id)
     where = shlex.join([submission.id, "--address", submission.server.url])
