@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from orchestrator.sizing.layers import SHARED_NOTE
 from workers.spec.cache import CacheLayout
 from workers.spec.layer_plan import LayerPlan, count_in_words
+from workers.spec.method import with_method
 from workers.spec.mixer import MixerSpec
 from workers.spec.model import ModelSpec
 from workers.spec.released_layers import own_layers
@@ -50,7 +51,7 @@ def _label(mixer: MixerSpec) -> str:
 
 def from_spec(spec: ModelSpec, name: str) -> Architecture:
     """Describe one of our own models."""
-    pattern = count_in_words(map(_label, spec.mixers)) + (f" in {spec.cache}" if spec.cache else "")
+    pattern = with_method(count_in_words(map(_label, spec.mixers)), spec.cache)
     return Architecture(
         name, spec.cache_layout(), pattern, stated_context=spec.shape.context, spec=spec
     )

@@ -104,13 +104,12 @@ class Sizing:
 
 
 def _longest_context(layout: CacheLayout, element_bytes: int, room: int) -> float:
-    slots = layout.slots
-    windows_full = max((slot.limit or 0 for slot in slots if slot.growth == "window"), default=0)
-    spare = room - layout.stored_bytes(windows_full, element_bytes)
+    full = max((slot.settled_at for slot in layout.slots if slot.holds_tokens), default=0)
+    spare = room - layout.stored_bytes(full, element_bytes)
     if spare >= 0:
         growth = layout.bytes_per_token(element_bytes)
-        return windows_full + spare // growth if growth else math.inf
-    contexts = range(1, windows_full)
+        return full + spare // growth if growth else math.inf
+    contexts = range(1, full)
     return bisect_right(contexts, room, key=lambda n: layout.stored_bytes(n, element_bytes))
 
 

@@ -9,7 +9,7 @@ from itertools import product
 
 from workers.cache.formats import FORMATS
 from workers.spec.cache import CacheLayout
-from workers.spec.layer_plan import CacheFormats, in_formats
+from workers.spec.method import CacheFormats, in_formats
 
 Cache = str | CacheFormats
 OLLAMA_TYPES = "f16", "q8_0", "q4_0"
@@ -65,6 +65,8 @@ class Engine(ABC):
         """Say why it does not run this cache, in a clause that follows "because"."""
         if foreign := _formats(layout) - {None, *self.formats}:
             return f"{self.title} has no format {min(map(str, foreign))}"
+        if any(slot.is_tiered for slot in layout.slots):
+            return f"{self.title} keeps no exact tokens beside a format, and evicts none"
         for slots in layout.layers:
             names = {slot.name for slot in slots if slot.growth != "fixed"}
             if names not in ({"key", "value"}, {"latent"}, set()) or any(e.sinks for e in slots):

@@ -11,6 +11,7 @@ from orchestrator.sizing.engines import engine_refusal
 from orchestrator.suite.yaml_parser import parse_yaml
 from workers.errors import InputError, located
 from workers.spec.applying import plan_released_layers
+from workers.spec.method import with_method
 from workers.spec.released_layers import LONGEST_DEFAULT_CONTEXT
 from workers.spec.shape import Shape
 from workers.spec.variants import PATTERNS, Catalogue
@@ -47,7 +48,7 @@ def _as_variant(
         layers = plan_released_layers(design, shape, model.layers)
         sized = from_layers(design.name, layers, model.stated_context, model.dimensions)
         list(sized.layout.borrowings())
-    pattern = f"{sized.pattern} in {design.cache}" if design.cache else sized.pattern
+    pattern = with_method(sized.pattern, design.cache)
     return replace(sized, pattern=pattern, model_type=model.model_type)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from qkvbench.output.formats import Format, print_records, say
+from workers.cache.formats import CacheFormat
 from workers.data.paths import expand_home
 from workers.errors import InputError, located
 
@@ -104,7 +105,8 @@ def size(
         from orchestrator.resolution.plugins import load_catalogue
 
         catalogue = load_catalogue([expand_home(str(each)) for each in plugin])
-        entries = entries or [*catalogue.plugins]
+        formats = [name for name, e in catalogue.methods.items() if isinstance(e, CacheFormat)]
+        entries = entries or [*catalogue.plugins, *formats]
     with located("--variant"):
         others += (
             other_variants(model, entries, catalogue=catalogue, context=scenario.context)

@@ -15,9 +15,8 @@ from workers.model.blocks import FeedForward, InputConvolution, Stack
 from workers.model.decoder import Decoder, Translator
 from workers.model.encoders import SetEncoder, TokenEncoder, VisionTransformer
 from workers.spec.base import digest
-from workers.spec.cache import FormatName
 from workers.spec.jobs import TrainJob
-from workers.spec.layer_plan import CacheFormats
+from workers.spec.method import Method
 from workers.spec.model import ModelSpec
 from workers.spec.recipe import RecipeName, width_factor
 from workers.spec.shape import Shape
@@ -136,9 +135,7 @@ def initial_model(
     return model
 
 
-def job_model(
-    job: TrainJob, positions: int | None = None, cache: FormatName | CacheFormats | None = None
-) -> Stack:
+def job_model(job: TrainJob, positions: int | None = None, cache: Method | None = None) -> Stack:
     """Build the model that a job starts from. A fixed table gets `positions` rows."""
     recipe = job.recipe
     assert recipe.name != "recovery"

@@ -6,11 +6,13 @@ from dataclasses import replace
 from functools import cache
 from itertools import cycle
 
-from workers.errors import InputError, UnsuitedError
+from workers.errors import InputError, UnsuitedError, located
 from workers.spec.attention import AttentionSpec
+from workers.spec.cache import Budget, Slot
 from workers.spec.design import RELEASED, Change, Design
 from workers.spec.io_layers import IOLayers
-from workers.spec.layer_plan import CacheFormats, LayerPlan, in_formats
+from workers.spec.layer_plan import LayerPlan
+from workers.spec.method import CacheFormats, CacheMethod, in_formats
 from workers.spec.model import for_task
 from workers.spec.released_layers import ReleasedLayers, describe_rows
 from workers.spec.shape import Shape
@@ -29,9 +31,10 @@ def plan_new_layers(design: Design, shape: Shape, ends: IOLayers | None = None) 
 
     layers = list(map(built, _repeated(design, shape.layers, "the scale only")))
     if design.cache and ends:
-        raise UnsuitedError("a cache format is defined for decoders only")
+        what = "eviction" if getattr(design.cache, "budget", None) else "a cache format"
+        raise UnsuitedError(f"{what} is defined for decoders only")
     _require_shareable(design, shape, ends)
-    return _packed(design, _with_shared_caches(layers, design.cla, lambda e: e.conversion))
+    return _with_method(design, _with_shared_caches(layers, design.cla, lambda e: e.conversion))
 
 
 def plan_released_layers(design: Design, shape: Shape, own: Sequence[LayerPlan]) -> list[LayerPlan]:
@@ -45,7 +48,7 @@ def plan_released_layers(design: Design, shape: Shape, own: Sequence[LayerPlan])
     for number, layer in enumerate(own):
         if layer.borrowed and layers[number - layer.layers_back] != own[number - layer.layers_back]:
             layers[number] = _following(layers, number)
-    return _packed(design, layers)
+    return _with_method(design, layers)
 
 
 def _repeated(design: Design, depth: int, only: str) -> list[Change]:
@@ -125,31 +128,76 @@ def _following(layers: Sequence[LayerPlan], number: int) -> LayerPlan:
     )
 
 
-def _packed(design: Design, layers: list[LayerPlan]) -> list[LayerPlan]:
-    if not design.cache:
+def _with_method(design: Design, layers: list[LayerPlan]) -> list[LayerPlan]:
+    """Give the layers the design's formats, exact tokens and budget, none of which may be idle."""
+    if not (method := design.cache):
         return layers
-    names = {slot.name for layer in layers for slot in layer.slots if slot.can_be_packed}
-    if not names:
-        raise InputError("cache: it keeps only a fixed state, with no rows to pack; drop this key")
-    if isinstance(design.cache, CacheFormats):
-        keys, values = design.cache.keys, design.cache.values
-        if keys != values and "value" not in names:
-            raise InputError(
-                "cache: it keeps no values apart from its keys; name one format for both"
-            )
-        if any(isinstance(each, tuple) and len(each) > len(layers) for each in (keys, values)):
-            raise InputError(f"cache: the list is longer than the model's {len(layers)} layers")
-    packed = [
+    layers = [
         replace(
             layer,
-            slots=in_formats(layer.slots, design.cache, number),
-            borrowed=in_formats(layer.borrowed, design.cache, number),
+            slots=in_formats(layer.slots, method, number),
+            borrowed=in_formats(layer.borrowed, method, number),
         )
         for number, layer in enumerate(layers)
     ]
-    slots = [slot for layer in packed for slot in layer.slots if slot.format]
+    slots = [slot for layer in layers for slot in layer.token_slots]
+    if formats := method.formats if isinstance(method, CacheMethod) else method:
+        with located("cache"):
+            _require_packing(formats, slots, len(layers))
+    if isinstance(method, CacheMethod) and method.budget:
+        with located("keep"):
+            _require_eviction(method.budget, slots)
+    for number, layer in enumerate(layers):
+        if any(slot.is_tiered for slot in layer.slots + layer.borrowed):
+            _require_alike(number, (*layer.token_slots, *layer.borrowed))
+    return layers
+
+
+def _require_packing(formats: str | CacheFormats, slots: list[Slot], depth: int) -> None:
+    names = {slot.name for slot in slots if slot.can_be_packed}
+    if not names:
+        raise InputError("it keeps only a fixed state, with no rows to pack; drop this key")
+    if isinstance(formats, CacheFormats):
+        keys, values = formats.keys, formats.values
+        if keys != values and "value" not in names:
+            raise InputError("it keeps no values apart from its keys; name one format for both")
+        if any(isinstance(each, tuple) and len(each) > depth for each in (keys, values)):
+            raise InputError(f"the list is longer than the model's {depth} layers")
+    if not (packed := [slot for slot in slots if slot.format]):
+        raise InputError("no layer that the list gives a format stores any rows to pack")
+    if reason := next(filter(None, (slot.misfit for slot in packed)), None):
+        raise InputError(f"{reason}; int8 and int4 take rows of any width")
+    if all(slot.recent + slot.exact_sinks == slot.most_rows for slot in packed):
+        raise InputError("every token of the window is exact, so none is packed; lower `recent`")
+
+
+def _require_eviction(asked: Budget, slots: list[Slot]) -> None:
     if not slots:
-        raise InputError("cache: no layer that the list gives a format stores any rows to pack")
-    if reason := next(filter(None, (slot.misfit for slot in slots)), None):
-        raise InputError(f"cache: {reason}; int8 and int4 take rows of any width")
-    return packed
+        raise InputError("it keeps only a fixed state, with no rows to evict; drop this key")
+    if not (budgets := {slot.budget for slot in slots if slot.budget}):
+        most = max(slot.most_rows or 0 for slot in slots)
+        raise InputError(f"its windows already hold only {most} tokens, so lower keep or drop it")
+    budget = max(budgets, key=lambda each: each.sinks)
+    if budget.survivors <= budget.sinks + budget.spare:
+        block = "" if asked.compresses else f" and the {asked.every} that come between evictions"
+        raise InputError(
+            f"{asked.keep} leaves the rule nothing to choose beside the first {budget.sinks} "
+            f"tokens, the last {budget.spare}{block}; raise keep, or lower sinks, recent or every"
+        )
+    is_latent = any(slot.budget and slot.name in ("latent", "tied") for slot in slots)
+    if is_latent and budget.eviction().reads_queries:
+        raise InputError(
+            f"{budget.rule} multiplies queries with the cached keys, but this model caches one row "
+            "from which all heads take their keys; choose another rule"
+        )
+
+
+def _require_alike(number: int, slots: Sequence[Slot]) -> None:
+    """Exact tokens and eviction treat a token's rows in all of a layer's slots together."""
+    kinds = {(e.limit, e.sinks, e.layers_back, e.budget and e.heads) for e in slots}
+    if len(kinds) > 1:
+        raise InputError(
+            f"`recent`, `sinks` and `keep` need a layer's slots to hold the same tokens, but those "
+            f"of layer {number} differ in their windows, heads or the layer that stores them "
+            f"({', '.join(slot.name for slot in slots)}); use a format alone"
+        )

@@ -28,7 +28,10 @@ def own_projections(share: Share | None) -> tuple[str, ...]:
 
 def require_room_for_sinks(sinks: int | None, window: int | None) -> None:
     if sinks and not window:
-        raise InputError("sinks: they are the part of a window that never moves on; add `window`")
+        raise InputError(
+            "sinks: they are the first tokens, which stay while others are dropped or packed; "
+            "add `window`, `keep` or a format"
+        )
     if sinks and window and sinks >= window:
         raise InputError(
             f"sinks: {sinks} leave no room in a window of {window}, toward which they count; "

@@ -1,26 +1,62 @@
 """What a model keeps between decode steps, declared as plain data."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from string import ascii_lowercase
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, GetPydanticSchema, model_validator
+from pydantic import Field, model_validator
 
-from workers.cache.formats import FORMATS, CacheFormat, KeyOrder, format_named
+from workers.cache.eviction import Eviction, rule_named
+from workers.cache.formats import CacheFormat, KeyOrder, format_named
 from workers.errors import InputError
 from workers.spec.base import Size, Spec
 
 PUBLISHED_ELEMENT_BYTES = 2  # papers and model cards quote 16-bit caches
+EXACT_BYTES = 2  # of each number of a recent token or a sink
+STATE_BYTES = 4  # of a kept row's position, and of each number of a rule's state
 
-FormatName = Annotated[
-    str,
-    BeforeValidator(lambda name: format_named(name).name),
-    GetPydanticSchema(get_pydantic_json_schema=lambda *_: {"enum": [*FORMATS], "type": "string"}),
-]
-"""The name of a format in the registry, as specs store it."""
 SlotDtype = Literal[
     "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"
 ]
+
+
+class Budget(Spec):
+    """How many rows each head keeps. Rows are evicted after each block of `every` tokens."""
+
+    keep: Size
+    every: Size
+    sinks: int
+    """How many of the first tokens are never evicted."""
+    spare: int
+    """How many of the newest tokens are never evicted."""
+    settings: str = "{}"
+    """The rule's settings, as JSON."""
+    rule: str = ""
+    """A slot's budget names its rule and that rule's state, since a store's readers run no rule."""
+    row_state: int = 0
+    head_state: int = 0
+
+    @property
+    def compresses(self) -> bool:
+        """Whether a block is too long to fit in the budget, and is held beside it until it ends."""
+        return self.every >= self.keep
+
+    @property
+    def survivors(self) -> int:
+        """How many rows an eviction leaves."""
+        return self.keep if self.compresses else self.keep - self.every
+
+    def peak(self, context: int) -> int:
+        """Return the most rows that a head holds on the way to `context` tokens."""
+        if not self.compresses:
+            return min(context, self.keep)
+        if context <= self.every:
+            return context
+        return max(self.every, self.keep + min(self.every, context - self.every))
+
+    def eviction(self) -> Eviction:
+        return rule_named(self.rule).with_settings(json.loads(self.settings))
 
 
 class Slot(Spec):
@@ -45,8 +81,15 @@ class Slot(Spec):
     """How many of a window's `limit` rows keep the first tokens for good."""
     layers_back: Annotated[int, Field(ge=0)] = 0
     """If it is not 0, the layer only reads the slot of this name that an earlier layer stores."""
-    format: FormatName | None = None
+    format: str | None = None
     """How its rows are packed. The variant's key `cache` sets this, and not the mixer."""
+    plugin_bytes: Size | None = None
+    """The bytes of a head's row in a plug-in's format, since a store's readers run no plug-in."""
+    recent: int = 0
+    """How many of its newest rows are in 16 bits instead. The variant sets this too."""
+    exact_sinks: int = 0
+    """How many of its first rows are. They are stored for good, even where a window hides them."""
+    budget: Budget | None = None
     block: Size | None = None
     """If what it keeps depends on the order of the tokens, the most that one pass may append."""
 
@@ -63,8 +106,31 @@ class Slot(Spec):
         return self.dtype or ("float32" if self.float32 else None)
 
     @property
+    def holds_tokens(self) -> bool:
+        return self.growth in ("token", "window")
+
+    @property
     def can_be_packed(self) -> bool:
-        return self.growth in ("token", "window") and not self.own_dtype
+        return self.holds_tokens and not self.own_dtype
+
+    @property
+    def is_tiered(self) -> bool:
+        """Whether its tokens are stored in different ways: some exactly, and some not at all."""
+        return bool(self.recent or self.exact_sinks or self.budget)
+
+    @property
+    def most_rows(self) -> int | None:
+        """The rows at which it stops growing, if it does."""
+        if self.budget:
+            return self.budget.survivors + self.budget.every
+        return self.limit and self.limit + max(0, self.exact_sinks - self.sinks)
+
+    @property
+    def settled_at(self) -> int:
+        """A context beyond which each token adds the same bytes, which may be none."""
+        if self.budget:
+            return self.budget.keep + 2 * self.budget.every
+        return self.most_rows or self.recent + self.exact_sinks
 
     @property
     def misfit(self) -> str | None:
@@ -80,19 +146,36 @@ class Slot(Spec):
         return format_named(self.format).for_slot(self.name, order) if self.format else None
 
     def rows(self, context: int) -> int:
-        if self.limit is None:
+        """Return the most rows that it holds on the way to `context` tokens."""
+        if self.budget:
+            return self.budget.peak(context)
+        if self.most_rows is None:
             return context
-        return min(context, self.limit) if self.growth == "window" else self.limit
+        return min(context, self.most_rows) if self.growth == "window" else self.most_rows
+
+    def rows_kept(self, context: int) -> int:
+        """Return the rows that a compression leaves, or else `rows`."""
+        if self.budget and self.budget.compresses and context >= self.budget.every:
+            return self.budget.keep
+        return self.rows(context)
 
     def rows_read(self, context: int) -> int:
         return min(self.rows(context), self.reads or self.rows(context))
 
     def row_bytes(self, element_bytes: int) -> int:
         if self.format:
-            return self.heads * format_named(self.format).row_bytes(self.width)
+            return self.heads * (
+                self.plugin_bytes or format_named(self.format).row_bytes(self.width)
+            )
         if dtype := self.own_dtype:  # the name ends in its bits
             element_bytes = int(dtype.lstrip(ascii_lowercase) or 8) // 8
         return self.heads * self.width * element_bytes
+
+    def bytes_of(self, rows: int, element_bytes: int) -> int:
+        """Return the bytes of so many rows, each in its tier."""
+        exact = min(rows, self.recent + self.exact_sinks)
+        exact_bytes = exact * self.heads * self.width * EXACT_BYTES
+        return exact_bytes + (rows - exact) * self.row_bytes(element_bytes)
 
 
 class CacheLayout(Spec):
@@ -119,12 +202,31 @@ class CacheLayout(Spec):
                     yield layer, source, slot.name
 
     def stored_bytes(self, context: int, element_bytes: int = PUBLISHED_ELEMENT_BYTES) -> int:
-        return sum(slot.rows(context) * slot.row_bytes(element_bytes) for slot in self.slots)
+        """Return the most bytes that it holds on the way to `context` tokens."""
+        return self._bytes(lambda slot: slot.rows(context), element_bytes)
+
+    def kept_bytes(self, context: int, element_bytes: int = PUBLISHED_ELEMENT_BYTES) -> int:
+        """Return the bytes that a compression of a whole prompt leaves, or else `stored_bytes`."""
+        return self._bytes(lambda slot: slot.rows_kept(context), element_bytes)
+
+    def _bytes(self, rows: Callable[[Slot], int], element_bytes: int) -> int:
+        total = sum(slot.bytes_of(rows(slot), element_bytes) for slot in self.slots)
+        for layer in self.layers:  # A layer's slots share their positions and their rule's state.
+            slot = next((each for each in layer if each.budget and not each.layers_back), None)
+            if slot and slot.budget:
+                numbers = rows(slot) * (1 + slot.budget.row_state) + slot.budget.head_state
+                total += slot.heads * numbers * STATE_BYTES
+        return total
+
+    def shared_bytes(self) -> int:
+        """Return the bytes of the fitted formats' matrices, which all sequences share."""
+        slots = (slot for slot in self.slots if slot.format and not slot.plugin_bytes)
+        return sum(e.heads * format_named(e.format).shared_bytes(e.width) for e in slots)
 
     def read_bytes(self, context: int, element_bytes: int = PUBLISHED_ELEMENT_BYTES) -> int:
         """Return the bytes that one decode step must read."""
         slots = (slot for layer in self.layers for slot in layer)
-        return sum(slot.rows_read(context) * slot.row_bytes(element_bytes) for slot in slots)
+        return sum(slot.bytes_of(slot.rows_read(context), element_bytes) for slot in slots)
 
     def state_bytes(self, element_bytes: int = PUBLISHED_ELEMENT_BYTES) -> int:
         """Return the bytes of fixed state, which is there before the first token."""
@@ -136,5 +238,6 @@ class CacheLayout(Spec):
         return context * sum(slot.row_bytes(element_bytes) for slot in slots)
 
     def bytes_per_token(self, element_bytes: int = PUBLISHED_ELEMENT_BYTES) -> int:
-        """Return the bytes that each further token adds, once every window is full."""
-        return sum(slot.row_bytes(element_bytes) for slot in self.slots if slot.growth == "token")
+        """Return the bytes that each further token adds, once windows and budgets are full."""
+        slots = (slot for slot in self.slots if slot.growth == "token" and not slot.budget)
+        return sum(slot.row_bytes(element_bytes) for slot in slots)

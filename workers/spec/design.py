@@ -5,8 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from workers.errors import located
-from workers.spec.cache import FormatName
-from workers.spec.layer_plan import CacheFormats
+from workers.spec.method import Method
 from workers.spec.mixer import MixerSpec
 from workers.spec.plugin import Plugin
 from workers.spec.recurrent import RecurrentSpec
@@ -63,5 +62,5 @@ class Design:
     adapts: bool = False
     """Whether the pattern is a preset's cheap layers and full layer, whose ratio was left open."""
     cla: int = 1
-    cache: FormatName | CacheFormats | None = None
+    cache: Method | None = None
     balance: bool = False

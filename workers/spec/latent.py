@@ -22,6 +22,7 @@ class LatentSettings(MixerSpec):
     rope_dim: Size = FROM_SCALE
     query_rank: Size | None = None
     gate: bool = False
+    free_setting = "latent"
 
     def sized(self, shape: Shape) -> Self:
         if self.rope_dim % 2:

@@ -3,63 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import Self
 
-from pydantic import field_validator
-
-from workers.cache.formats import format_named
-from workers.spec.base import Spec, is_none
-from workers.spec.cache import FormatName, Slot
+from workers.spec.cache import Slot
+from workers.spec.method import CacheFormats as CacheFormats
+from workers.spec.method import in_formats as in_formats
+from workers.spec.method import runs_in_words as runs_in_words
 from workers.spec.mixer import MixerSpec
-
-LayerFormats = FormatName | tuple[FormatName | None, ...] | None
-"""One format for all layers, or a list that repeats over them. None leaves the rows unpacked."""
-
-
-class CacheFormats(Spec):
-    """The formats of the keys, and those of the values."""
-
-    keys: LayerFormats = None
-    values: LayerFormats = None
-
-    @field_validator("keys", "values", mode="before")
-    @classmethod
-    def _read_list(cls, value: object) -> LayerFormats:
-        """A list of equal formats becomes their one name, so that equal models have equal specs."""
-        listed = value if isinstance(value, list | tuple) else [value]
-        if not listed:
-            raise ValueError("the list is empty; write a format for each layer, as in [none, fp8]")
-        names = tuple(None if is_none(each) else format_named(each).name for each in listed)
-        return names if len(set(names)) > 1 else names[0]
-
-    def __str__(self) -> str:
-        keys, values = (
-            f"[{runs_in_words([name or 'none' for name in each])}]" if type(each) is tuple else each
-            for each in (self.keys, self.values)
-        )
-        if keys == values:
-            return f"{keys} by layer"
-        return ", ".join(f"{e} {name}" for name, e in (("keys", keys), ("values", values)) if e)
-
-
-def in_formats(
-    slots: Iterable[Slot], cache: FormatName | CacheFormats | None, layer: int = 0
-) -> tuple[Slot, ...]:
-    """Give a format to each of a layer's slots that has rows for tokens.
-
-    A latent counts as keys, and a borrowed slot has the format of the layer that stores it.
-    """
-    if cache is None:
-        return tuple(slots)
-    keys, values = (cache.keys, cache.values) if isinstance(cache, CacheFormats) else (cache, cache)
-
-    def packed(slot: Slot) -> Slot:
-        named = values if slot.name == "value" else keys
-        names = named if isinstance(named, tuple) else (named,)
-        return slot.replace(format=names[(layer - slot.layers_back) % len(names)])
-
-    return tuple(packed(slot) if slot.can_be_packed else slot for slot in slots)
 
 
 @dataclass(frozen=True)
@@ -127,11 +77,3 @@ class LayerPlan:
 def count_in_words(labels: Iterable[str]) -> str:
     """Count the layers of each kind, as in "52×window 1024, 10×full"."""
     return ", ".join(f"{count}×{label}" for label, count in Counter(labels).items())
-
-
-def runs_in_words(labels: list[str]) -> str:
-    """Name the layers of the pattern, or every layer if its last repeat is cut short."""
-    depth = len(labels)
-    period = next(n for n in range(1, depth + 1) if labels[:n] * (depth // n) == labels)
-    runs = [(len(list(run)), label) for label, run in groupby(labels[:period])]
-    return ", ".join(f"{n}×{label}" if n > 1 else label for n, label in runs)

@@ -1,7 +1,7 @@
 """The spec of a mixer, which is the part of a layer that mixes tokens, such as attention."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from workers.errors import InputError
 from workers.spec.base import Spec
@@ -16,6 +16,8 @@ class MixerSpec(Spec):
     """A mixer's settings, its cache and its cost. Each field is a key in a suite's variant."""
 
     kind: str
+    free_setting: ClassVar[str | None] = None
+    """The field that `match: cache` chooses, unless it is written. The cache grows with it."""
 
     def sized(self, shape: Shape) -> Self:
         """Fill in the sizes that follow from `shape`; raise `InputError` if they cannot fit it."""

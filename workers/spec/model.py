@@ -9,12 +9,13 @@ from pydantic import Field
 from workers.errors import UnsuitedError
 from workers.spec.attention import AttentionSpec
 from workers.spec.base import Spec
-from workers.spec.cache import CacheLayout, FormatName, Slot
+from workers.spec.cache import CacheLayout, Slot
 from workers.spec.grouped_tied import GroupedTiedSpec
 from workers.spec.hosted import BackendName, Hosted, HostedLayer
 from workers.spec.io_layers import IOLayers, TokenIO, TranslationIO
 from workers.spec.latent import LatentSpec, SparseSpec
-from workers.spec.layer_plan import CacheFormats, LayerPlan, in_formats
+from workers.spec.layer_plan import LayerPlan
+from workers.spec.method import Method, in_formats
 from workers.spec.mixer import MixerSpec
 from workers.spec.plugin import PluginSpec
 from workers.spec.recurrent import DeltaSpec, LightningSpec, LinearSpec, Mamba2Spec
@@ -54,8 +55,8 @@ class ModelSpec(Spec):
     ]
     ends: IOLayers | None = None
     """The input and output layers. Stored specs and job ids use this field's name."""
-    cache: FormatName | CacheFormats | None = None
-    """The format of the cache. It applies to scoring and decoding, and never to training."""
+    cache: Method | None = None
+    """The method of the cache. It applies to scoring and decoding, and never to training."""
     balanced: bool = False
     """Whether a released model's weights are rescaled, so that its cache rounds better."""
     hosted: Hosted | None = None

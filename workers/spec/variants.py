@@ -6,21 +6,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self, get_args
 
-from pydantic import TypeAdapter, field_validator
-
-from workers.cache.formats import FORMATS
+from workers.cache.eviction import RULES, Eviction
+from workers.cache.formats import FORMATS, CacheFormat
 from workers.errors import InputError, located, suggest
 from workers.spec.applying import plan_new_layers
-from workers.spec.base import Size, Spec
-from workers.spec.cache import FormatName
+from workers.spec.base import Size, Spec, is_none
 from workers.spec.design import RELEASED as RELEASED
 from workers.spec.design import Change, Design
 from workers.spec.io_layers import IOLayers
-from workers.spec.layer_plan import CacheFormats, LayerFormats, runs_in_words
+from workers.spec.method import MethodKeys, runs_in_words, with_method
 from workers.spec.mixer import MixerSpec
 from workers.spec.model import BuiltinMixer, ModelSpec
 from workers.spec.plugin import UNNAMED_FILE, Plugin
 from workers.spec.plugin_import import Modules
+from workers.spec.plugin_methods import methods_of, with_methods
 from workers.spec.shape import Depth, Shape
 
 Settings = dict[str, object]
@@ -63,24 +62,14 @@ class _Ratio(Spec):
     ratio: Depth
 
 
-class WholeModel(Spec):
+class WholeModel(MethodKeys):
     """A variant's keys that concern all of its layers together."""
 
-    cache: FormatName | CacheFormats | None = None
     cla: Size | None = None
     balance: bool = False
 
-    @field_validator("cache", mode="before", json_schema_input_type=LayerFormats | CacheFormats)
-    @classmethod
-    def _read_formats(cls, value: object) -> object:
-        """Equal formats become their one name, so that equal models have equal specs."""
-        if isinstance(value, list | tuple):
-            value = {"keys": value, "values": value}
-        if not isinstance(value, Mapping):
-            return TypeAdapter(FormatName | None).validate_python(value)
-        formats = CacheFormats.model_validate(value)
-        is_one = formats.keys == formats.values and not isinstance(formats.keys, tuple)
-        return formats.keys if is_one else formats
+
+RESERVED_KEYS = {"cache", "cla", "balance"}  # A plug-in's field hides any other of those keys.
 
 
 @dataclass(frozen=True)
@@ -92,7 +81,7 @@ class Variant:
 
     @classmethod
     def of(cls, design: Design, model: ModelSpec, layers: str) -> Self:
-        pattern = f"{layers} in {design.cache}" if design.cache else layers
+        pattern = with_method(layers, design.cache)
         return cls(design.name, model.replace(cache=design.cache), pattern)
 
 
@@ -145,13 +134,24 @@ class Catalogue:
 
     plugins: dict[str, Plugin] = field(default_factory=dict)
     """The plug-in that defines each kind."""
+    methods: dict[str, CacheFormat | Eviction] = field(default_factory=dict)
+    """The plug-ins' formats and eviction rules, by the names that a suite gives them."""
 
     def add_plugin(self, source: str, file: str = UNNAMED_FILE, modules: Modules = ()) -> None:
         plugin = Plugin(source, file, modules)
+        if not (plugin.classes() or methods_of(plugin)):
+            raise InputError(
+                'defines nothing; subclass MixerSpec with `kind: str = "my-name"`, or CacheFormat '
+                'or Eviction with `name = "my-name"`'
+            )
+        for name, method in methods_of(plugin).items():
+            if self._knows(name) or self.methods.setdefault(name, method) is not method:
+                raise InputError(f'the name "{name}" is taken; give the plug-in another `name`')
         for kind, spec in plugin.classes().items():
-            if is_builtin(kind) or kind == RELEASED or self.plugins.get(kind, plugin) != plugin:
+            is_taken = is_builtin(kind) or kind in (RELEASED, *self.methods)
+            if is_taken or self.plugins.get(kind, plugin) != plugin:
                 raise InputError(f'the name "{kind}" is taken; give the plug-in another `kind`')
-            if taken := sorted(spec.model_fields.keys() & WholeModel.model_fields):
+            if taken := sorted(spec.model_fields.keys() & RESERVED_KEYS):
                 raise InputError(f"every variant has the key `{taken[0]}`; rename that field")
             if inspect.isabstract(spec):
                 missing = ", ".join(sorted(spec.__abstractmethods__))
@@ -159,8 +159,8 @@ class Catalogue:
             self.plugins[kind] = plugin
 
     def resolve(self, entry: object, shape: Shape, ends: IOLayers | None = None) -> Variant:
-        """Return a model to train from scratch."""
-        design = self.design(entry)
+        """Return a model to train from scratch, for a variant as it is written or its design."""
+        design = entry if isinstance(entry, Design) else self.design(entry)
         with located(design.name):
             if design.balance:
                 raise InputError(
@@ -175,12 +175,7 @@ class Catalogue:
         """Read a variant as it is written in a suite."""
         with located(name := variant_name(entry)):
             settings = _split(entry)[1]
-            keys = {key: settings.pop(key) for key in WholeModel.model_fields if key in settings}
-            form = str(settings.get("kind", name)).lower()
-            if form in FORMATS and form not in self.plugins:  # the model with its cache in it
-                keys.setdefault("cache", form)
-                if "kind" in settings:
-                    settings["kind"] = "attention"
+            keys, has_window = self._whole_model_keys(name, settings)
             if "layers" in settings:
                 design = Design(name, self._written_pattern(settings))
             elif (kind := self._kind(name, settings, bool(keys))) in PATTERNS:
@@ -190,8 +185,27 @@ class Catalogue:
                     keys.setdefault("cla", kind.removeprefix("cla-"))
                     kind = "attention"
                 design = Design(name, (self._change(kind, settings),))
-            whole = WholeModel.parse(keys)
-        return replace(design, cla=whole.cla or 1, cache=whole.cache, balance=whole.balance)
+            whole = WholeModel.parse(with_methods(keys, self.methods))
+            method = whole.method(has_window)
+        return replace(design, cla=whole.cla or 1, cache=method, balance=whole.balance)
+
+    def _whole_model_keys(self, name: str, settings: Settings) -> tuple[Settings, bool]:
+        """Take those keys out of the settings, and say whether the rest gives a window."""
+        kind = str(settings.get("kind", name)).lower()
+        own = self.plugins[kind].classes()[kind].model_fields if kind in self.plugins else {}
+        taken = [key for key in WholeModel.model_fields if key in settings and key not in own]
+        keys = {key: settings.pop(key) for key in taken}
+        named = None if own else (FORMATS | RULES | self.methods).get(kind)
+        is_bare = not keys and settings.keys() <= {"kind"}
+        if isinstance(named, CacheFormat) or (named and ("keep" in keys or is_bare)):
+            keys.setdefault("cache" if isinstance(named, CacheFormat) else "evict", kind)
+            if "kind" in settings:
+                settings["kind"] = "attention"
+        has_window = not is_none(settings.get("window")) or kind in ("swa", "local-global")
+        has_method = not (is_none(keys.get("cache")) and is_none(keys.get("keep")))
+        if keys.get("sinks") and (has_window or not has_method):
+            settings["sinks"] = keys["sinks"]
+        return keys, has_window
 
     def _knows(self, name: str) -> bool:
         return is_builtin(name) or name.lower() in (RELEASED, *self.plugins)
