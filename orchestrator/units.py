@@ -1,4 +1,4 @@
-"""Reads the numbers and amounts that people type, such as "32,768", "80GB" and "3.35 TB/s".
+"""Reads the numbers and amounts that people type, such as "32k", "80GB" and "3.35 TB/s".
 
 Text that could be read in two ways is refused. The caller adds the name of the option to an error.
 """
@@ -20,6 +20,10 @@ BYTE_UNITS: Units = (
     | {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
     | {"byte": 1, "bytes": 1}
 )
+LARGEST_AMOUNT = 10**18
+LARGEST_COUNT = 10**12
+# Contexts are named in powers of two: a model with a context of 128k reads 131,072 tokens.
+_COUNT_PREFIXES = {"": 1, "k": 2**10, "ki": 2**10, "m": 2**20, "mi": 2**20}
 
 # Thousands may be separated by a comma, an underscore, an apostrophe or any kind of space.
 _SEPARATOR = r"[,_'’\s]"
@@ -39,23 +43,26 @@ def split_amount(text: str) -> tuple[Fraction, str] | None:
 
 
 def read_amount(text: str, units: Units) -> Fraction | None:
-    """Return the value of a number followed by one of `units`, or None for any other text."""
+    """Return the value of a number followed by one of `units`, or None for any other text.
+
+    An amount that no machine comes near, such as "1e99 GB", is no amount.
+    """
     amount = split_amount(text)
     if not amount or amount[1].lower() not in units:
         return None
-    return amount[0] * units[amount[1].lower()]
+    value = amount[0] * units[amount[1].lower()]
+    return value if value <= LARGEST_AMOUNT else None
 
 
 def read_count(text: str) -> int:
-    """Return the positive whole number in text such as "32768" or "32,768"."""
+    """Return the positive whole number in text such as "32768", "32,768" or "32k"."""
     number, unit = split_amount(text) or (Fraction(0), "")
-    if number and number.denominator == 1 and unit.lower() in ("k", "m"):
-        binary = 2**10 if unit.lower() == "k" else 2**20
-        raise InputError(
-            f"{text!r:.40} could mean {int(number) * METRIC_PREFIXES[unit.lower()]:,} or "
-            f"{int(number) * binary:,}; write the number in full"
-        )
+    number *= _COUNT_PREFIXES.get(unit.lower().removesuffix("tokens"), 0)
     # In much of Europe, 32.000 is thirty-two thousand.
-    if not number or unit or number.denominator > 1 or re.search(r"\.000\s*$", text):
-        raise InputError(f"cannot read {text!r:.40}; write a positive whole number in full")
+    if not number or number.denominator > 1 or re.search(r"\.000(?!\d)", text):
+        raise InputError(
+            f"cannot read {text!r:.40}; write a positive whole number, such as 4096 or 32k"
+        )
+    if number > LARGEST_COUNT:
+        raise InputError(f"{text!r:.40} is too large; give at most {LARGEST_COUNT:,}")
     return int(number)

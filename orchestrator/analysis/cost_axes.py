@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from fractions import Fraction
+from typing import Self
 
+from orchestrator.analysis.budgets import more_digits, printed_as
 from orchestrator.analysis.comparison import (
     Comparison,
     VariantResult,
@@ -13,6 +15,7 @@ from orchestrator.analysis.display import (
     cell_row,
     format_bytes,
     format_count,
+    format_speed,
     grouped_notes,
     listed,
 )
@@ -77,36 +80,51 @@ class CostAxis:
     """For a measured cost, each variant's ratio to the baseline."""
     details: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """More columns for the table, each with a text for every variant."""
+    more_digits: int = 0
 
     @property
     def sign(self) -> int:
         """The factor, 1 or -1, that turns a value into one where lower is better."""
         return -1 if self.cost.is_speed else 1
 
+    def _write(self, value: float, more: int) -> str:
+        if self.cost is Cost.CACHE:
+            return format_bytes(value, more)
+        if self.cost.is_speed:
+            return f"{format_speed(value, more)} tok/s"
+        return format_count(value, more) if value >= 1e6 else f"{value:,.{more}f}"
+
     def amount(self, value: float) -> str:
         """Return the value as text, with its unit."""
-        if self.cost is Cost.CACHE:
-            return format_bytes(value)
-        if self.cost.is_speed:
-            return f"{value:,.{0 if value >= 100 else 1}f} tok/s"
-        return f"{format_count(value) if value >= 1e6 else f'{value:,.0f}'} {self.cost}"
+        noun = f" {self.cost}" if self.cost in (Cost.PARAMETERS, Cost.MACS) else ""
+        return self._write(value, self.more_digits) + noun
 
     def budget(self, text: str, baseline: str) -> float | None:
-        """Read an amount, or a percentage of the baseline's cost. Blank text means no budget."""
-        if not text.strip():
+        """Read an amount, or a percentage of the baseline's cost. Blank text means no budget.
+
+        A variant's cost, typed as it is printed, admits that variant however it was rounded.
+        """
+        if not (text := text.strip()):
             return None
-        units = {**_UNITS[self.cost], "%": Fraction(self.values.get(baseline, 0)) / 100}
-        budget = read_amount(text, units)
-        if budget is None:
+        whole, amount = self.values.get(baseline, 0), text.removesuffix(self.cost)
+        units = {**_UNITS[self.cost], "%": Fraction(whole) / 100}
+        if (budget := read_amount(amount, units)) is None:
             raise InputError(
                 f"cannot read {text!r:.40} as a budget for {self.cost}; write an amount or a "
                 f"share of the baseline's, such as {EXAMPLE_BUDGETS[self.cost]}"
             )
-        if text.strip().endswith("%") and baseline not in self.values:
+        if text.endswith("%") and baseline not in self.values:
             raise InputError(
                 f"{baseline} has no {self.cost} here to take a share of; give an amount"
             )
-        return float(budget)
+        copied = printed_as(amount, self.values.values(), self._write, units, whole)
+        return max([float(budget), *copied], key=lambda limit: self.sign * limit)
+
+    def beside(self, budget: float) -> Self:
+        """Return the axis with enough digits that no cost outside the budget reads as equal."""
+        outside = [cost for cost in self.values.values() if self.sign * (cost - budget) > 0]
+        more = more_digits(budget, outside, self._write, _UNITS[self.cost])
+        return replace(self, more_digits=more)
 
 
 def _measured_twins(

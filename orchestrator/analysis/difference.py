@@ -76,16 +76,21 @@ class Difference:
         return "better" if (self.change.low > 0) == self.metric.higher_is_better else "worse"
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether its interval is narrow enough to call two variants the same."""
+        most = max(self.metric.margin, self.within or 0)
+        return self.half_width is not None and self.half_width <= most
+
+    @property
     def answer(self) -> str:
         """The verdict, with "not distinguishable" told apart into "the same" and too few seeds."""
         change, margin = self.change, self.metric.margin
         if change is None:
             return self.verdict
-        if change.low is None or change.high is None or self.half_width is None:
+        if change.low is None or change.high is None:
             return too_few(self.unit) if self.unit == "seed" else self.verdict
         bound = max(margin, -change.low, change.high)
         size = self.metric.size_in_words(bound)
         if self.verdict != "not distinguishable":
             return f"{self.verdict}, but by at most {size}" if bound == margin else self.verdict
-        is_narrow = self.half_width <= max(margin, self.within or 0)
-        return f"the same to within ±{size}" if is_narrow else too_few(self.unit)
+        return f"the same to within ±{size}" if self.is_narrow else too_few(self.unit)

@@ -1,6 +1,8 @@
 """Comparisons and timings in words and rounded figures, for the terminal and the pages."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple
 
 from orchestrator.analysis.comparison import Comparison, VariantResult
 from orchestrator.analysis.long_context import counts_in_words
@@ -12,9 +14,8 @@ from orchestrator.analysis.metrics import (
     RETRIEVAL_KEYS,
     SAME_TOP,
     SEQUENCES,
-    Metric,
 )
-from orchestrator.analysis.number_format import format_number
+from orchestrator.analysis.number_format import form_of_interval, format_number
 from orchestrator.analysis.samples import what_varies
 from orchestrator.analysis.speed_ratio import format_ratio, speed_ratio, speed_verdict
 from orchestrator.analysis.statistics import Estimate
@@ -23,24 +24,32 @@ from orchestrator.store.reader import DecodeResult, Run, ServingResult, round_na
 from workers.spec.hosted import not_timed
 
 
-def format_bytes(size: float | None) -> str:
+def format_bytes(size: float | None, more_digits: int = 0) -> str:
     if size is None:
         return ""
     for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.4g} {unit}"
+        if float(number := f"{size:.{4 + more_digits}g}") < 1024:
+            return f"{number} {unit}"
         size /= 1024
-    return f"{size:,.1f} TiB"
+    return f"{size:,.{1 + more_digits}f} TiB"
 
 
-def format_count(count: float) -> str:
+def format_count(count: float, more_digits: int = 0) -> str:
     """Format a count with three significant digits and a metric prefix, such as 306M."""
-    count = float(f"{count:.3g}")
+    form = f".{3 + more_digits}g"
+    count = float(format(count, form))
     for prefix in ("", "k", "M", "G", "T"):
         if count < 1000:
-            return f"{count:.3g}{prefix}"
+            return f"{count:{form}}{prefix}"
         count /= 1000
-    return f"{count:.3g}P"
+    return f"{count:{form}}P"
+
+
+def format_speed(speed: float | None, more_digits: int = 0) -> str:
+    """Format tokens a second with at least three significant digits."""
+    if not speed:
+        return format_number(speed, ".0f")
+    return f"{speed:,.{max(0, 2 - math.floor(math.log10(speed))) + more_digits}f}"
 
 
 def listed(names: Sequence[str]) -> str:
@@ -51,18 +60,21 @@ def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def format_estimate(estimate: Estimate | None, form: str) -> tuple[str, str, str]:
+    """Return the mean and both ends, with as many digits as the verdict beside them needs."""
+    if estimate is None:
+        return "", "", ""
+    form = form_of_interval(estimate.low, estimate.high, form)
+    mean, low, high = (format_number(value, form) for value in astuple(estimate))
+    return mean, low, high
+
+
 def format_interval(estimate: Estimate | None, form: str) -> str:
-    if estimate is None or estimate.low is None or estimate.high is None:
-        return ""
-    return f"{format_number(estimate.low, form)} to {format_number(estimate.high, form)}"
+    _, low, high = format_estimate(estimate, form)
+    return low and f"{low} to {high}"
 
 
-def interval_form(estimate: Estimate | None, metric: Metric, form: str) -> str:
-    """Return `form`, with more decimals where a share's interval would read "100.0 to 100.0"."""
-    if metric.scale == "per cent" and estimate and estimate.half_width:
-        for finer in (form.replace("1", decimals) for decimals in "123456"):
-            if format_number(estimate.low, finer) != format_number(estimate.high, finer):
-                return finer
+def interval_form(_estimate: Estimate | None, _metric: object, form: str) -> str:
     return form
 
 
@@ -74,11 +86,11 @@ def without_empty_columns(rows: Sequence[dict[str, str]]) -> list[dict[str, str]
 def quality_columns(result: VariantResult, speeds: Mapping[str, str]) -> dict[str, str]:
     """Return the columns of a variant's row that follow its cost, with `speeds` among them."""
     metric, means, quality, change = result.metric, result.means, result.quality, result.change
-    paired = change.mean if change and result.difference else None
+    paired = change if result.difference else None
     row = {
-        metric.label: format_number(quality.mean if quality else None, metric.form),
-        f"change {metric.change_unit}": format_number(paired, metric.change_form),
-        "95% interval": format_interval(change, interval_form(change, metric, metric.change_form)),
+        metric.label: format_estimate(quality, metric.form)[0],
+        f"change {metric.change_unit}": format_estimate(paired, metric.change_form)[0],
+        "95% interval": format_interval(change, metric.change_form),
         "verdict": result.verdict,
     }
     for each in (KL, KL_P99, KL_KEY_TOKENS, SAME_TOP, SEQUENCES, RETRIEVAL_KEYS, RETRIEVAL_CHAINS):
@@ -96,7 +108,7 @@ def quality_columns(result: VariantResult, speeds: Mapping[str, str]) -> dict[st
 def _result_row(result: VariantResult) -> dict[str, str]:
     run, speed = result.run, result.speed
     speeds = {
-        "decode tok/s": format_number(speed.tokens_per_second if speed else None, ",.0f"),
+        "decode tok/s": format_speed(speed.tokens_per_second if speed else None),
         "speed ratio": format_ratio(speed_ratio(speed) if speed else None),
     }
     return {

@@ -41,9 +41,9 @@ class Metric:
         """The title of an axis that shows this metric."""
         return f"{self.noun} (%)" if self.scale == "per cent" else self.label
 
-    def change_in_words(self, change: float, form: str = "") -> str:
+    def change_in_words(self, change: float) -> str:
         """Return a change with its sign and unit, such as "+1.5%"."""
-        return self._with_unit(format_number(change, form or self.change_form))
+        return self.with_unit(format_number(change, self.change_form))
 
     def size_in_words(self, size: float) -> str:
         """Return the size of a change with its unit, such as "1.5%" or "1 point".
@@ -51,9 +51,9 @@ class Metric:
         It is rounded up to two significant digits, so that a bound is never understated.
         """
         rounded = Context(prec=2, rounding=ROUND_CEILING).create_decimal(f"{size:.9g}")
-        return self._with_unit(f"{float(rounded):,g}")
+        return self.with_unit(f"{float(rounded):,g}")
 
-    def _with_unit(self, number: str) -> str:
+    def with_unit(self, number: str) -> str:
         unit = self.change_unit.removesuffix("s") if number == "1" else self.change_unit
         return f"{number}%" if unit == "%" else f"{number} {unit}"
 

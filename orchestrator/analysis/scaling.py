@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from orchestrator.analysis.budgets import more_digits
 from orchestrator.analysis.comparison import Comparison, VariantResult
-from orchestrator.analysis.display import format_count, format_interval, listed
+from orchestrator.analysis.display import format_count, format_estimate, listed
 from orchestrator.analysis.line_fit import Line, Point
 from orchestrator.analysis.metrics import Metric
 from orchestrator.analysis.number_format import counted
@@ -113,9 +114,14 @@ class Trend:
     def refusal_at(self, size: float) -> str | None:
         if self.refusal:
             return self.refusal
-        reach = self._span**REACH
-        if not (low := self.gaps[0].size / reach) <= size <= (high := self.gaps[-1].size * reach):
-            return f"its scales only reach from {format_count(low)} to {format_count(high)}"
+        least, most, reach = self.gaps[0].size, self.gaps[-1].size, self._span**REACH
+        if not least / reach <= size <= most * reach:
+            side, limit = ("above", most * reach) if size > most else ("below", least / reach)
+            more = more_digits(limit, [size], format_count, COUNT_UNITS)
+            return (
+                f"its scales have {format_count(least)} to {format_count(most)} parameters, which "
+                f"supports no estimate {side} {format_count(limit, more)}"
+            )
         return None
 
     def at(self, size: float) -> Estimate | None:
@@ -124,8 +130,8 @@ class Trend:
         return self._line.at(math.log(size)).through(self.metric.shown_change)
 
     def _in_words(self, change: Estimate) -> str:
-        interval = format_interval(change, self.metric.change_form)
-        return f"{self.metric.change_in_words(change.mean)} ({interval})"
+        mean, low, high = format_estimate(change, self.metric.change_form)
+        return f"{self.metric.with_unit(mean)} ({low} to {high})"
 
     def sentence(self, size: float | None) -> str:
         """Return the estimate at any named size, and how the largest scale was predicted."""

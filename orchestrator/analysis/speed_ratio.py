@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 
+from orchestrator.analysis.number_format import form_of_interval, format_number
 from orchestrator.analysis.statistics import Estimate, estimate_columns
 from orchestrator.store.reader import AnyCell, DecodeResult
 from workers.spec.turns import log_speed_ratio
@@ -37,18 +38,24 @@ def speed_verdict(ratio: Estimate) -> str:
     return "faster" if ratio.low > 1 else "slower" if ratio.high < 1 else "not distinguishable"
 
 
+def _figures(ratio: Estimate) -> list[str]:
+    form = form_of_interval(ratio.low, ratio.high, ".2f", null=1)
+    return [format_number(value, form) for value in astuple(ratio)]
+
+
 def format_ratio(ratio: Estimate | None) -> str:
     if ratio is None:
         return ""
-    interval = "" if ratio.low is None else f" ({ratio.low:.2f} to {ratio.high:.2f})"
-    return f"{ratio.mean:.2f}×{interval}"
+    mean, low, high = _figures(ratio)
+    return f"{mean}× ({low} to {high})" if low else f"{mean}×"
 
 
 def ratio_in_words(ratio: Estimate, other: str) -> str:
     """Return a phrase that calls a variant faster or slower only if its interval does."""
-    if ratio.low is None:
-        return f"{ratio.mean:.2f} times the speed of {other} in one turn, so with no interval"
-    figures = f"{ratio.mean:.2f} times, 95% interval {ratio.low:.2f} to {ratio.high:.2f}"
+    mean, low, high = _figures(ratio)
+    if not low:
+        return f"{mean} times the speed of {other} in one turn, so with no interval"
+    figures = f"{mean} times, 95% interval {low} to {high}"
     if (verdict := speed_verdict(ratio)) == "not distinguishable":
         return f"not distinguishable in speed from {other} ({figures})"
     return f"{verdict} than {other} ({figures})"

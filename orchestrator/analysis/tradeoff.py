@@ -7,11 +7,26 @@ from typing import Self
 from orchestrator.analysis.comparison import Comparison, VariantResult
 from orchestrator.analysis.cost_axes import Cost, CostAxis
 from orchestrator.analysis.difference import Difference, too_few
-from orchestrator.analysis.display import capitalised, interval_form, listed, lost_notes
+from orchestrator.analysis.display import (
+    capitalised,
+    format_estimate,
+    format_interval,
+    listed,
+    lost_notes,
+    quality_columns,
+)
 from orchestrator.analysis.metrics import KL, SAME_TOP
 from orchestrator.analysis.ranking import Ranking
-from orchestrator.analysis.speed_ratio import ratio_in_words
+from orchestrator.analysis.speed_ratio import format_ratio
 from workers.errors import InputError
+
+MOST_NAMED = 3
+
+
+def _share(share: float) -> str:
+    """Write a percentage, with decimals unless it is exactly a whole number."""
+    decimals = 0 if round(100 * share, 9).is_integer() else 1 if share >= 0.1 else 2
+    return f"{share:.{decimals}%}"
 
 
 def _subject(names: list[str]) -> str:
@@ -32,9 +47,10 @@ class TradeOff:
     @classmethod
     def within(cls, comparison: Comparison, axis: CostAxis, budget: str) -> Self:
         try:
-            return cls(comparison, axis, axis.budget(budget, comparison.setting.baseline))
+            limit = axis.budget(budget, comparison.setting.baseline)
         except InputError as error:
             return cls(comparison, axis, problem=str(error))
+        return cls(comparison, axis if limit is None else axis.beside(limit), limit)
 
     def fits(self, variant: str) -> bool:
         value, sign = self.axis.values.get(variant), self.axis.sign
@@ -80,10 +96,8 @@ class TradeOff:
 
     @cached_property
     def ties(self) -> list[str]:
-        """The variants within the budget that are not significantly different from the best."""
-        # One window gives no interval, and `shrink` screens on one to drop those far behind.
-        others = ((n, e) for n, e in self._against_best.items() if e.unit == "seed" or e.pairs > 1)
-        return [name for name, each in others if each.verdict not in ("better", "worse")]
+        """The variants within the budget whose interval against the best includes zero."""
+        return [n for n, e in self._against_best.items() if e.verdict == "not distinguishable"]
 
     @property
     def _limit(self) -> str:
@@ -101,55 +115,69 @@ class TradeOff:
         if name == baseline:
             return f"the baseline, {name} ({cost})"
         if ratio := self.axis.ratios.get(name):
-            cost += f", {ratio_in_words(ratio, baseline)}"
+            cost += f", {format_ratio(ratio)} that of {baseline}"
         elif values.get(baseline):
-            cost += f", {float(f'{100 * values[name] / values[baseline]:.3g}'):g}% of {baseline}'s"
+            cost += f", {_share(values[name] / values[baseline])} of {baseline}'s"
         if change is None:
             return f"{name} ({cost}), which has no seed in common with {baseline} to compare on"
+        mean, low, high = format_estimate(change, metric.change_form)
         interval = "one seed, so no interval" if best.run.unit == "seed" else "no interval"
-        if change.low is not None and change.high is not None:
-            form = interval_form(change, metric, metric.change_form)
-            ends = (metric.change_in_words(end, form) for end in (change.low, change.high))
-            interval = f"95% interval {' to '.join(ends)}"
-        difference = f"{metric.noun} {metric.change_in_words(change.mean)}"
+        if low:
+            interval = f"95% interval {metric.with_unit(low)} to {metric.with_unit(high)}"
+        difference = f"{metric.noun} {metric.with_unit(mean)}"
         return f"{name} ({cost}), with {difference} against {baseline} ({interval})"
 
     @property
-    def sentence(self) -> str:
+    def _winner(self) -> str:
+        """The answer's first clause, which names the best variant or says why there is none."""
         if not self.placed:
-            return f"No variant has both a finished run and a figure for {self.axis.cost} yet."
+            return f"No variant has both a finished run and a figure for {self.axis.cost} yet"
         if self.best is None:
             nearest = min(self.placed, key=lambda name: self.axis.sign * self.axis.values[name])
             amount = self.axis.amount(self.axis.values[nearest])
-            return (
-                f"No variant with a result is {self._limit}; the nearest is {nearest} ({amount})."
-            )
+            return f"No variant with a result is {self._limit}; the nearest is {nearest} ({amount})"
         best = self._against_baseline(self.placed[self.best])
         if lost := self.placed[self.best].lost:
             best += f", but only on the seeds that it finished: {lost}"
-        return f"{capitalised(self._limit)}, the best is {best}; {'; '.join(self._others)}."
+        return f"{capitalised(self._limit)}, the best is {best}"
+
+    @property
+    def headline(self) -> str:
+        """The short answer: the best variant, and those that may be as good."""
+        close = [n for n, e in self._against_best.items() if e.verdict not in ("better", "worse")]
+        names = listed(close) if len(close) <= MOST_NAMED else f"{len(close)} others"
+        return f"{self._winner}; {names} may be as good." if close else f"{self._winner}."
+
+    @property
+    def sentence(self) -> str:
+        """The whole answer."""
+        return f"{'; '.join([self._winner, *self._others])}."
+
+    @property
+    def rest(self) -> list[str]:
+        """A sentence with all that the `headline` leaves out, if any variant is the best."""
+        return [f"The best is {self.best}; {'; '.join(self._others)}."] if self.best else []
 
     @property
     def _others(self) -> list[str]:
         """Clauses that say how the other variants within the budget compare with the best."""
-        others = self._against_best
-        if not others:
+        if self.best is None:
+            return []
+        if not (others := self._against_best):
             return [f"no other with a result{' fits' if len(self.placed) > 1 else ' is here'}"]
         groups: dict[str, list[str]] = {}
         unsure = too_few(unit := self.comparison.setting.unit)
+        untested = f"not tested against it, since an interval needs two {unit}s in common"
         for name, each in others.items():
-            groups.setdefault(unsure if each.half_width is None else each.answer, []).append(name)
+            groups.setdefault(untested if each.half_width is None else each.answer, []).append(name)
         worse, unclear = groups.pop("worse", []), groups.pop(unsure, [])
         clauses = [f"{_subject(names)} {answer}" for answer, names in groups.items()]
         if unclear:
-            sizes = [size for name in unclear if (size := others[name].detectable)]
-            limit = f"without two {unit}s in common there is no interval"
-            if sizes:
-                least = self.comparison.metric.size_in_words(min(sizes))
-                limit = f"the smallest difference that they could have shown is about {least}"
+            least = min(others[name].detectable or 0 for name in unclear)
             clauses.append(
-                f"{_subject(unclear)} not significantly different from it, "
-                f"with {unsure} more ({limit})"
+                f"{_subject(unclear)} not significantly different from it, with {unsure} more (the "
+                "smallest difference that they could have shown is about "
+                f"{self.comparison.metric.size_in_words(least)})"
             )
         if worse:
             rest = "each of the rest" if clauses else "every other"
@@ -210,3 +238,33 @@ class TradeOff:
             if noisy:
                 found.append(f"KL is mostly rounding noise of bfloat16 for {listed(noisy)}.")
         return [*found, *lost_notes([self.comparison]), *self._seed_warnings, *self.axis.notes]
+
+    def _place(self, name: str) -> str:
+        is_tie = name in self.ties
+        is_equal = is_tie and self._against_best[name].is_narrow
+        places = {
+            "best": name == self.best,
+            "tied with the best": is_equal,
+            "may be as good": is_tie and not is_equal,
+            "outside the budget": name in self.axis.values and not self.fits(name),
+            "front": name in self.front,
+        }
+        return ", ".join(place for place, holds in places.items() if holds)
+
+    @property
+    def rows(self) -> list[dict[str, str]]:
+        """The comparison's table, with the chosen cost in place of the usual cost columns."""
+        axis, metric, rows = self.axis, self.comparison.metric, []
+        for result in self.comparison.results:
+            name, row = result.run.variant, quality_columns(result, {})
+            cost = axis.amount(axis.values[name]) if name in axis.values else ""
+            rows.append(
+                {"variant": name, axis.cost.value: cost.removesuffix(f" {axis.cost}")}
+                | ({"speed ratio": format_ratio(axis.ratios.get(name))} if axis.ratios else {})
+                | {"place": self._place(name), metric.label: row[metric.label]}
+                | {"its 95% interval": format_interval(result.quality, metric.form)}
+                | row
+                | {"lr": f"{result.run.lr:g}" if result.samples and result.run.lr else ""}
+                | {column: texts.get(name, "") for column, texts in axis.details.items()}
+            )
+        return rows

@@ -12,18 +12,40 @@ def test_a_count_may_have_its_thousands_separated(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "0", "-5", "32.768", "32.000", "3,27", "32,7680", "0,768", "1.5k", "many", "1e-3"]
+    "text",
+    [
+        "",
+        "0",
+        "-5",
+        "32.768",
+        "32.000",
+        "3,27",
+        "32,7680",
+        "0,768",
+        "1.3k",
+        "32kb",
+        "32.000k",
+        "many",
+        "1e-3",
+    ],
 )
 def test_an_unclear_count_is_refused(text):
     with pytest.raises(InputError, match="positive whole number"):
         read_count(text)
 
 
-def test_a_count_with_a_prefix_is_refused_with_both_of_its_meanings():
-    with pytest.raises(InputError, match="32,000 or 32,768"):
-        read_count("32k")
-    with pytest.raises(InputError, match="1,000,000 or 1,048,576"):
-        read_count("1M")
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [("32k", 32_768), ("128 K", 131_072), ("1.5k", 1536), ("1M", 1_048_576), ("8k tokens", 8192)],
+)
+def test_a_prefix_is_a_power_of_two_as_in_the_names_of_models(text, count):
+    assert read_count(text) == count
+
+
+@pytest.mark.parametrize("text", ["1e99", "1e13", "999999999M"])
+def test_an_absurd_count_is_refused(text):
+    with pytest.raises(InputError, match="too large"):
+        read_count(text)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +56,7 @@ def test_a_count_with_a_prefix_is_refused_with_both_of_its_meanings():
         ("81,920\u00a0MiB", BYTE_UNITS, 80 * 2**30),
         ("1e9 bytes", BYTE_UNITS, 10**9),
         ("1.2B", COUNT_UNITS, 12 * 10**8),
+        ("1e99 GB", BYTE_UNITS, None),
         ("80", BYTE_UNITS, None),
         ("80G", BYTE_UNITS, None),
         ("1,5GB", BYTE_UNITS, None),

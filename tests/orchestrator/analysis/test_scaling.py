@@ -71,7 +71,13 @@ def test_a_gap_that_shrinks_is_followed_and_marked_as_an_extrapolation():
         (trend_of([6, 5]), 1e7, "at 2 sizes, and a fit needs 3"),
         (trend_of([6, 5, 4], (1e6, 1.1e6, 9e6)), 1e7, "at 2 sizes"),
         (trend_of([6, 5, 4], (1e6, 1.5e6, 2e6)), 3e6, "differ by a factor of 2"),
-        (trend_of([6, 5, 4]), 5e9, "only reach from 3.91k to 4.1G"),
+        (
+            trend_of([6, 5, 4]),
+            5e9,
+            "1M to 16M parameters, which supports no estimate above",
+        ),
+        (trend_of([6, 5, 4]), 4.1e9, "no estimate above 4.096G"),
+        (trend_of([6, 5, 4]), 1e3, "no estimate below 3.91k"),
         (trend_of([6, 2, 5]), 3e7, "do not lie on a line"),
     ],
 )

@@ -103,7 +103,7 @@ def test_counts_and_amounts_may_have_their_thousands_separated():
         ("memory", "3TB/s", "such as 80GB"),
         ("bandwidth", "3B/s", "such as 3.35TB/s"),
         ("bandwidth", "400Gb/s", "means bits"),
-        ("context", "32k", "32,000 or 32,768"),
+        ("context", "1e99", "too large"),
         ("context", "32.768", "whole number"),
     ],
 )
