@@ -21,9 +21,15 @@ from orchestrator.analysis.samples import (
     samples_of,
     what_varies,
 )
-from orchestrator.analysis.speed_ratio import paired_with
 from orchestrator.analysis.statistics import Estimate, Samples
-from orchestrator.store.reader import DECODER_KINDS, AnyCell, DecodeResult, Run, ServingResult
+from orchestrator.store.reader import (
+    DECODER_KINDS,
+    AnyCell,
+    DecodeResult,
+    Run,
+    ServingResult,
+    paired_with,
+)
 from workers.errors import InputError, suggest
 from workers.spec.variants import canonical_name
 

@@ -14,8 +14,9 @@ from orchestrator.plan.jobs import Plan
 from orchestrator.pricing.memory import after_out_of_memory
 from orchestrator.store.connection import StoreDownError, StoreError
 from orchestrator.store.needs import SharedStorage, is_needed
+from orchestrator.store.tables import OPEN
 from orchestrator.store.text import storable
-from orchestrator.store.writer import OPEN, JobUpdate, Writer
+from orchestrator.store.writer import JobUpdate, Writer
 from workers.spec.events import RESULTS, Details, Event, Finished, Notice, Progress, Started
 from workers.spec.jobs import TimingJob
 from workers.storage import Storage, StorageError

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from functools import cache
 from itertools import product
+from operator import itemgetter
 
 from sqlalchemy import Connection, Table, func, select
 
@@ -11,6 +12,7 @@ from orchestrator.plan.jobs import Plan
 from orchestrator.plan.runs import PlannedRun
 from orchestrator.plan.search import Result
 from orchestrator.store import tables
+from orchestrator.store.comparisons import refresh
 from orchestrator.store.tables import Row, insert_rows
 from workers.model.costs import costs, timed_batch
 from workers.spec.base import digest
@@ -162,7 +164,7 @@ def _search_prefix(plan: Plan) -> str:
 
 
 def _insert_labels(connection: Connection, table: Table, plan_id: int, rows: list[Row]) -> None:
-    blank = {"model": None} if table is tables.planned_runs else {}
+    blank = {"model": None, "matched": None} if table is tables.planned_runs else {}
     placed = (blank | row | {"plan_id": plan_id, "position": n} for n, row in enumerate(rows))
     insert_rows(connection, table, placed)
 
@@ -198,8 +200,14 @@ def _save_labels(connection: Connection, plan: Plan, continued: bool) -> int:
         and _extends(connection, plan, latest.id)
     ):
         connection.execute(plans.update().filter_by(id=latest.id).values(header))
-        connection.execute(tables.planned_runs.delete().filter_by(plan_id=latest.id))
+        replaced = tables.planned_runs.delete().filter_by(plan_id=latest.id)
+        keys = "task", "scale", "variant", "run_id"
+        before = set(
+            map(tuple, connection.execute(replaced.returning(*tables.planned_runs.c[*keys])))
+        )
         _insert_labels(connection, tables.planned_runs, latest.id, runs)
+        changed = before ^ set(map(itemgetter(*keys), runs))
+        refresh(connection, {(latest.id, task, scale) for task, scale, *_ in changed})
         return int(latest.id)
     insert = plans.insert().values(
         **header,
@@ -210,4 +218,5 @@ def _save_labels(connection: Connection, plan: Plan, continued: bool) -> int:
     plan_id = connection.execute(insert.returning(plans.c.id)).scalar_one()
     _insert_labels(connection, tables.planned_runs, plan_id, runs)
     _insert_labels(connection, tables.planned_timings, plan_id, timings)
+    refresh(connection, {(plan_id, run["task"], run["scale"]) for run in runs})
     return int(plan_id)

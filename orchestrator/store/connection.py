@@ -17,7 +17,7 @@ from workers.data.paths import expand_home
 from workers.errors import InputError, require_extra
 
 VERSION_TABLE = "qkvbench_version"
-REVISIONS = ("0001", "0002", "0003", "0004")  # oldest first
+REVISIONS = ("0001", "0002", "0003", "0004", "0005")  # oldest first
 BUSY_SECONDS = 30
 RETRY_SECONDS = 1.0
 # Without these, a server that vanishes would block its clients for a quarter of an hour.
@@ -113,7 +113,7 @@ class Store:
         if not isinstance(error, DBAPIError):
             return None
         if self.server is not None:
-            if isinstance(error, OperationalError | InterfaceError):
+            if context.is_disconnect or isinstance(error, OperationalError | InterfaceError):
                 return StoreDownError(f"{self}: {cause(error)}; check the server and the URL")
             return None
         match getattr(error.orig, "sqlite_errorcode", 0) & 0xFF:
@@ -205,9 +205,10 @@ class Store:
                 f"{self}: no results yet; `qkvbench run` makes some, or pass --db"
             )
         if revision != REVISIONS[-1]:
+            copy = ", or, if it is read-only, `qkvbench import` it into a new store"
             raise InputError(
                 f"{self}: its format ({revision}) is older than this qkvbench's; "
-                "run `qkvbench migrate` with the same --db"
+                f"run `qkvbench migrate` with the same --db{copy if self.path else ''}"
             )
         return self
 

@@ -26,7 +26,7 @@ def example_store() -> str:
             with publishing(key) as folder:
                 if folder:
                     (folder / "example.db").write_bytes(lzma.decompress(packed))
-                    migrate(Store(folder / "example.db"))
+                    migrate(Store(folder / "example.db"), again=True)
         except OSError as error:
             raise InputError(
                 f"cannot unpack the example in {cache_root()} ({error.strerror}); "

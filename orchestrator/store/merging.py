@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from sqlalchemy import ColumnElement, Connection, Table, func, select
 
 from orchestrator.store import tables
+from orchestrator.store.comparisons import refresh
 from orchestrator.store.tables import DETAILS, LABELS, Row, in_chunks, insert_rows, jobs, plans
 from orchestrator.store.text import storable
 from workers.errors import InputError, suggest
@@ -142,4 +143,6 @@ def merge(source: Connection, target: Connection, selection: Selection) -> Added
     ]
     in_order = sorted(suites.values(), key=lambda each: each[-1]["id"])
     added = sum(_merge_plans(source, target, each) for each in in_order)
+    if statuses or added:
+        refresh(target)
     return Added(sum(status in RESULTS for status in statuses), len(statuses), added)

@@ -39,7 +39,7 @@ def active_jobs(connection: Connection) -> set[str]:
 
 def read_runs(connection: Connection) -> Sequence[Any]:
     """Return what decides which files each run needs."""
-    own = runs.c["id", "weights", "weights_id", "seed", "lr", "train_tokens"]
+    own = runs.c["id", "weights", "matrices", "weights_id", "seed", "lr", "train_tokens"]
     query = select(*own, jobs.c.status, jobs.c.attempt).select_from(runs.join(jobs))
     return connection.execute(query).all()
 
@@ -53,8 +53,7 @@ def needs_of(rows: Iterable[Any], active: Collection[str]) -> set[str]:
     """Return the needs of these rows of `read_runs`."""
     needs = set()
     for row in rows:
-        if row.weights:
-            needs.add(_need(file_at(row.weights)))
+        needs |= {_need(file_at(each)) for each in (row.weights, row.matrices) if each}
         if row.id in active:
             needs.add(f"{row.id}/")
         elif row.attempt and row.status not in RESULTS:
@@ -112,10 +111,11 @@ def list_imported_weights(store: Store) -> None:
     """Write the store's list in every folder of this machine where its results name weights."""
     with exclusive_transaction(store) as connection:
         folders = {
-            recorded_storage(row.weights)
+            recorded_storage(file)
             for row in read_runs(connection)
-            if row.weights and row.weights.startswith("/")
-            if OUR_FILES.fullmatch(file_at(row.weights)[1]) and os.access(row.weights, os.F_OK)
+            for file in (row.weights, row.matrices)
+            if file and file.startswith("/")
+            if OUR_FILES.fullmatch(file_at(file)[1]) and os.access(file, os.F_OK)
         }
         for storage in filter(None, folders):
             with suppress(StorageError):  # it may be somebody else's, and closed to us

@@ -115,6 +115,9 @@ class Run:
     retrieval_questions: int | None
     backend: str
     transformers_version: str | None
+    shared_cache_bytes: int
+    kept_cache_bytes: int
+    matched: str | None
     search: Search = Search()
     recall: RecallData | None = None
     scores: tuple[Score, ...] = ()
@@ -165,6 +168,7 @@ class DecodeResult:
     turns: tuple[float, ...] = ()
     """The seconds for one token in each turn."""
     baseline_turns: tuple[float, ...] = ()
+    baseline_tokens_per_second: float | None = None
 
     @property
     def hardware(self) -> str:
@@ -198,6 +202,19 @@ class ServingResult(DecodeResult):
 
 
 AnyCell = TypeVar("AnyCell", bound=DecodeResult)
+
+
+def paired_with(cells: Sequence[AnyCell], baseline: str) -> list[AnyCell]:
+    """Give each cell the turns and the speed of the `baseline` cell that was timed beside it."""
+    theirs = {(c.scale, c.vocab, c.size): c for c in cells if c.variant == baseline}
+    paired = []
+    for cell in cells:
+        other = theirs.get((cell.scale, cell.vocab, cell.size))
+        turns, speed = (other.turns, other.tokens_per_second) if other else ((), None)
+        paired.append(
+            replace(cell, baseline=baseline, baseline_turns=turns, baseline_tokens_per_second=speed)
+        )
+    return paired
 
 
 def hardware_name(device: str, name: str | None, threads: int) -> str:
@@ -310,12 +327,8 @@ class Reader:
         for row in rows:
             columns = {name: value for name, value in row._asdict().items() if name not in keys}
             turns = turn_seconds(steps.get((row.position, row.context, row.batch), ()), row.batch)
-            cells.append(record(**columns, baseline=baseline, turns=turns))
-        paired = {(c.scale, c.vocab, c.size): c.turns for c in cells if c.variant == baseline}
-        return [
-            replace(cell, baseline_turns=paired.get((cell.scale, cell.vocab, cell.size), ()))
-            for cell in sorted(cells, key=lambda cell: cell.size)
-        ]
+            cells.append(record(**columns, turns=turns))
+        return paired_with(sorted(cells, key=lambda cell: cell.size), baseline)
 
     def _steps(self, plan_id: int, scales: set[str]) -> dict[tuple[int, ...], list[list[float]]]:
         """Return the seconds of each turn's steps, by the cell's position, context and batch."""

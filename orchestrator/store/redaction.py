@@ -10,7 +10,7 @@ from typing import Any
 
 from sqlalchemy import Connection, select
 
-from orchestrator.store.tables import jobs, planned_runs, plans, runs, timed_cells
+from orchestrator.store.tables import compared, jobs, planned_runs, plans, runs, timed_cells
 from workers.errors import headline
 
 _ROOT = r"(/|~[\w.-]*/|[A-Za-z]:[/\\])"
@@ -81,7 +81,7 @@ def _public_error(error: str | None, status: str | None) -> str | None:
 def redact(export: Connection, store: Connection) -> None:
     """Redact an export of `store`. The old values stay in its free pages until it is vacuumed."""
     private = _private_names(store)
-    export.execute(runs.update().values(weights=None))
+    export.execute(runs.update().values(weights=None, matrices=None))
     for job in export.execute(select(jobs.c.id, jobs.c.spec, jobs.c.provenance)).all():
         kept = job.provenance and {
             key: value for key, value in job.provenance.items() if key not in ("host", "pid")
@@ -93,7 +93,8 @@ def redact(export: Connection, store: Connection) -> None:
         export.execute(plans.update().filter_by(id=plan_id).values(settings=public))
     for model in export.scalars(select(planned_runs.c.model).distinct()).all():
         public = _public(model, private)
-        export.execute(planned_runs.update().filter_by(model=model).values(model=public))
+        for table in (planned_runs, compared):
+            export.execute(table.update().filter_by(model=model).values(model=public))
     for table in (jobs, timed_cells):
         for error, status in export.execute(select(table.c.error, table.c.status).distinct()).all():
             failed = table.update().filter_by(error=error, status=status)

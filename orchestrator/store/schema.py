@@ -11,6 +11,7 @@ from filelock import FileLock
 from sqlalchemy import Connection, func, inspect, select
 from sqlalchemy.exc import DBAPIError
 
+from orchestrator.store.comparisons import refresh
 from orchestrator.store.connection import REVISIONS, VERSION_TABLE, Store, cause
 from orchestrator.store.tables import metadata, origin
 from orchestrator.store.views import define_views
@@ -26,16 +27,24 @@ def migration_config(connection: Connection | None = None) -> Config:
     return config
 
 
+def exclude_others(connection: Connection, idle_seconds: float | None = None) -> None:
+    """Make this transaction exclusive. On SQLite, every one that writes is so anyway.
+
+    With `idle_seconds`, the server ends it if its client is suspended or cut off for so long.
+    """
+    if connection.dialect.name == "postgresql":
+        if idle_seconds:
+            setting = f"idle_in_transaction_session_timeout = '{idle_seconds:g}s'"
+            connection.exec_driver_sql(f"SET LOCAL {setting}")
+        connection.execute(select(func.pg_advisory_xact_lock(ADVISORY_LOCK)))
+
+
 @contextmanager
 def exclusive_transaction(store: Store) -> Iterator[Connection]:
-    """Open a transaction during which no other process migrates, plans or imports.
-
-    On SQLite, every writing transaction is exclusive anyway.
-    """
+    """Open a transaction during which no other process migrates, plans, imports or ends a job."""
     try:
         with store.engine("rwc").begin() as connection:
-            if store.server is not None:
-                connection.execute(select(func.pg_advisory_xact_lock(ADVISORY_LOCK)))
+            exclude_others(connection)
             yield connection
     except DBAPIError as error:
         raise InputError(
@@ -53,16 +62,18 @@ def _upgrade(connection: Connection) -> None:
     if not connection.scalar(select(origin.c.id)):
         connection.execute(origin.insert().values(id=secrets.token_hex(8)))
     define_views(connection)
+    refresh(connection)
 
 
-def migrate(store: Store) -> str | None:
+def migrate(store: Store, again: bool = False) -> str | None:
     """Bring the store to the current format, and return the format that it had.
 
     A database that is damaged, not ours or newer than this version is refused untouched.
+    With `again`, even a current store gets its views and its comparisons anew.
     """
     if before := store.revision():
         store.require_intact()
-    if before != REVISIONS[-1]:
+    if again or before != REVISIONS[-1]:
         with ExitStack() as stack:
             try:
                 if store.path:

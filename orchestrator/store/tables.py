@@ -20,7 +20,10 @@ from sqlalchemy import (
     Text,
 )
 
+from workers.spec.events import Status
+
 IDS_A_QUERY = 500
+OPEN: tuple[Status, ...] = ("pending", "running", "cancelled")
 
 Row = dict[str, Any]
 metadata = MetaData()
@@ -39,6 +42,10 @@ def insert_rows(connection: Connection, table: Table, rows: Iterable[Row]) -> No
 
 def _columns(kind: Any, names: str, **options: Any) -> list[Column[Any]]:
     return [Column(name, kind, **options) for name in names.split()]
+
+
+def _estimates(names: str) -> list[Column[Any]]:
+    return [Column(name + end, Double) for name in names.split() for end in ("", "_low", "_high")]
 
 
 jobs = Table(
@@ -82,6 +89,9 @@ runs = Table(
     Column("cache_format", Text),
     Column("backend", Text, nullable=False, server_default="native"),
     Column("transformers_version", Text),
+    Column("shared_cache_bytes", BigInteger, nullable=False, server_default="0"),
+    Column("kept_cache_bytes", BigInteger),  # NULL before format 0005, when nothing was evicted
+    Column("matrices", Text),
 )
 
 run_scores = Table(
@@ -182,9 +192,9 @@ planned_runs = Table(
     metadata,
     Column("plan_id", ForeignKey("plans.id"), primary_key=True),
     Column("position", Integer, primary_key=True),
-    Column("run_id", ForeignKey("runs.id"), nullable=False),
+    Column("run_id", ForeignKey("runs.id"), nullable=False, index=True),
     *_columns(Text, "variant task scale comparison", nullable=False),
-    Column("model", Text),
+    *_columns(Text, "model matched"),
     Index("ix_planned_runs_setting", "plan_id", "task", "scale"),
 )
 
@@ -200,6 +210,48 @@ planned_timings = Table(
 
 # The columns by which a plan lists its jobs.
 LABELS = (planned_runs.c.run_id, planned_timings.c.round_id)
+
+# The rows of the view `comparisons`, which comparisons.py derives from the tables above.
+compared = Table(
+    "compared",
+    metadata,
+    Column("plan_id", ForeignKey("plans.id", ondelete="CASCADE"), primary_key=True),
+    Column("suite", Text),
+    *_columns(Text, "task scale", primary_key=True),
+    Column("position", Integer, primary_key=True),  # within its task and scale
+    *_columns(Text, "variant comparison_id"),
+    Column("lr", Double),
+    Column("seeds", BigInteger),
+    Column("metric", Text),
+    *_estimates("quality"),
+    *_columns(Double, "bits_per_byte accuracy sequence_accuracy steps_to_99 bleu chance"),
+    Column("baseline", Text),
+    *_estimates("change"),
+    *_columns(Text, "change_unit verdict"),
+    Column("pareto", Boolean),
+    *_columns(BigInteger, "parameters cache_bytes cache_bytes_per_token cache_read_bytes"),
+    *_columns(BigInteger, "state_bytes source_cache_bytes macs"),
+    Column("decode_tokens_per_second", Double),
+    *_columns(BigInteger, "decode_context decode_batch"),
+    *_columns(Text, "notes answer"),
+    *_columns(Double, "change_half_width detectable_change"),
+    Column("seeds_needed", BigInteger),
+    Column("provisional", Boolean),
+    Column("recipe", Text),
+    Column("context_chance", Double),
+    *_columns(Text, "model paired_by"),
+    Column("pairs", BigInteger),
+    *_columns(Double, "kl top_agreement"),
+    Column("cache_format", Text),
+    Column("train_tokens", BigInteger),
+    *_estimates("speed_ratio"),
+    Column("kl_floor", Double),
+    Column("backend", Text),
+    *_columns(BigInteger, "key_tokens retrieval_questions"),
+    *_estimates("kl_second_half kl_p99 kl_key_tokens retrieval retrieval_keys retrieval_chains"),
+    *_columns(BigInteger, "shared_cache_bytes kept_cache_bytes"),
+    Column("matched", Text),
+)
 
 drivers = Table(
     "drivers",

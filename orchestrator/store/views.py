@@ -5,6 +5,8 @@ They are defined anew after every migration, so a change here needs one, even if
 
 from sqlalchemy import Connection
 
+from orchestrator.store.tables import compared
+
 LATEST = "WHERE p.id IN (SELECT MAX(id) FROM plans GROUP BY suite)"
 
 # A filter on the view reaches the tables only if every window is partitioned by its column and,
@@ -84,7 +86,8 @@ SELECT suite, run_id, variant, task, scale, r.seed, r.lr, status, error,
     {_text_score("retrieval_keys", "retrieval")} AS retrieval_keys,
     {_text_score("retrieval_chains", "retrieval")} AS retrieval_chains,
     CAST({_text_score("retrieval_questions", "retrieval")} AS BIGINT) AS retrieval_questions,
-    backend, transformers_version
+    backend, transformers_version, shared_cache_bytes,
+    COALESCE(kept_cache_bytes, cache_bytes) AS kept_cache_bytes, matched
 FROM chosen
 JOIN runs r ON r.id = run_id
 JOIN jobs j ON j.id = run_id
@@ -98,6 +101,16 @@ SELECT suite, r.run_id, variant, task, scale, seed, lr, selected, comparison_id,
 FROM results r JOIN run_scores s ON s.run_id = r.run_id
 WHERE task_kind = 'downstream'
 ORDER BY suite, r.position, s.position
+"""
+
+
+COMPARISONS = f"""
+SELECT {", ".join(each.name for each in compared.c if each.name not in ("plan_id", "position"))}
+FROM compared JOIN (
+    SELECT plan_id, task, scale, MIN(position) AS place
+    FROM plans p JOIN planned_runs ON plan_id = p.id {LATEST} GROUP BY plan_id, task, scale
+) AS settings USING (plan_id, task, scale)
+ORDER BY plan_id DESC, place, position
 """
 
 
@@ -129,7 +142,8 @@ def define_views(connection: Connection) -> None:
     """PostgreSQL's views are replaced in place, which keeps users' grants and their own views."""
     views = {name: select.format(where=LATEST) for name, select in VIEWS.items()}
     views |= {f"{name}_history": select.format(where="") for name, select in VIEWS.items()}
-    for name, select in (views | {"downstream_results": DOWNSTREAM_RESULTS}).items():
+    views |= {"downstream_results": DOWNSTREAM_RESULTS, "comparisons": COMPARISONS}
+    for name, select in views.items():
         if connection.dialect.name == "sqlite":
             connection.exec_driver_sql(f"DROP VIEW IF EXISTS {name}")
             connection.exec_driver_sql(f"CREATE VIEW {name} AS {select}")

@@ -19,14 +19,15 @@ from datetime import UTC, datetime
 from typing import Any
 
 import psutil
-from sqlalchemy import Connection, Double, Update, bindparam, literal_column, select
+from sqlalchemy import Connection, Double, bindparam, literal_column, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError
 
 from orchestrator.store import tables
+from orchestrator.store.comparisons import refresh, settings_of
 from orchestrator.store.connection import RETRY_SECONDS, Store, StoreError, cause, locate
-from orchestrator.store.schema import migrate
-from orchestrator.store.tables import drivers, in_chunks, insert_rows, jobs, runs
+from orchestrator.store.schema import exclude_others, migrate
+from orchestrator.store.tables import OPEN, drivers, in_chunks, insert_rows, jobs, runs
 from orchestrator.store.text import storable
 from workers.errors import InputError
 from workers.spec.events import (
@@ -42,7 +43,6 @@ from workers.spec.events import (
 
 LEASE_SECONDS = 30.0
 RENEWALS_PER_LEASE = 6
-OPEN: tuple[Status, ...] = ("pending", "running", "cancelled")
 # Leases use the store's clock, so that the drivers' clocks need not agree.
 NOW = {
     "sqlite": "((julianday('now') - 2440587.5) * 86400)",
@@ -76,6 +76,7 @@ class Writer:
         self.lease_seconds = float(os.environ.get("QKVBENCH_LEASE_SECONDS") or LEASE_SECONDS)
         self._connection: Connection | None = None
         self._earlier_seconds: dict[str, float] = {}  # by job: the time of its earlier attempts
+        self._timings: set[str] = set()  # the timing jobs that it has claimed
         self._watching_since = self._last_sweep = -math.inf  # on the store's clock
         self._in_doubt: set[str] = set()  # the drivers that may yet prove to be dead
         self._now = literal_column(NOW[self._engine.name], Double)
@@ -87,7 +88,7 @@ class Writer:
             jobs.update()
             .where(jobs.c.id == bindparam("job"), jobs.c.status.in_(OPEN), self._available)
             .values(**self._lease, driver=self.name, attempt=jobs.c.attempt + 1, progress=None)
-            .returning(jobs.c.attempt, jobs.c.seconds)
+            .returning(jobs.c.attempt, jobs.c.seconds, jobs.c.kind)
         )
 
     @contextmanager
@@ -116,10 +117,6 @@ class Writer:
             with suppress(DBAPIError, StoreError):
                 connection.close()
 
-    def _execute(self, statement: Update) -> None:
-        with self._transaction() as connection:
-            connection.execute(statement)
-
     def enter(self, connection: Connection, suite: str) -> None:
         """Record that this driver runs the suite, in the transaction that saves its plan."""
         own = {"name": self.name, "suite": suite, "lease_until": self._lease["lease_until"]}
@@ -144,6 +141,8 @@ class Writer:
         if claimed is None:
             return None
         self._earlier_seconds[job_id] = claimed.seconds or 0.0
+        if claimed.kind == "timing":
+            self._timings.add(job_id)
         return int(claimed.attempt)
 
     def look(self, ids: Collection[str]) -> dict[str, Status]:
@@ -163,8 +162,11 @@ class Writer:
         """Make those of these jobs that have one of the statuses pending again."""
         ended = jobs.update().where(jobs.c.status.in_(statuses))
         reopened = ended.values(status="pending", progress=None, seconds=None)
-        for some in in_chunks(ids):
-            self._execute(reopened.where(jobs.c.id.in_(some)))
+        with self._transaction() as connection:
+            exclude_others(connection, LEASE_SECONDS)
+            changes = (reopened.where(jobs.c.id.in_(some)) for some in in_chunks(ids))
+            changed = [i for each in changes for i in connection.scalars(each.returning(jobs.c.id))]
+            refresh(connection, settings_of(connection, changed))
 
     def renew(self) -> None:
         """Extend this driver's leases. It uses its own connection, so any thread may call it."""
@@ -229,13 +231,23 @@ class Writer:
     def release(self) -> None:
         """Give up this driver's jobs. If the store is down, their leases expire by themselves."""
         given_up = {"status": "cancelled", "driver": None, "lease_until": None}
-        with suppress(StoreError):
-            self._execute(jobs.update().where(self._mine).values(given_up))
+        with suppress(StoreError), self._transaction() as connection:
+            connection.execute(jobs.update().where(self._mine).values(given_up))
 
     def record(self, updates: Sequence[JobUpdate]) -> list[JobUpdate]:
         """Write the updates, and return those that were refused because of a later attempt."""
+        decisive = {
+            update.job_id
+            for update in updates
+            for event in update.events
+            if isinstance(event, Finished) or update.job_id in self._timings
+        }
         with self._transaction() as connection:
-            return [update for update in updates if not self._write(connection, update)]
+            if decisive:  # or two drivers could each compare without the other's result
+                exclude_others(connection, LEASE_SECONDS)
+            refused = [update for update in updates if not self._write(connection, update)]
+            refresh(connection, settings_of(connection, decisive))
+        return refused
 
     def _write(self, connection: Connection, update: JobUpdate) -> bool:
         if update.attempt is None:

@@ -11,6 +11,6 @@ def migrate(db: Db = DEFAULT_STORE) -> None:
     from orchestrator.store.connection import REVISIONS, locate
 
     store = locate(db)
-    before, now = schema.migrate(store), REVISIONS[-1]
+    before, now = schema.migrate(store, again=True), REVISIONS[-1]
     change = {None: "is new and has", now: "already had"}.get(before, f"went from {before} to")
     say(f"{store} {change} format {now}.")

@@ -3,10 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from orchestrator.analysis.comparison import (
-    FROM_RELEASED,
-    MEANS,
     Comparison,
-    VariantResult,
     compare,
     require_baseline,
 )
@@ -19,68 +16,10 @@ from orchestrator.analysis.display import (
     untimed_notes,
     without_empty_columns,
 )
-from orchestrator.analysis.metrics import LONG_CONTEXT, Metric
-from orchestrator.analysis.speed_ratio import cell_record, speed_ratio
-from orchestrator.analysis.statistics import estimate_columns
+from orchestrator.analysis.speed_ratio import cell_record
+from orchestrator.store.comparisons import result_record
 from orchestrator.store.reader import DecodeResult, Reader, ServingResult
 from qkvbench.output.formats import Format, print_records, print_section
-
-COSTS = (
-    "parameters",
-    "cache_bytes",
-    "cache_bytes_per_token",
-    "cache_read_bytes",
-    "state_bytes",
-    "source_cache_bytes",
-    "macs",
-)
-
-
-def _stored_estimate(result: VariantResult, metric: Metric) -> dict[str, float | None]:
-    """Return a metric and its interval in the unit of its SQL column, where a share runs to 1."""
-    estimate, scale = result.estimate(metric), metric.shown(1)
-    return estimate_columns(estimate and estimate.through(lambda x: x / scale), metric.column)
-
-
-def result_record(result: VariantResult) -> dict[str, object]:
-    run, speed, difference = vars(result.run), result.speed, result.difference
-    return {
-        **{key: run[key] for key in ("suite", "task", "scale", "variant", "comparison_id", "lr")},
-        "seeds": len(result.finished),
-        "metric": result.metric.name,
-        **estimate_columns(result.quality, "quality"),
-        **{column: result.means[column] for column in MEANS},
-        "baseline": result.run.baseline,
-        **estimate_columns(result.change, "change"),
-        "change_unit": result.metric.change_unit,
-        "verdict": result.verdict,
-        "pareto": result.on_front,
-        **{key: run[key] for key in COSTS},
-        "decode_tokens_per_second": speed and speed.tokens_per_second,
-        "decode_context": speed and speed.context,
-        "decode_batch": speed and speed.batch,
-        "notes": "; ".join(result.notes),
-        "answer": result.answer,
-        "change_half_width": difference and difference.half_width,
-        "detectable_change": difference and difference.detectable,
-        "seeds_needed": difference.pairs_needed if difference and not result.run.model else None,
-        "provisional": bool(result.run.provisional),
-        "recipe": result.run.recipe,
-        "context_chance": result.context_chance,
-        "model": result.run.model,
-        "paired_by": result.run.unit,
-        "pairs": difference and difference.pairs,
-        **{column: result.means[column] for column in FROM_RELEASED},
-        **{key: run[key] for key in ("cache_format", "train_tokens")},
-        **estimate_columns(speed_ratio(speed) if speed else None, "speed_ratio"),
-        "kl_floor": result.run.kl_floor,
-        **{key: run[key] for key in ("backend", "key_tokens", "retrieval_questions")},
-        **{
-            column: value
-            for metric in LONG_CONTEXT
-            for column, value in _stored_estimate(result, metric).items()
-        },
-    }
 
 
 def _timing_records(
