@@ -70,6 +70,8 @@ class Entry:
     setting: Setting
     pattern: str
     model: ModelSpec
+    matched: str | None = None
+    """Under `match: cache`, the setting that was chosen, such as "latent: 56", or else "none"."""
 
     @property
     def is_converted(self) -> bool:
@@ -109,3 +111,5 @@ class Resolution:
     entries: list[Entry] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    choices: list[str] = field(default_factory=list)
+    """The sizes that `match: cache` chose, in words. One that misses is among the warnings."""

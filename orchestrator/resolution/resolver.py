@@ -5,9 +5,10 @@ and the weights. So a mistake is named before anything large is fetched.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 from orchestrator.resolution.entries import (
@@ -18,6 +19,7 @@ from orchestrator.resolution.entries import (
     TestSet,
     place_in_words,
 )
+from orchestrator.resolution.matching import Apply, Sized
 from orchestrator.resolution.released_model import ReleasedModel, open_config, with_weights
 from orchestrator.resolution.scored_data import (
     UNKNOWN_TEXT,
@@ -28,7 +30,7 @@ from orchestrator.resolution.scored_data import (
     released_test_source,
     require_positions,
 )
-from orchestrator.resolution.validation import PLACEHOLDER_CONTEXT, check_variants, variants_at
+from orchestrator.resolution.validation import PLACEHOLDER_CONTEXT, apply_variants, check_variants
 from orchestrator.suite.loading import SuiteFile
 from orchestrator.suite.settings import ReleasedScale, Scale, SeedSearch, Suite
 from workers.conversion.targets import released_variant
@@ -44,7 +46,7 @@ from workers.spec.model import ModelSpec
 from workers.spec.resources import Resources
 from workers.spec.settings import LanguageSettings, TrainSettings
 from workers.spec.shape import Shape
-from workers.spec.variants import Catalogue, Variant, variant_name
+from workers.spec.variants import Catalogue
 from workers.tasks.registry import make_task, open_source
 
 RequireFit = Callable[[ModelSpec, TrainSettings, Resources], None]
@@ -92,7 +94,7 @@ class _Resolver:
             for task in suite.tasks_of(name) or (None,):
                 with located(place_in_words(name, task)):
                     setting = self._trained_setting(name, scale, task, sources)
-                self._add_entries(setting, list(self._trained_variants(setting)))
+                self._add_entries(setting, self._trained_variants(setting))
         return self.resolution
 
     def _request(self, subject: str, **changes: Any) -> Request:
@@ -138,30 +140,38 @@ class _Resolver:
             tests = named_tests(settings, source, shape, request, warn)
         return Setting(name, task, shape, source, train, resources, tests)
 
-    def _trained_variants(self, setting: Setting) -> Iterator[Variant]:
-        """Yield the variants that suit the setting's task, and record the others as skipped."""
-        ends = setting.source.data.io_layers() if setting.source else None
-        for index, entry in variants_at(self.suite, setting.scale):
-            try:
-                with located(f'variants[{index}] at scale "{setting.scale}"'):
-                    variant = self.catalogue.resolve(entry, setting.shape, ends)
-            except UnsuitedError as error:
-                self.resolution.skipped.append(Skipped(variant_name(entry), setting, error.reason))
-            else:
-                yield variant
+    def _applied(self, scale: str, apply: Apply) -> tuple[list[Sized], dict[str, UnsuitedError]]:
+        """Apply a scale's variants, and say once for all its tasks what `match: cache` did."""
+        resolution = self.resolution
+        variants, unsuited = apply_variants(
+            self.suite, self.catalogue, resolution.baseline, scale, apply
+        )
+        for each in variants:
+            said = resolution.choices if each.is_matched else resolution.warnings
+            remark = f'{each.variant.name} at scale "{scale}": {each.remark}'
+            if each.remark and remark not in said:
+                said.append(remark)
+        return variants, unsuited
 
-    def _open_released(
-        self, name: str, scale: ReleasedScale
-    ) -> tuple[ReleasedModel, list[Variant]]:
+    def _trained_variants(self, setting: Setting) -> list[Sized]:
+        """Return the variants that suit the setting's task, and record the others as skipped."""
+        ends = setting.source.data.io_layers() if setting.source else None
+        apply = partial(self.catalogue.resolve, shape=setting.shape, ends=ends)
+        variants, unsuited = self._applied(setting.scale, apply)
+        self.resolution.skipped += [Skipped(n, setting, e.reason) for n, e in unsuited.items()]
+        return variants
+
+    def _open_released(self, name: str, scale: ReleasedScale) -> tuple[ReleasedModel, list[Sized]]:
         """Read a released model's config, and apply the scale's variants to it."""
-        suite, variants = self.suite, []
+        suite = self.suite
         with located(f"scales.{name}.model: {scale.model}"):
             released = open_config(scale.model, scale.context, self.request, scale.backend)
         self._warner(f'scale "{name}"')(*released.checkpoint.notes, *released.config.notes)
         model = released.config.model
-        for index, entry in variants_at(suite, name):
-            with located(f'variants[{index}] at scale "{name}"'):
-                variants.append(released_variant(self.catalogue.design(entry), model))
+        sized, unsuited = self._applied(name, partial(released_variant, released=model))
+        for error in unsuited.values():
+            raise error
+        variants = [each.variant for each in sized]
         converted = [each.name for each in variants if released.needs_conversion(each.model)]
         with located(f"scales.{name}"):
             require_positions(model.shape, scale.context)
@@ -179,12 +189,11 @@ class _Resolver:
                 with located(f"scales.{name}"):
                     train = suite.train_settings(name, task)
                     self.require_fit(model, train, suite.resources_of(name, task))
-        return released, variants
+        return released, sized
 
-    def _add_released_scale(
-        self, name: str, released: ReleasedModel, variants: list[Variant]
-    ) -> None:
+    def _add_released_scale(self, name: str, released: ReleasedModel, sized: list[Sized]) -> None:
         suite, shape = self.suite, released.config.model.shape
+        variants = [each.variant for each in sized]
         if suite.tasks_of(name):
             with located(f"scales.{name}.model: {released.name}"):
                 released, notes = with_weights(released, self._request(f'scale "{name}"'))
@@ -203,7 +212,7 @@ class _Resolver:
                 setting = Setting(name, task, shape, None, train, resources, released=released)
                 if task:
                     setting = self._with_texts(setting, task, released, calibrated)
-            self._add_entries(setting, variants)
+            self._add_entries(setting, sized)
 
     def _with_texts(
         self, setting: Setting, task: str, released: ReleasedModel, calibrated: list[ModelSpec]
@@ -238,14 +247,15 @@ class _Resolver:
         train = _in_steps(recovery or setting.train, source, shape, warn if recovery else None)
         return replace(setting, source=source, train=train, calibration_tokens=calibration)
 
-    def _add_entries(self, setting: Setting, variants: list[Variant]) -> None:
+    def _add_entries(self, setting: Setting, sized: list[Sized]) -> None:
         suite, resolution = self.suite, self.resolution
+        variants = [each.variant for each in sized]
         baseline = next((each for each in variants if each.name == resolution.baseline), None)
-        matches = suite.match and not setting.released
+        matches = suite.matches("parameters") and not setting.released
         if variants and not baseline:
             task = f' on task "{setting.task}"' if setting.task else ""
             problem = f'{resolution.baseline} is skipped{task} at scale "{setting.scale}"'
-            if matches:
+            if matches or suite.matches("cache"):
                 raise InputError(f"match: {problem}; choose another baseline")
             if setting.task:
                 resolution.warnings.append(
@@ -257,13 +267,14 @@ class _Resolver:
                 f"{setting.place} has no interval against the baseline to narrow, "
                 f"so it runs {len(suite.first_seeds)} seeds"
             )
-        for variant in variants:
+        for variant, each in zip(variants, sized, strict=True):
             with located(f'{variant.name} at scale "{setting.scale}"'):
                 model = variant.model
                 if matches and baseline:
                     model = match_parameters(model, costs(baseline.model).parameters)
                 _validate(model)
-            resolution.entries.append(Entry(variant.name, setting, variant.pattern, model))
+            entry = Entry(variant.name, setting, variant.pattern, model, each.chosen)
+            resolution.entries.append(entry)
 
 
 def _validate(model: ModelSpec) -> None:

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from orchestrator.suite.match import Match, Matched
 from orchestrator.suite.question import Question
 from orchestrator.suite.stored_run import StoredRun
 from orchestrator.units import BYTE_UNITS, read_amount
@@ -207,7 +208,7 @@ class Suite(Spec):
     tasks: dict[Label, TaskSettings] | None = None
     train: TrainSettings | None = None
     decode: DecodeSettings | None = None
-    match: Literal["parameters"] | None = None
+    match: Match | None = None
     plugins: Listed[str] | None = None
     resources: Resources = Resources()
     repeats: StoredRun | None = None
@@ -235,6 +236,9 @@ class Suite(Spec):
     def first_seeds(self) -> Sequence[int]:
         """The listed seeds, or those of a search's first round."""
         return range(self.seeds.first_round) if isinstance(self.seeds, SeedSearch) else self.seeds
+
+    def matches(self, what: Matched) -> bool:
+        return what in (self.match if isinstance(self.match, tuple) else (self.match,))
 
     def task(self, name: str) -> TaskSettings:
         return (self.tasks or {})[name]

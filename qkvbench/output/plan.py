@@ -29,7 +29,7 @@ COSTS = (
 BLANK: Record = {
     **dict.fromkeys(("variant", "scale", "task", *COSTS, "ffn", "steps")),
     **{"jobs": 0, "jobs_left": 0, "layers": None, "skipped": None, "jobs_least": 0, "jobs_most": 0},
-    **dict.fromkeys(PRICE_COLUMNS),
+    **dict.fromkeys((*PRICE_COLUMNS, "matched")),
 }
 
 
@@ -38,7 +38,7 @@ def _model_record(entry: Entry, task: str | None, context: int) -> Record:
     if setting.source and setting.source.unknown == "sizes":
         costs |= {"parameters": UNKNOWN, "macs": UNKNOWN}
     labels = {"variant": entry.variant, "scale": setting.scale, "task": task}
-    design = {"ffn": entry.model.shape.ffn, "layers": entry.pattern}
+    design = {"ffn": entry.model.shape.ffn, "layers": entry.pattern, "matched": entry.matched}
     return BLANK | labels | design | {column: costs[column] for column in COSTS}
 
 
@@ -114,6 +114,7 @@ def plan_records(plan: Plan, db: str) -> tuple[list[Record], list[str]]:
     warnings = [*plan.resolution.warnings, *memory_warnings(plan, left, ThisMachine())]
     return list(_records(plan, prices, left)), [
         *(f"warning: {text}" for text in warnings),
+        *(f"{text}." for text in plan.resolution.choices),
         *search_report(plan),
         *price_remarks(plan, pricer, prices, left),
         _summary(plan, left, stored),
