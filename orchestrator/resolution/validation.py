@@ -91,9 +91,7 @@ def _refuse_marks(entry: object, suite: Suite, is_baseline: bool) -> None:
     """Refuse a setting that is written as `match`, where there is no cache to size it to."""
     for key in marked_keys(entry):
         if suite.matches("cache") and not is_baseline:
-            raise UnsuitedError(
-                f"`{key}: {MARK}` needs the baseline's cache, which is not here"
-            )
+            raise UnsuitedError(f"`{key}: {MARK}` needs the baseline's cache, which is not here")
         if suite.matches("cache"):
             raise InputError(f"{key}: the baseline sets the cache for the others; write a number")
         if not suite.plugins:  # a plug-in's setting may take that word
