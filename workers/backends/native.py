@@ -39,8 +39,6 @@ class NativeBackend(Backend):
     def __init__(self, model: Decoder, dtype: Dtype = "float32") -> None:
         self.module, self.embedding, self._dtype = model, model.embedding, dtype
         self.device, self.vocab = model.device, model.spec.shape.vocab
-        slots = model.spec.cache_layout().slots
-        self.block = min((slot.block for slot in slots if slot.block), default=None)
         self._decoding: Decoding | None = None
 
     def new_cache(self, batch: int, capacity: int) -> Cache:
@@ -63,8 +61,6 @@ class NativeBackend(Backend):
                 f"the model has positions for {len(table.weight):,} tokens, but the text has "
                 f"{prompt:,} and {new:,} more are asked for; shorten it, or lower max_tokens"
             )
-        if self.block:
-            return super().start_generation(prompt, new)
         if self._decoding is None or self._decoding.cache.capacity < needed:
             self._decoding = None  # so that two caches are never held at once
             cache = self.new_cache(1, 256 * math.ceil(needed / 256))

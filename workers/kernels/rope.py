@@ -39,14 +39,14 @@ def frequencies(width: int, device: torch.device, rope: Rope = PLAIN_ROPE) -> Te
 
 
 def cos_sin(positions: Tensor, width: int, rope: Rope = PLAIN_ROPE) -> Tensor:
-    """Return the cosine and sine of each pair's angle, as [time, width / 2, 2] in float32."""
-    angles = positions[:, None] * frequencies(width, positions.device, rope)
+    """Return the cosine and sine of each pair's angle, as [..., time, width / 2, 2] in float32."""
+    angles = positions[..., None] * frequencies(width, positions.device, rope)
     return torch.stack((angles.cos(), angles.sin()), dim=-1)
 
 
 def rotate(x: Tensor, table: Tensor, inverse: bool = False) -> Tensor:
     """Rotate as many leading channels of `x` [..., time, dim] as `table` from `cos_sin` covers."""
-    width = 2 * table.shape[1]
+    width = 2 * table.shape[-2]
     if width < x.shape[-1]:
         return torch.cat((rotate(x[..., :width], table, inverse), x[..., width:]), dim=-1)
     pairs = x.float().reshape(*x.shape[:-1], -1, 2)

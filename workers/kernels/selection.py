@@ -11,7 +11,7 @@ def index_scores(query: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
     -> [batch, time, rows]
     """
     products = (query.flatten(1, 2) @ keys[:, 0].mT).view(*weights.shape, -1)
-    return (products.relu().float() * weights[..., None]).sum(1)
+    return (products.relu().float() * weights[..., None].float()).sum(1)
 
 
 def top_rows(scores: Tensor, visible: Tensor, count: int, ordered: bool = True) -> Tensor:

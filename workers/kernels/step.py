@@ -8,14 +8,13 @@ with fast kernels, and are tested against it. A slot is one named tensor of a la
 import copy
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.cache.formats.base import PLAIN_ORDER, CacheFormat, KeyOrder
+from workers.cache.formats.base import PLAIN_ORDER, CacheFormat, KeyOrder, Matrices
 from workers.kernels import fused, recurrence, rope, selection, softmax
 from workers.spec.cache import CacheLayout, Slot
 from workers.spec.rope import PLAIN_ROPE, Rope
@@ -52,25 +51,40 @@ class Positions:
         return rope.cos_sin(self.index, width, self.rope)
 
 
-@dataclass(frozen=True)
 class SlotRules:
     """What sets some of a layer's slots apart from plain ones. Most layers have no such rules."""
 
-    special: Mapping[str, Slot] = field(default_factory=dict)
-    """The slots with a format, a dtype or sinks."""
-    shared: Mapping[str, int] = field(default_factory=dict)
-    """The layer that stores each slot which several layers read."""
-    order: KeyOrder = PLAIN_ORDER
+    def __init__(
+        self,
+        special: Mapping[str, Slot] | None = None,
+        shared: Mapping[str, int] | None = None,
+        order: KeyOrder = PLAIN_ORDER,
+        layer: int = 0,
+        matrices: Matrices | None = None,
+    ) -> None:
+        self.special = special or {}
+        """The slots with a format, a dtype, sinks or a budget."""
+        self.shared = shared or {}
+        """The layer that stores each slot which several layers read."""
+        self.forms = {
+            name: form.for_layer(layer - slot.layers_back, {} if matrices is None else matrices)
+            for name, slot in self.special.items()
+            if (form := slot.form(order))
+        }
+        """What packs each slot that has a format."""
 
     @classmethod
-    def of_layers(cls, layout: CacheLayout, order: KeyOrder = PLAIN_ORDER) -> list["SlotRules"]:
+    def of_layers(
+        cls, layout: CacheLayout, order: KeyOrder = PLAIN_ORDER, matrices: Matrices | None = None
+    ) -> list["SlotRules"]:
         shared: list[dict[str, int]] = [{} for _ in layout.layers]
         for reader, source, name in layout.borrowings():
             shared[reader][name] = shared[source][name] = source
-        special = (
-            {s.name: s for s in own if s.format or s.dtype or s.sinks} for own in layout.layers
-        )
-        return [cls(*each, order) for each in zip(special, shared, strict=True)]
+        special = [
+            {s.name: s for s in own if s.format or s.dtype or s.sinks or s.budget}
+            for own in layout.layers
+        ]
+        return [cls(own, shared[n], order, n, matrices) for n, own in enumerate(special)]
 
 
 NO_RULES = SlotRules()
@@ -140,17 +154,21 @@ class Step:
 
         The rows come back as the slot holds them, also in a pass that keeps no cache.
         """
-        special = self._rules.special.get(slot)
-        if special and (form := special.form(self._rules.order)):
-            seen = self._store_packed(slot, rows, form, special.sinks)
-        elif special:
-            typed = rows.to(getattr(torch, special.dtype)) if special.dtype else rows
-            seen = self._store(slot, typed, special.sinks)
-        else:
-            seen = self._store(slot, rows, 0)
+        seen = self._seen(slot, rows)
         if slot in self._shared:
             self._shared[slot][slot] = seen
         return seen
+
+    def _seen(self, slot: str, rows: Tensor) -> Tensor:
+        if not (special := self._rules.special.get(slot)):
+            return self._store(slot, rows, 0)
+        if form := self._rules.forms.get(slot):
+            return self._store_packed(slot, rows, form, special.sinks)
+        typed = rows.to(getattr(torch, special.dtype)) if special.dtype else rows
+        return self._store(slot, typed, special.sinks)
+
+    def finish(self) -> None:
+        """End the layer's pass. The model calls this, and no mixer does."""
 
     def read(self, slot: str) -> Tensor:
         """Return what `append` returned in the earlier layer that stores this slot."""
@@ -193,13 +211,17 @@ class Step:
         They may have fewer heads than the query. `values` may be `keys`, or its leading columns.
         `mask` [..., time, rows] is false where a query must not see a row that it otherwise would.
         """
-        scale = scale or query.shape[-1] ** -0.5
-        key = self._rules.special.get("key")
-        if key and key.width == query.shape[-1] and (form := key.form(self._rules.order)):
-            query = form.round_query(query).to(query.dtype)
+        query, scale = self._rounded(query), scale or query.shape[-1] ** -0.5
         if sinks or mask is not None:
             return softmax.attend(query, keys, values, window, scale, sinks, mask)
         return fused.attend(query, keys, values, window, scale)
+
+    def _rounded(self, query: Tensor) -> Tensor:
+        """Return the query as the engine of the keys' format multiplies it."""
+        form = self._rules.forms.get("key")
+        if form and self._rules.special["key"].width == query.shape[-1]:
+            return form.round_query(query).to(query.dtype)
+        return query
 
     def select(
         self, query: Tensor, weights: Tensor, keys: Tensor, entries: Tensor, count: int

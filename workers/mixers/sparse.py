@@ -9,8 +9,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from workers.cache.reading import Block
 from workers.kernels import selection, softmax
 from workers.kernels.step import Step
+from workers.kernels.tiered import TieredStep
 from workers.mixers.latent import LatentAttention
 from workers.mixers.layers import Projections, split_heads
 from workers.spec.latent import SparseSpec
@@ -66,6 +68,14 @@ class SparseAttention(LatentAttention):
         step: Step,
     ) -> Tensor:
         index_query, weights, index_keys = self.indexer(x, query_source, step)
+        if isinstance(step, TieredStep):
+
+            def chosen(block: Block) -> Tensor:
+                own = index_query[:, :, block.queries], weights[:, :, block.queries]
+                scores = selection.index_scores(*own, block.take(index_keys))
+                return selection.top_mask(scores, block.visible[:, 0], self.top_k)[:, None]
+
+            return step.attend_blocks(query, keys, values, self.scale, chosen)
         dense = self.training and self.warming_up
         time, size = x.shape[1], GPU_BLOCK if x.is_cuda else CPU_BLOCK
         outputs = []

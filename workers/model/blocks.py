@@ -156,6 +156,7 @@ class Stack(nn.Module):
         for block, *own in zip(self.blocks, *steps, strict=True):
             own[0].auxiliary = self._auxiliary_losses is not None
             x = _recomputed(block, x, own) if recomputes else block(x, *own)
+            own[0].finish()
             if self._auxiliary_losses is not None:
                 self._auxiliary_losses += own[0].losses
         return x

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from workers.cache.formats import format_named
+from workers.cache.tiers import TieredRows
 from workers.kernels.pages import zeros_on_huge_pages
 from workers.spec.cache import CacheLayout, Slot
 
@@ -41,14 +42,24 @@ class Cache:
                 return zeros_on_huge_pages(shape, kind)
             return torch.zeros(shape, dtype=kind, device=device)
 
+        self.tiers = {
+            number: TieredRows(slots, number, batch, dtype, device, capacity)
+            for number, slots in layout.tiered().items()
+        }
+        """The rows of each layer that has exact tokens or evicts. `layers` has the other slots."""
         self.layers = [
-            {slot.name: allocate(slot) for slot in layer if not slot.layers_back}
-            for layer in layout.layers
+            {
+                slot.name: allocate(slot)
+                for slot in layer
+                if not (slot.layers_back or (number in self.tiers and slot.holds_tokens))
+            }
+            for number, layer in enumerate(layout.layers)
         ]
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for layer in self.layers for tensor in layer.values()]
+        layers = [*self.layers, *(held.tensors for held in self.tiers.values())]
+        return [tensor for layer in layers for tensor in layer.values()]
 
     def measured_bytes(self) -> int:
         return storage_bytes(self.tensors)
@@ -63,6 +74,7 @@ class Cache:
                 {name: tensor[start : start + size] for name, tensor in layer.items()}
                 for layer in self.layers
             ]
+            part.tiers = {n: e.select(slice(start, start + size)) for n, e in self.tiers.items()}
         return parts
 
     def advance(self, tokens: int) -> int:
@@ -71,6 +83,8 @@ class Cache:
         if start + tokens > self.capacity:
             raise ValueError(f"{start + tokens} tokens do not fit a cache for {self.capacity}")
         self.length += tokens
+        for held in self.tiers.values():
+            held.length = start
         return start
 
     def clear(self) -> None:

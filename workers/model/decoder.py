@@ -7,13 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workers.cache.formats import KeyOrder
+from workers.cache.formats import KeyOrder, Matrices
+from workers.cache.reading import Reading
+from workers.cache.tiers import TieredRows
 from workers.kernels.step import Positions, SlotRules, Step, WholeStep
+from workers.kernels.tiered import TieredStep
 from workers.mixers.attention import Attention
 from workers.mixers.base import Mixer
 from workers.model.blocks import Stack
 from workers.model.cache import Cache
 from workers.model.encoders import Encoder
+from workers.spec.cache import CacheLayout
 from workers.spec.model import ModelSpec
 
 WIDENED_WEIGHTS = 2**22  # so many of an output layer's 16-bit weights become float32 at once
@@ -39,6 +43,8 @@ class Decoder(Stack):
         super().__init__(spec, dropout, mixers, positions, cross)
         self.embedding = nn.Embedding(spec.shape.vocab, spec.shape.width)
         self.head = None if spec.shape.tied else nn.Embedding(spec.shape.vocab, spec.shape.width)
+        self.matrices: Matrices = {}
+        """What calibration found for fitted formats. Set it before the first pass."""
 
     @property
     def output_weight(self) -> Tensor:
@@ -46,10 +52,13 @@ class Decoder(Stack):
         return (self.embedding if self.head is None else self.head).weight
 
     @cached_property
+    def _layout(self) -> CacheLayout:
+        return self.spec.cache_layout()
+
+    @cached_property
     def slot_rules(self) -> list[SlotRules]:
-        return SlotRules.of_layers(self.spec.cache_layout(), _key_order(self.spec))[
-            : len(self.blocks)
-        ]
+        rules = SlotRules.of_layers(self._layout, _key_order(self.spec), self.matrices)
+        return rules[: len(self.blocks)]
 
     def new_cache(self, batch: int, capacity: int, source_length: int = 0) -> Cache:
         layout, weight = self.spec.cache_layout(), self.embedding.weight
@@ -62,8 +71,27 @@ class Decoder(Stack):
         index = torch.arange(start, start + time, device=tokens.device)
         positions = Positions(index, self.spec.shape.rope)
         slots = cache.layers[: len(self.blocks)] if cache else [None] * len(self.blocks)
-        layers = zip(slots, self.slot_rules, strict=True)
-        return [Step(positions, start, layer, rules) for layer, rules in layers]
+        readings, steps = self._readings(tokens, cache), list[Step]()
+        for number, (layer, rules) in enumerate(zip(slots, self.slot_rules, strict=True)):
+            source = min(rules.shared.values(), default=number)
+            if reading := readings.get(source):
+                steps.append(TieredStep(positions, start, layer, rules, reading, source != number))
+            else:
+                steps.append(Step(positions, start, layer, rules))
+        return steps
+
+    def _readings(self, tokens: Tensor, cache: Cache | None) -> dict[int, Reading]:
+        """Begin the pass of each layer with tiers. Without a cache, it starts from empty ones."""
+        (batch, time), weight = tokens.shape, self.embedding.weight
+        tiers = (
+            cache.tiers
+            if cache
+            else {
+                number: TieredRows(slots, number, batch, weight.dtype, weight.device)
+                for number, slots in self._layout.tiered().items()
+            }
+        )
+        return {n: Reading(held, time, self.slot_rules[n].forms) for n, held in tiers.items()}
 
     def hidden(self, tokens: Tensor, *steps: Sequence[Step]) -> Tensor:
         return self.transform(self.embed(self.embedding, tokens), *steps)

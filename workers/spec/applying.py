@@ -167,7 +167,7 @@ def _require_packing(formats: str | CacheFormats, slots: list[Slot], depth: int)
         raise InputError("no layer that the list gives a format stores any rows to pack")
     if reason := next(filter(None, (slot.misfit for slot in packed)), None):
         raise InputError(f"{reason}; int8 and int4 take rows of any width")
-    if all(slot.recent + slot.exact_sinks == slot.most_rows for slot in packed):
+    if all(slot.exact_rows == slot.most_rows for slot in packed):
         raise InputError("every token of the window is exact, so none is packed; lower `recent`")
 
 

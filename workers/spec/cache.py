@@ -90,8 +90,6 @@ class Slot(Spec):
     exact_sinks: int = 0
     """How many of its first rows are. They are stored for good, even where a window hides them."""
     budget: Budget | None = None
-    block: Size | None = None
-    """If what it keeps depends on the order of the tokens, the most that one pass may append."""
 
     @model_validator(mode="after")
     def _limit_matches_growth(self) -> Self:
@@ -119,6 +117,11 @@ class Slot(Spec):
         return bool(self.recent or self.exact_sinks or self.budget)
 
     @property
+    def exact_rows(self) -> int:
+        """The most rows that it holds in 16 bits. Without a format, it needs no such copies."""
+        return self.recent + self.exact_sinks if self.format else 0
+
+    @property
     def most_rows(self) -> int | None:
         """The rows at which it stops growing, if it does."""
         if self.budget:
@@ -130,7 +133,7 @@ class Slot(Spec):
         """A context beyond which each token adds the same bytes, which may be none."""
         if self.budget:
             return self.budget.keep + 2 * self.budget.every
-        return self.most_rows or self.recent + self.exact_sinks
+        return self.most_rows or self.exact_rows
 
     @property
     def misfit(self) -> str | None:
@@ -173,7 +176,7 @@ class Slot(Spec):
 
     def bytes_of(self, rows: int, element_bytes: int) -> int:
         """Return the bytes of so many rows, each in its tier."""
-        exact = min(rows, self.recent + self.exact_sinks)
+        exact = min(rows, self.exact_rows)
         exact_bytes = exact * self.heads * self.width * EXACT_BYTES
         return exact_bytes + (rows - exact) * self.row_bytes(element_bytes)
 
@@ -187,6 +190,14 @@ class CacheLayout(Spec):
     def slots(self) -> list[Slot]:
         """The slots that are stored, without those that a layer only reads."""
         return [slot for layer in self.layers for slot in layer if not slot.layers_back]
+
+    def tiered(self) -> dict[int, list[Slot]]:
+        """Return the slots for tokens of each layer that stores them in tiers."""
+        return {
+            number: [slot for slot in layer if slot.holds_tokens]
+            for number, layer in enumerate(self.layers)
+            if any(slot.is_tiered and not slot.layers_back for slot in layer)
+        }
 
     def borrowings(self) -> Iterator[tuple[int, int, str]]:
         """Yield the reading layer, the storing layer and the name of each slot that is shared."""

@@ -67,9 +67,9 @@ class CacheMethod(Spec):
     rule: RuleName | None = None
     budget: Budget | None = None
 
-    def applied(self, slot: Slot) -> Slot:
-        """Return a slot that has its format, with its exact tokens and its budget."""
-        if slot.format:
+    def applied(self, slot: Slot, is_packed: bool) -> Slot:
+        """Give a slot its budget and, if its layer packs any rows, its exact tokens."""
+        if is_packed:
             recent = min(self.recent, slot.limit - slot.sinks) if slot.limit else self.recent
             sinks = max(self.sinks, slot.sinks if self.recent else 0)
             slot = slot.replace(recent=recent, exact_sinks=sinks)
@@ -117,16 +117,18 @@ def in_formats(slots: Iterable[Slot], method: Method | None, layer: int = 0) -> 
     cache = method.formats if isinstance(method, CacheMethod) else method
     keys, values = (cache.keys, cache.values) if isinstance(cache, CacheFormats) else (cache, cache)
 
-    def applied(slot: Slot) -> Slot:
-        if slot.can_be_packed:
-            named = values if slot.name == "value" else keys
-            names = named if isinstance(named, tuple) else (named,)
-            name = names[(layer - slot.layers_back) % len(names)]
-            own = format_named(name).row_bytes(slot.width) if isinstance(name, MethodName) else None
-            slot = slot.replace(format=name, plugin_bytes=own)
-        return method.applied(slot) if isinstance(method, CacheMethod) else slot
+    def packed(slot: Slot) -> Slot:
+        named = values if slot.name == "value" else keys
+        names = named if isinstance(named, tuple) else (named,)
+        name = names[(layer - slot.layers_back) % len(names)]
+        own = format_named(name).row_bytes(slot.width) if isinstance(name, MethodName) else None
+        return slot.replace(format=name, plugin_bytes=own)
 
-    return tuple(applied(slot) if slot.holds_tokens else slot for slot in slots)
+    slots = tuple(packed(slot) if slot.can_be_packed else slot for slot in slots)
+    if not isinstance(method, CacheMethod):
+        return slots
+    is_packed = any(slot.format for slot in slots)
+    return tuple(method.applied(slot, is_packed) if slot.holds_tokens else slot for slot in slots)
 
 
 def with_method(layers: str, method: Method | None) -> str:
