@@ -14,13 +14,14 @@ from dashboard.charts.overview import MOST_COLUMNS, trend
 from dashboard.charts.scaling import fitted_gaps
 from dashboard.charts.speed import roofline, serving
 from dashboard.charts.tradeoff import tradeoff_figure
-from dashboard.gallery import Gallery, tradeoff_rows
+from dashboard.gallery import Gallery
 from dashboard.report.style import STYLE
-from orchestrator.analysis.comparison import Comparison, compare, headline_size, require_baseline
+from orchestrator.analysis.comparison import Comparison, compare, require_baseline
 from orchestrator.analysis.cost_axes import Cost, cache_axis, model_axis
 from orchestrator.analysis.display import cell_row, comparison_notes, timing_caption
 from orchestrator.analysis.metrics import KL
 from orchestrator.analysis.scaling import scaling_of
+from orchestrator.analysis.timed_cells import headline_size
 from orchestrator.analysis.tradeoff import TradeOff
 from orchestrator.shrink.answer import Evidence
 from orchestrator.sizing.budget import CacheDtype
@@ -141,7 +142,7 @@ class ReportDocument:
         for published in tuple(overlays) or (None,):
             if figure := tradeoff_figure(tradeoff, True, gallery.palette, data, published):
                 yield self._figure(figure, *place, published.name if published else "")
-        yield markup.table(tradeoff_rows(tradeoff))
+        yield markup.table(tradeoff.rows)
         yield markup.paragraphs("notice", comparison_notes(comparison))
         figures = gallery.quality_figures(suite, comparison, True)
         yield self._pairs([*figures, *gallery.loss_curves(suite, comparison)], *place)

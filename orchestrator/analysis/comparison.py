@@ -19,15 +19,12 @@ from orchestrator.analysis.samples import (
     is_share,
     lost_seeds,
     samples_of,
-    what_varies,
 )
 from orchestrator.analysis.statistics import Estimate, Samples
+from orchestrator.analysis.timed_cells import cells_of, headline_size, speed_notes
 from orchestrator.store.reader import (
-    DECODER_KINDS,
-    AnyCell,
     DecodeResult,
     Run,
-    ServingResult,
     paired_with,
 )
 from workers.errors import InputError, suggest
@@ -244,18 +241,6 @@ class Comparison:
         return self.results[0].context_chance
 
     @property
-    def rounding_notes(self) -> list[str]:
-        """A sentence on the least KL that can be measured, if that is not zero."""
-        for run in (run for each in self.results for run in each.finished):
-            if run.kl_floor:
-                return [
-                    f"In bfloat16, rounding alone gives a KL of about {run.kl_floor:.2g}, and the "
-                    f"same top choice for {run.top_agreement_ceiling:.1%} of tokens. To measure "
-                    "smaller differences, set `train.precision: float32`."
-                ]
-        return []
-
-    @property
     def devices(self) -> list[str]:
         names = {run.device_name for each in self.results for run in each.runs if run.device_name}
         return sorted(names) or [self.setting.device]
@@ -286,59 +271,6 @@ class Comparison:
         test = TESTS.get(run.task_kind, "Test split")
         longer = "" if run.train_context in (None, run.context) else f" at context {run.context:,}"
         return f"{test}{longer}, after {self.training}; {counts}."
-
-    @property
-    def caption(self) -> str:
-        run, cost = self.setting, "An encoder keeps no cache."
-        if run.has_cache:
-            source = " and a source as long" if run.source_cache_bytes else ""
-            cost = f"Cache of one sequence at context {run.context:,}{source}, 2 bytes an element."
-            if any(each.run.cache_format for each in self.results):
-                cost += " A cache format counts its real bytes."
-        paired = "paired" if run.unit == "seed" else f"paired {run.unit} by {run.unit}"
-        text = (
-            f"{self.conditions} {cost} Intervals are 95% over {what_varies(run.unit)}; "
-            f"changes are {paired} against {run.baseline}."
-        )
-        if self.chance:
-            text += f" Chance is {100 * self.chance:.3g}%."
-        if level := self.context_chance:
-            text += f" Guessing among the values in the context gets {100 * level:.3g}%."
-        if cell := next((each.speed for each in self.results if each.speed), None):
-            text += f" {decode_conditions(cell)} Speed ratios are paired by turn."
-        return text
-
-
-def decode_conditions(cell: DecodeResult) -> str:
-    size = f"context {cell.context:,}, batch {cell.batch}"
-    return f"Decode at {size}, in {cell.dtype} on {cell.hardware}."
-
-
-def speed_notes(cell: DecodeResult) -> list[str]:
-    """Return the reasons not to take a speed at face value."""
-    if cell.status != "done":
-        return [f"decode {cell.status.replace('_', ' ')}"]
-    doubts = {
-        "noisy timing": cell.noisy,
-        "speed is mostly overhead": cell.bound == "overhead",
-        "faster than the measured roofline": (cell.roofline_fraction or 0) > 1,
-        "plain kernels": "plain" in (cell.kernel or ""),
-        "more sequences than max_batch would fit": isinstance(cell, ServingResult)
-        and cell.has_room,
-    }
-    return [note for note, applies in doubts.items() if applies]
-
-
-def cells_of(run: Run, cells: Sequence[AnyCell]) -> list[AnyCell]:
-    """Return the cells that timed the models of this run's task and scale."""
-    timed = run.task_kind in DECODER_KINDS
-    return [cell for cell in cells if timed and (cell.scale, cell.vocab) == (run.scale, run.vocab)]
-
-
-def headline_size(cells: Sequence[DecodeResult]) -> tuple[int, int] | None:
-    """Return the largest context and batch, or memory, that the most variants finished."""
-    done = Counter(cell.size for cell in cells if cell.status == "done")
-    return max(done, key=lambda size: (done[size], size), default=None)
 
 
 def _comparison(

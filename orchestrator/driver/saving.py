@@ -98,6 +98,8 @@ def cost_columns(model: ModelSpec, context: int) -> Row:
         "cache_read_bytes": layout.read_bytes(context),
         "state_bytes": layout.state_bytes(),
         "source_cache_bytes": layout.source_bytes(context),
+        "shared_cache_bytes": layout.shared_bytes(),
+        "kept_cache_bytes": layout.kept_bytes(context),
     }
 
 

@@ -9,6 +9,7 @@ from orchestrator.analysis.comparison import (
 )
 from orchestrator.analysis.display import (
     cell_row,
+    comparison_caption,
     comparison_notes,
     comparison_rows,
     rounds_of,
@@ -48,7 +49,7 @@ def _print_comparison(comparison: Comparison, form: Format) -> None:
     run = comparison.setting
     cost = "cache" if run.has_cache else "parameters"
     front = f"* marks the Pareto front of {comparison.metric.noun} and {cost}."
-    remarks = [f"{front} {comparison.caption}", *comparison_notes(comparison)]
+    remarks = [f"{front} {comparison_caption(comparison)}", *comparison_notes(comparison)]
     title = f"{run.suite}: task {run.task} at scale {run.scale}"
     print_section(title, without_empty_columns(comparison_rows(comparison)), remarks, form)
 
