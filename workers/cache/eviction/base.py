@@ -62,7 +62,7 @@ class Eviction(ABC):
     row_state: ClassVar[int] = 0
     """How many float32 numbers it keeps beside each row."""
     reads_queries: ClassVar[bool] = False
-    """Whether it multiplies the queries' vectors with keys, which a cached latent does not allow."""
+    """Whether it multiplies the queries' vectors with keys, which a latent does not allow."""
 
     def head_state(self, width: int) -> int:
         """Return how many float32 numbers it keeps for a head whose keys have this width."""
