@@ -21,6 +21,7 @@ NO_CALLING_HOME = [
 PATIENCE_MS = 120_000
 # The last thing that every page does is to put its selections in the address.
 _DRAWN = """() => location.search
+    && window.isLaidOut?.()
     && document.querySelector('[data-test-script-state=notRunning]')
     && !document.querySelector('[data-testid=stSkeleton], [data-stale=true]')
     && [...document.querySelectorAll('.stVegaLiteChart')].every(c => c.querySelector('.role-mark'))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Literal
 
-Kind = Literal["answer", "warning", "notice", "caption", "heading", "section"]
+Kind = Literal["answer", "detail", "warning", "notice", "caption", "heading", "section"]
 _NUMBER = re.compile(r"[-+]?\d[\d,.]*(e[-+]\d+)?([ %kMGT]|$)")
 STYLE = """
 .rows { overflow: auto; max-height: 48rem; }
@@ -14,9 +14,12 @@ STYLE = """
 .rows th { font-weight: 600; vertical-align: bottom; }
 .rows td { white-space: pre; font-variant-numeric: tabular-nums; }
 .rows .number { text-align: right; }
-p.answer, p.warning, p.notice { margin: 0; border-left: 4px solid; border-radius: 4px; }
-p.answer { padding: 0.7rem 1rem; font-size: 1.1rem; border-color: #0072B2; background: #0072B21c; }
-p.warning, p.notice { padding: 0.35rem 1rem; font-size: 0.9rem; }
+p:is(.answer, .detail, .warning, .notice) { margin: 0; padding: 0.35rem 1rem; font-size: 0.9rem;
+  border-left: 4px solid; border-radius: 4px; }
+p.answer, p.detail { border-color: #0072B2; background: #0072B21c; }
+p.answer { padding: 0.6rem 1rem; font-size: 1.05rem; line-height: 1.45; white-space: pre-line; }
+p.answer mark { padding: 0 0.3rem; font-size: 0.9rem; white-space: nowrap; color: inherit;
+  background: #E69F0040; }
 p.warning { border-color: #E69F00; background: #E69F001c; }
 p.notice { border-color: #888; background: #8881; }
 p.caption { margin: 0; font-size: 0.82rem; line-height: 1.45; opacity: 0.75; }
@@ -33,6 +36,12 @@ def paragraphs(kind: Kind, texts: Iterable[str]) -> str:
     return stack(f'<p class="{kind}">{escape(text)}</p>' for text in texts)
 
 
+def answer(lines: Iterable[str], pointer: str) -> str:
+    """Return a short answer, which ends with a pointer to its warnings if it has any."""
+    text = escape("\n".join(lines)) + (f" <mark>{escape(pointer)}</mark>" if pointer else "")
+    return stack([f'<p class="answer">{text}</p>'])
+
+
 def stack(parts: Iterable[str]) -> str:
     inner = "".join(parts)
     return inner and f'<div class="stack">{inner}</div>'
@@ -47,7 +56,8 @@ def grid(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
     def is_number(index: int) -> bool:
         texts = [row[index] for row in rows if row[index]]
-        return index > 0 and 2 * sum(bool(_NUMBER.match(text)) for text in texts) > len(texts)
+        numbers = [text for text in texts if _NUMBER.match(text) and len(text) < 40]
+        return index > 0 and 2 * len(numbers) > len(texts)
 
     classes = [' class="number"' if is_number(index) else "" for index in range(len(columns))]
 

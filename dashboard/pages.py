@@ -13,7 +13,7 @@ from dashboard import markup
 from dashboard.gallery import Gallery
 from dashboard.views import compare, runs, sizing, speed, sql, tradeoffs
 from dashboard.views.run_progress import REFRESH_SECONDS
-from dashboard.widgets import elements
+from dashboard.widgets import elements, screen
 from dashboard.widgets.selections import Selections
 from orchestrator.store.connection import EmptyStoreError
 from workers.errors import InputError
@@ -128,4 +128,5 @@ def show(db: str | None) -> None:
     chosen = st.navigation(pages, position="top")
     st.set_page_config(page_title=f"{chosen.title} · qkvbench", layout="wide")
     st.html(f"<style>{markup.STYLE}{elements.STYLE}</style>")
-    chosen.run()
+    if screen.measure():
+        chosen.run()

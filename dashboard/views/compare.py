@@ -41,7 +41,7 @@ def show(gallery: Gallery, selections: Selections) -> None:
         in_heat_map = gallery.runs(suite, selected=True, **one_scale)
         of_task = gallery.runs(suite, selected=True, task=task)
         metric = setting.choose_metric(of_task, selections)
-        baseline = setting.choose_baseline([*of_task, *in_heat_map], selections)
+        baseline = setting.choose_baseline(gallery, [*of_task, *in_heat_map], selections)
         paired = setting.choose_pairing(selections)
     names = list(dict.fromkeys(run.variant for run in (*in_heat_map, *of_task)))
     shown = selections.some("Variants", "variant", names)
@@ -60,6 +60,9 @@ def show(gallery: Gallery, selections: Selections) -> None:
         elements.write("section", f"Task {task} at scale {scale}")
         if not comparison.has_result:
             elements.write("notice", setting.NO_RESULT)
+        if comparison.metric != metric:
+            instead = f"This scale has no {metric.noun}, so this is {comparison.metric.noun}."
+            elements.write("warning", instead)
         notes = comparison_notes(comparison)
         elements.write("notice", *notes)
         figures = gallery.quality_figures(suite, comparison, paired)

@@ -43,10 +43,15 @@ def choose_metric(
     )
 
 
-def choose_baseline(runs: Sequence[Run], selections: Selections) -> str:
-    """Return the variant to compare the others against. The default is the suite's baseline."""
-    names = dict.fromkeys([runs[0].baseline, *(run.variant for run in runs)])
-    return selections.one("Baseline", "baseline", list(names))
+def choose_baseline(gallery: Gallery, runs: Sequence[Run], selections: Selections) -> str:
+    """Return the variant to compare the others against. The default is the suite's baseline.
+
+    A chosen one stays where it has no runs, since another would change every figure and share.
+    """
+    names = [runs[0].baseline, *(run.variant for run in runs)]
+    if (chosen := selections.get("baseline")) in gallery.catalog.variants:
+        names.append(chosen)
+    return selections.one("Baseline", "baseline", list(dict.fromkeys(names)))
 
 
 def choose_pairing(selections: Selections) -> bool:

@@ -3,19 +3,22 @@
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 import streamlit as st
 
+from dashboard.charts.files import MEDIA_TYPES, file_name, fingerprint
 from dashboard.charts.palette import Palette
 from dashboard.charts.sizing import cache_growth, cache_sizes
 from dashboard.gallery import Gallery
-from dashboard.widgets import elements
+from dashboard.widgets import downloads, elements
 from dashboard.widgets.selections import Selections
-from orchestrator.analysis.display import format_bytes
+from orchestrator.analysis.csv_text import csv_text
+from orchestrator.analysis.display import cache_columns, cache_notes, format_bytes
 from orchestrator.sizing import (
     CACHE_ELEMENT_BYTES,
+    MAX_CONFIG_BYTES,
     PRESET_NAMES,
     Architecture,
     Scenario,
@@ -53,6 +56,9 @@ def _from_visitor(selections: Selections) -> Architecture | None:
     left, right = st.columns([2, 3])
     label = "Upload a released model's config.json"
     file = left.file_uploader(label, key="upload", on_change=upload_changed)
+    with st.container(key="refused"):
+        too_large = f"That file is over {MAX_CONFIG_BYTES // 2**20} MiB, so it is no config.json."
+        elements.write("warning", f"{too_large} Remove it above to go on.")
     with right:
         # The file is read at every drawing. Were it copied into the text field, a browser that had
         # not yet received the copy would send the field's old text back, and undo the upload.
@@ -84,20 +90,34 @@ def _count(count: float | None, if_infinite: str) -> str:
 
 
 def _row(model: Architecture, scenario: Scenario, reference: int) -> dict[str, str]:
-    size = size_model(model, scenario)
+    size, layout = size_model(model, scenario), model.layout
+    kept = layout.kept_bytes(scenario.context, CACHE_ELEMENT_BYTES[scenario.dtype])
     speed = size.ceiling_tokens_per_second
     ceiling = f"{speed:.2g}" if speed and speed < 10 else _count(speed, "none")
     return {
         "model": model.name,
+        "sequences that fit": _count(size.sequences_that_fit, "any number"),
         "cache of one sequence": format_bytes(size.cache_bytes),
         "share": f"{size.cache_bytes / reference:,.1%}" if reference else "",
+        **cache_columns(size.cache_bytes, kept, layout.shared_bytes()),
         "of it, state": format_bytes(size.state_bytes or None),
         "growth a token": format_bytes(size.cache_bytes_per_token),
-        "sequences that fit": _count(size.sequences_that_fit, "any number"),
         "longest context": _count(size.longest_context, "no limit"),
         "decode ceiling, tok/s": "does not fit" if size.batch_fits is False else ceiling,
         "layers": model.pattern,
     }
+
+
+def _save_sizes(title: str, models: Sequence[Architecture], scenario: Scenario) -> None:
+    """Save every figure in full, with the columns of `qkvbench size` and what was asked."""
+    records = [
+        {"model": each.name, **asdict(size_model(each, scenario)), "layers": each.pattern}
+        | dict(scenario)
+        for each in models
+    ]
+    text = csv_text(list(records[0]), (list(record.values()) for record in records))
+    name = f"{file_name(title, 'sequences that fit')}-{fingerprint(text)}.csv"
+    downloads.save(name, MEDIA_TYPES["csv"], text.encode())
 
 
 def _show_sizes(
@@ -105,24 +125,32 @@ def _show_sizes(
 ) -> None:
     model, *others = models
     rows = [_row(each, scenario, size_model(model, scenario).cache_bytes) for each in models]
-    elements.write("section", f"{title}, at context {scenario.context:,}")
+    notes = [
+        *sizing_notes(model, scenario),
+        *variant_notes(model, [(each, scenario) for each in others]),
+        *cache_notes(rows),
+    ]
+    with st.container(horizontal=True, vertical_alignment="center"):
+        elements.write("section", f"{title}, at context {scenario.context:,}")
+        is_clicked = downloads.button("Download the table", "sizes")
+    warnings = [note for note in notes if note.startswith("Warning:")]
+    elements.write("warning", *warnings)
+    elements.write("notice", *(note for note in model.notes if note not in warnings))
+    fit = "Sequences that fit" if scenario.weights else "Sequences that fit, not counting weights"
     tiles = {
+        fit: "sequences that fit",
         "Cache of one sequence": "cache of one sequence",
-        "Sequences that fit": "sequences that fit",
         f"Longest context at batch {scenario.batch}": "longest context",
         f"Decode ceiling at batch {scenario.batch} (tokens/s)": "decode ceiling, tok/s",
     }
     for column, (label, name) in zip(st.columns(len(tiles)), tiles.items(), strict=True):
-        column.metric(label, rows[0][name] or None, border=True)
-    notes = [
-        *sizing_notes(model, scenario),
-        *variant_notes(model, [(each, scenario) for each in others]),
-    ]
-    elements.write("warning", *(note for note in notes if note.startswith("Warning:")))
-    elements.write("notice", *(note for note in notes if not note.startswith("Warning:")))
+        column.metric(label, rows[0][name] or None)
+    elements.table(rows)
+    elements.write("notice", *(note for note in notes if note not in (*warnings, *model.notes)))
     figures = (chart(title, models, scenario, palette) for chart in (cache_sizes, cache_growth))
     elements.draw_in_pairs(replace(figure, notes=notes) for figure in figures)
-    elements.table(rows)
+    if is_clicked:
+        _save_sizes(title, models, scenario)
 
 
 def show(gallery: Gallery | None, selections: Selections) -> None:
@@ -140,8 +168,10 @@ def show(gallery: Gallery | None, selections: Selections) -> None:
             name = selections.one("Model", "model", [CONFIG, *known], PRESET_NAMES[0])
         context = selections.text("Context (tokens)", "context", "32768")
         dtype = selections.one("Cache dtype", "dtype", list(CACHE_ELEMENT_BYTES), "bfloat16")
-        batch = selections.text("Batch", "batch", "1")
-        typed = selections.text("Another variant", "variant", hint="q5_1, or {window: 1024}")
+        batch = selections.text("Batch", "batch", "1", hint="1")
+        with st.container(width=380):
+            hint = "q5_1, or {keep: 1024, evict: snapkv}"
+            typed = selections.text("Another variant", "variant", hint=hint)
     with st.container(horizontal=True):
         amounts = {
             key: selections.text(label, key, default, hint).strip() or None
@@ -157,10 +187,12 @@ def show(gallery: Gallery | None, selections: Selections) -> None:
         {"context": context, "dtype": dtype, "batch": batch.strip() or 1} | amounts
     )
     palette = gallery.palette if gallery else Palette()
-    with located("Another variant"):
-        entries = [typed_variant(typed)] if typed.strip() else []
-        added = other_variants(model, entries, context=scenario.context)
     named = {model.name: model}
-    for each in (*added, *other_variants(model, context=scenario.context)):
+    with elements.explained(), located("Another variant"):
+        entries = [typed_variant(typed)] if typed.strip() else []
+        for each in other_variants(model, entries, context=scenario.context):
+            named.setdefault(each.name, each)
+    for each in other_variants(model, context=scenario.context):
         named.setdefault(each.name, each)
-    _show_sizes(model.name if name == CONFIG else name, [*named.values()], scenario, palette)
+    with st.container(key="sizes"):
+        _show_sizes(model.name if name == CONFIG else name, [*named.values()], scenario, palette)

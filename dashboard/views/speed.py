@@ -73,5 +73,7 @@ def show(gallery: Gallery, selections: Selections) -> None:
     if served := [cell for cell in gallery.serving(suite, timed) if cell.variant in shown]:
         elements.write("heading", "At equal memory")
         elements.draw_in_pairs(serving(served, gallery.palette))
-        elements.table([cell_row(cell) for cell in served if cell.context == context])
+        in_memory = [cell for cell in served if cell.context == context]
+        by_memory = sorted(_sorted(in_memory, order), key=attrgetter("memory"))
+        elements.table([cell_row(cell) for cell in by_memory])
         elements.write("caption", timing_caption(served[0]))

@@ -1,15 +1,15 @@
 """The Trade-offs page: quality against a cost, and the best variant within a budget."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import streamlit as st
 
 from dashboard import markup
 from dashboard.charts.tradeoff import tradeoff_figure
-from dashboard.gallery import Gallery, tradeoff_rows
+from dashboard.gallery import Gallery
 from dashboard.views import setting
-from dashboard.widgets import elements
+from dashboard.widgets import elements, screen
 from dashboard.widgets.selections import Selections
 from orchestrator.analysis.comparison import Comparison, compare
 from orchestrator.analysis.cost_axes import (
@@ -20,32 +20,51 @@ from orchestrator.analysis.cost_axes import (
     model_axis,
     speed_axis,
 )
-from orchestrator.analysis.display import comparison_notes
+from orchestrator.analysis.display import comparison_notes, format_bytes, listed
 from orchestrator.analysis.metrics import KL
+from orchestrator.analysis.number_format import counted
 from orchestrator.analysis.published import Published
-from orchestrator.analysis.speed_ratio import paired_with
 from orchestrator.analysis.timed_cells import cells_of
 from orchestrator.analysis.tradeoff import TradeOff
 from orchestrator.shrink.answer import Evidence, Line
 from orchestrator.shrink.candidates import TITLES
 from orchestrator.sizing import CACHE_ELEMENT_BYTES
 from orchestrator.store.catalog import PlannedSuite
-from orchestrator.store.reader import DecodeResult
+from orchestrator.store.reader import DecodeResult, paired_with
 from orchestrator.suite.question import Question
 from orchestrator.units import read_count
 from workers.errors import located
 
 
-def _choose_axes(
-    gallery: Gallery, suite: PlannedSuite, comparisons: list[Comparison], selections: Selections
-) -> list[CostAxis]:
-    """Draw the controls of the cost, and return its axis for each comparison."""
-    run = comparisons[0].setting
+def _choose_device(
+    comparisons: Sequence[Comparison], selections: Selections
+) -> tuple[Comparison, list[str]]:
+    """Return the runs of one kind of device, and a warning about those of each other kind."""
+    chosen = comparisons[0]
+    if comparisons[1:]:
+        chosen = selections.one(
+            "Scored on",
+            "device",
+            comparisons,
+            name=lambda each: each.setting.comparison_id,
+            shown=lambda each: f"{listed(each.devices)}, {each.setting.dtype}",
+        )
+    return chosen, [
+        f"The runs of {listed(each.variants)} on {listed(each.devices)} are compared apart. "
+        "Choose them under Scored on."
+        for each in comparisons
+        if each is not chosen
+    ]
+
+
+def _choose_cost(
+    gallery: Gallery, suite: PlannedSuite, comparison: Comparison, selections: Selections
+) -> tuple[Cost, Callable[[], CostAxis]]:
+    """Draw the controls of the cost. Return it, and a function that reads them into its axis."""
+    run, reader = comparison.setting, gallery.reader
     timed: dict[Cost, Sequence[DecodeResult]] = {
-        Cost.SPEED: cells_of(run, gallery.reader.cells(suite.name, suite.plan_id, scale=run.scale)),
-        Cost.SERVING: cells_of(
-            run, gallery.reader.serving(suite.name, suite.plan_id, scale=run.scale)
-        ),
+        Cost.SPEED: cells_of(run, reader.cells(suite.name, suite.plan_id, scale=run.scale)),
+        Cost.SERVING: cells_of(run, reader.serving(suite.name, suite.plan_id, scale=run.scale)),
     }
     offered = [Cost.CACHE] if run.has_cache else []
     offered += [*filter(timed.get, timed), Cost.PARAMETERS, Cost.MACS]
@@ -53,14 +72,18 @@ def _choose_axes(
     if cost.is_speed:
         size = setting.choose_size(timed[cost], selections)
         at_size = [cell for cell in timed[cost] if cell.size == size]
-        return [speed_axis(paired_with(at_size, run.baseline))] * len(comparisons)
+        return cost, lambda: speed_axis(paired_with(at_size, run.baseline))
     if cost is not Cost.CACHE:
-        return [model_axis(each, cost) for each in comparisons]
+        return cost, lambda: model_axis(comparison, cost)
     typed = selections.text("Context (tokens)", "context", hint=f"{run.context:,}, as scored")
     dtype = selections.one("Cache dtype", "dtype", list(CACHE_ELEMENT_BYTES), "bfloat16")
-    with located("context"):
-        context = read_count(typed) if typed.strip() else None
-    return [cache_axis(gallery.reader, each, context, dtype) for each in comparisons]
+
+    def axis() -> CostAxis:
+        with located("Context"):
+            context = read_count(typed) if typed.strip() else None
+        return cache_axis(reader, comparison, context, dtype)
+
+    return cost, axis
 
 
 def _choose_published(
@@ -72,22 +95,38 @@ def _choose_published(
     return offered.get(selections.one("Published", "published", ["hidden", *offered]))
 
 
-def _choose_question(asked: Question, budget: str, selections: Selections) -> dict[str, object]:
-    """Draw the controls of a released model's answer, and return the keys of its `Question`."""
+def _choose_question(asked: Question, cost: Cost, selections: Selections) -> dict[str, object]:
+    """Draw the controls of a released model's answer, and return these keys of its `Question`."""
     names, default = {"all": "all", **TITLES}, str(asked.engine or "all")
     engine = selections.one("Engine", "engine", list(names), default, shown=names.__getitem__)
-    most = selections.text("Largest KL", "max_kl", f"{asked.max_kl or ''}", "such as 0.01").strip()
-    return {
-        "budget": budget,
-        "max_kl": most or None,
-        "engine": engine if engine in TITLES else None,
-    }
+    most = ""
+    if cost is Cost.CACHE:
+        most = selections.text("Largest KL", "max_kl", f"{asked.max_kl or ''}", "such as 0.01")
+    return {"max_kl": most.strip() or None, "engine": engine if engine in TITLES else None}
+
+
+def _engine_lines(
+    evidence: Evidence, tradeoff: TradeOff, budget: str, keys: dict[str, object]
+) -> list[Line]:
+    """Answer for each engine, within the bytes that the chart shows as the budget."""
+    whole = tradeoff.axis.values.get(tradeoff.comparison.setting.baseline)
+    if tradeoff.budget and whole != evidence.whole:  # a share would be of another cache
+        budget = f"{int(tradeoff.budget)} bytes"
+    return evidence.lines(Question.parse(keys | {"budget": budget}))
+
+
+def _headline(line: Line) -> str:
+    found = line.record
+    if not found["variant"]:
+        return line.sentence
+    size = f"{format_bytes(found['cache_bytes'])}, {found['cache_share']:.1%}"
+    return f"{TITLES[line.engine]}: {found['variant']} ({size}), with a KL of {found['kl']:.3g}."
 
 
 def _show_lines(lines: Sequence[Line]) -> None:
     for line in lines:
         with st.container(gap="xsmall"):
-            elements.write("answer", line.sentence)
+            elements.write("detail", line.sentence)
             elements.write("warning", *line.warnings)
             elements.write("notice", *line.notes)
             if commands := line.commands:
@@ -95,54 +134,71 @@ def _show_lines(lines: Sequence[Line]) -> None:
 
 
 def show(gallery: Gallery, selections: Selections) -> None:
-    first, second = st.container(horizontal=True), st.container(horizontal=True)
-    with first:
+    main, aside = st.columns([4, 1], gap="medium")
+    below = st.container()
+    question, answer = main.columns([1, 4], vertical_alignment="center")
+    controls = aside.container(horizontal=True, gap="xsmall")
+    # Every control is drawn before any text is read, so that a slip in one loses no other.
+    with controls:
         suite = setting.choose_suite(gallery, selections)
-    if not suite.trained:
-        elements.write("notice", setting.UNTRAINED)
-        return
-    with first:
+        if not suite.trained:
+            with main:
+                elements.write("notice", setting.UNTRAINED)
+            return
         task, scale = setting.choose_setting(suite, selections)
         runs = gallery.runs(suite, task=task, scale=scale)
         asked = suite.settings.get("shrink") and Question.parse(suite.settings["shrink"])
         metric = setting.choose_metric(runs, selections, KL if asked else None)
-        baseline = setting.choose_baseline(runs, selections)
-        paired = setting.choose_pairing(selections)
-    cells = gallery.reader.cells(suite.name, suite.plan_id, scale=scale) if runs[0].model else []
-    comparisons = compare(runs, cells, metric, baseline)
-    with second:
-        axes = _choose_axes(gallery, suite, comparisons, selections)
-        label = "Least speed (tokens/s)" if axes[0].cost.is_speed else "Budget"
-        is_cache = axes[0].cost is Cost.CACHE
-        given = asked.budget if asked and is_cache else ""
-        budget = selections.text(label, "budget", given, hint=EXAMPLE_BUDGETS[axes[0].cost])
-        evidence = Evidence.around(gallery.reader, runs[0], axes[0].context)
-        keys = _choose_question(asked or Question(), budget, selections) if evidence else {}
-        published = (
-            _choose_published(gallery, suite, comparisons[0], selections) if paired else None
+        baseline = setting.choose_baseline(gallery, runs, selections)
+        cells = (
+            gallery.reader.cells(suite.name, suite.plan_id, scale=scale) if runs[0].model else []
         )
-    if evidence and is_cache:
-        with elements.explained():
-            _show_lines(evidence.lines(Question.parse(keys)))
-    if evidence and (engine := keys["engine"]):
-        comparisons = [
-            each.only([*evidence.variants_of(str(engine)), baseline]) or each
-            for each in comparisons
-        ]
-    # There are several comparisons only if the runs used different devices.
-    for comparison, axis in zip(comparisons, axes, strict=True):
-        tradeoff, answer = TradeOff.within(comparison, axis, budget), []
+        comparison, warnings = _choose_device(compare(runs, cells, metric, baseline), selections)
+        cost, read_axis = _choose_cost(gallery, suite, comparison, selections)
+        keys = _choose_question(asked or Question(), cost, selections) if runs[0].model else {}
+        paired = setting.choose_pairing(selections)
+        published = _choose_published(gallery, suite, comparison, selections) if paired else None
+    asked = asked if cost is Cost.CACHE else None
+    with question:
+        label = "Least speed (tokens/s)" if cost.is_speed else "Budget"
+        budget = selections.text(
+            label, "budget", asked.budget if asked else "", EXAMPLE_BUDGETS[cost]
+        )
+
+    with answer, elements.explained():
+        axis, lines = read_axis(), list[Line]()
+        evidence = Evidence.around(gallery.reader, comparison.setting, axis.context)
+        if evidence and (engine := keys["engine"]):
+            comparison = (
+                comparison.only([*evidence.variants_of(str(engine)), baseline]) or comparison
+            )
+        tradeoff = TradeOff.within(comparison, axis, budget)
         if tradeoff.problem:
             elements.write("warning", f"{tradeoff.problem}.")
-        elif not (asked and is_cache):  # `shrink` has answered above, from all of its stages
-            answer = [tradeoff.sentence if comparison.has_result else setting.NO_RESULT]
-        elements.write("answer", *answer)
-        elements.write("warning", *tradeoff.warnings)
+        elif evidence and cost is Cost.CACHE:
+            with elements.explained():
+                lines = _engine_lines(evidence, tradeoff, budget, keys)
+        warnings += tradeoff.warnings
+        if asked or tradeoff.problem:  # `shrink` answers from all of its stages
+            short, rest = list(map(_headline, lines)), []
+        else:
+            short = [tradeoff.headline if comparison.has_result else setting.NO_RESULT]
+            rest = tradeoff.rest
+        if short:
+            count = len(warnings) + sum(len(line.warnings) for line in lines)
+            pointer = f"See {counted(count, 'warning')} below the chart." if count else ""
+            st.html(markup.answer(short, pointer))
         notes = comparison_notes(comparison)
-        if figure := tradeoff_figure(
-            tradeoff, paired, gallery.palette, suite.data(task), published
-        ):
-            figure = replace(figure, notes=[*answer, *tradeoff.warnings, *notes])
-            elements.draw(figure, comparison.setting.comparison_id, fill=True)
-        elements.table(tradeoff_rows(tradeoff))
-        elements.write("notice", *notes)
+        with main:
+            data = suite.data(task)
+            if figure := tradeoff_figure(tradeoff, paired, gallery.palette, data, published):
+                figure = replace(figure, notes=[*short, *warnings, *rest, *notes])
+                elements.draw(figure, warnings=warnings, fill=True)
+            else:
+                elements.write("warning", *warnings)
+        with below if screen.is_narrow() else main:  # on a phone, the controls come before these
+            elements.write("detail", *rest)
+            _show_lines(lines)
+        with below:
+            elements.table(tradeoff.rows)
+            elements.write("notice", *notes)

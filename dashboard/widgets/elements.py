@@ -12,7 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from dashboard import markup
 from dashboard.charts import files
 from dashboard.charts.figure import Figure
-from dashboard.widgets import downloads, streamlit_css
+from dashboard.widgets import downloads, screen, streamlit_css
 from dashboard.widgets.selections import Selections
 from orchestrator.analysis.display import capitalised
 from orchestrator.store.connection import cause
@@ -23,6 +23,10 @@ STYLE = (
     + """
 svg.marks { max-width: 100%; height: auto; }
 [class*=st-key-fill-] :is(div:has(svg.marks), svg.marks) { width: 100% !important; }
+@media (width > 900px) {
+  [class*=st-key-fill-] svg.marks { max-height: max(24rem, 100vh - 22rem); }
+}
+.st-key-screen, .st-key-refused { display: none; }
 [class*=st-key-download-] button { min-height: 0; }
 [class*=st-key-download-] button p { font-size: 0.8rem; }
 textarea { font-family: "Source Code Pro", monospace !important; font-size: 0.85rem !important; }
@@ -50,22 +54,25 @@ def _save(figure: Figure, form: files.FileFormat) -> None:
     downloads.save(name, files.MEDIA_TYPES[form], files.content(figure, form, texts))
 
 
-def draw(figure: Figure, place: str = "", fill: bool = False) -> None:
-    """Show a figure with its title, download buttons and caption.
+def draw(figure: Figure, place: str = "", fill: bool = False, warnings: Sequence[str] = ()) -> None:
+    """Show a figure with its title, download buttons, warnings and caption.
 
     Figures with the same title on one page need a different `place`. With `fill`, the chart is
-    enlarged to the width of the page.
+    as wide as the page allows while it stays whole on the first screen.
     """
+    shown = figure.narrow() if screen.is_narrow() else figure
     with st.container(gap="xsmall", key=f"fill-{place}" if fill else None):
         with st.container(horizontal=True, vertical_alignment="center"):
             write("heading", figure.title)
-            clicked = [
-                form
-                for form in files.MEDIA_TYPES
-                if downloads.button(form.upper(), f"{place}/{figure.title}.{form}")
-            ]
-        st.vega_lite_chart(figure.spec(), width="content", theme=None, alt=figure.title)
-        write("caption", figure.caption)
+            with st.container(horizontal=True, width="content"):
+                clicked = [
+                    form
+                    for form in files.MEDIA_TYPES
+                    if downloads.button(form.upper(), f"{place}/{figure.title}.{form}")
+                ]
+        st.vega_lite_chart(shown.spec(), width="content", theme=None, alt=figure.title)
+        write("warning", *warnings)
+        write("caption", shown.caption)
         for form in clicked:
             _save(figure, form)
 

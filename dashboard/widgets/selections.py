@@ -80,11 +80,13 @@ class Selections:
         prefer_controls()
 
     def _control(
-        self, key: str, value: object, resets: Sequence[str] = ()
+        self, kind: str, key: str, value: object, resets: Sequence[str] = ()
     ) -> tuple[str, Callable[[], None]]:
         """Give a widget its value, and return its Streamlit key and its callback."""
-        name = f"control/{self._page}/{key}"
-        if name not in st.session_state or st.session_state[name] != value:
+        # A selection may be typed in one view and chosen from a list in the next.
+        name = f"{kind}/{self._page}/{key}"
+        # Only a value that is set here is sent to the browser, where it would undo any typing.
+        if kind != "text" or st.session_state.get(name) != value:
             st.session_state[name] = value
 
         def changed() -> None:
@@ -134,7 +136,7 @@ class Selections:
                 self._cleared += resets
                 for other in resets:
                     self._kept.pop(self._slot(other), None)
-        control, changed = self._control(key, value, resets)
+        control, changed = self._control("one", key, value, resets)
         st.selectbox(
             label,
             list(named),
@@ -153,7 +155,7 @@ class Selections:
                 values.append(wanted)
             else:
                 self._report_missing(label.removesuffix("s"), wanted, "drawn without it")
-        control, changed = self._control(key, values)
+        control, changed = self._control("some", key, values)
         st.multiselect(label, options, key=control, on_change=changed, placeholder="all")
         self.keep(key, values)
         return values or list(options)
@@ -163,7 +165,7 @@ class Selections:
     ) -> str:
         """Draw a text field and return its text. With a `height`, it has several lines."""
         value = next(reversed(self._wanted(key)), default)
-        control, _ = self._control(key, value)
+        control, _ = self._control("text", key, value)
 
         def changed() -> None:  # an emptied field stays empty, whatever its default
             self.set(key, st.session_state[control])

@@ -11,6 +11,11 @@ STYLE = """
 .stVegaLiteChart, .stVegaLiteChart .chart-wrapper { max-width: 100%; }
 /* A chart's toolbar would cover our download buttons, and its own download has no caption. */
 .stElementContainer:has(.stVegaLiteChart) .stElementToolbar { display: none; }
+/* The browser refuses a file that is too large, and does not tell the server. */
+.stMain:has([data-testid=stFileChips] > * > :last-child .stFileChip[aria-invalid]) {
+  .st-key-sizes { display: none; }
+  .st-key-refused { display: flex; }
+}
 /* The script that saves a download takes no space. */
 .stElementContainer:has(.download-script) { display: none; }
 """

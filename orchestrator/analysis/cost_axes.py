@@ -12,6 +12,8 @@ from orchestrator.analysis.comparison import (
     VariantResult,
 )
 from orchestrator.analysis.display import (
+    cache_columns,
+    cache_notes,
     cell_row,
     format_bytes,
     format_count,
@@ -162,12 +164,13 @@ def cache_axis(
     context, layouts = context or comparison.setting.context, cache_layouts(reader, runs)
     twins = _measured_twins(runs, layouts, dtype)
     # Where the 8-bit cache was measured, that variant stands for it, and its twin stays at 16 bits.
-    values = {
-        run.variant: layouts[run.run_id].stored_bytes(
-            context, 2 if run.variant in twins else element
-        )
-        for run in runs
+    own = {r.variant: (layouts[r.run_id], 2 if r.variant in twins else element) for r in runs}
+    values = {name: layout.stored_bytes(context, size) for name, (layout, size) in own.items()}
+    others = {
+        name: cache_columns(values[name], layout.kept_bytes(context, size), layout.shared_bytes())
+        for name, (layout, size) in own.items()
     }
+    details = {c: {name: row[c] for name, row in others.items()} for c in others[runs[0].variant]}
     source = " and a source as long" if comparison.setting.source_cache_bytes else ""
     state = ", with recurrent matrices in float32" if any(run.state_bytes for run in runs) else ""
     packed = " A cache format counts its real bytes." if any(r.cache_format for r in runs) else ""
@@ -192,10 +195,10 @@ def cache_axis(
         values,
         f"Cache of one sequence at context {context:,} in {dtype}",
         f"Cache is computed for one sequence at context {context:,}{source}, in {dtype}{state}."
-        + packed,
+        + " ".join([packed, *cache_notes(others.values())]).rstrip(),
         context,
         notes,
-        details={"speed": speeds} if speeds else {},
+        details=details | {"speed": speeds},
     )
 
 

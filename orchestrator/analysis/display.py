@@ -1,7 +1,7 @@
 """Comparisons and timings in words and rounded figures, for the terminal and the pages."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import astuple
 
 from orchestrator.analysis.comparison import Comparison, VariantResult
@@ -22,6 +22,8 @@ from orchestrator.analysis.statistics import Estimate
 from orchestrator.analysis.timed_cells import decode_conditions, speed_notes
 from orchestrator.store.reader import DecodeResult, Run, ServingResult, round_names
 from workers.spec.hosted import not_timed
+
+KEPT, SHARED = "after compression", "shared matrices"
 
 
 def format_bytes(size: float | None, more_digits: int = 0) -> str:
@@ -105,6 +107,20 @@ def quality_columns(result: VariantResult, speeds: Mapping[str, str]) -> dict[st
     }
 
 
+def cache_columns(most: int, kept: int, shared: int) -> dict[str, str]:
+    """Return the columns that follow a cache. They are empty for most variants."""
+    return {KEPT: format_bytes(kept if kept < most else None), SHARED: format_bytes(shared or None)}
+
+
+def cache_notes(rows: Collection[Mapping[str, str]]) -> list[str]:
+    """Return a sentence on each of the `cache_columns` that these rows use."""
+    notes = {
+        KEPT: "A cache counts the most that it holds, which is before a prompt is compressed.",
+        SHARED: "A fitted format's matrices serve all sequences, so no cache counts them.",
+    }
+    return [note for column, note in notes.items() if any(row[column] for row in rows)]
+
+
 def _result_row(result: VariantResult) -> dict[str, str]:
     run, speed = result.run, result.speed
     speeds = {
@@ -115,6 +131,7 @@ def _result_row(result: VariantResult) -> dict[str, str]:
         "variant": run.variant,
         "front": "*" if result.on_front else "",
         "cache": format_bytes(run.cache_bytes) if run.has_cache else "",
+        **cache_columns(run.cache_bytes, run.kept_cache_bytes, run.shared_cache_bytes),
         "of it, source": format_bytes(run.source_cache_bytes or None),
         "parameters": "" if run.has_cache else f"{run.parameters:,}",
         "MACs": "" if run.has_cache else f"{run.macs:,}",
@@ -178,6 +195,9 @@ def comparison_caption(comparison: Comparison) -> str:
         cost = f"Cache of one sequence at context {run.context:,}{source}, 2 bytes an element."
         if any(each.run.cache_format for each in comparison.results):
             cost += " A cache format counts its real bytes."
+        runs = (each.run for each in comparison.results)
+        own = [cache_columns(r.cache_bytes, r.kept_cache_bytes, r.shared_cache_bytes) for r in runs]
+        cost = " ".join([cost, *cache_notes(own)])
     paired = "paired" if run.unit == "seed" else f"paired {run.unit} by {run.unit}"
     text = (
         f"{comparison.conditions} {cost} Intervals are 95% over {what_varies(run.unit)}; "
@@ -236,6 +256,7 @@ def cell_row(cell: DecodeResult) -> dict[str, str]:
         size = {"memory": format_bytes(cell.memory), "sequences": f"{cell.batch:,}"}
         size["total tok/s"] = speed
         measures = {
+            "cache": format_bytes(cell.cache_bytes),
             "ms between tokens": _milliseconds(cell.step_seconds_p50),
             "95th percentile": _milliseconds(cell.step_seconds_p95),
         }

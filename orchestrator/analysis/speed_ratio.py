@@ -1,29 +1,28 @@
 """A variant's decode speed as a ratio to the baseline's, with its 95% interval over the turns."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import astuple
 
 from orchestrator.analysis.number_format import form_of_interval, format_number
 from orchestrator.analysis.statistics import Estimate, estimate_columns
-from orchestrator.store.reader import AnyCell, DecodeResult
+from orchestrator.store.reader import DecodeResult
 from workers.spec.turns import log_speed_ratio
 
 
-def paired_with(cells: Sequence[AnyCell], baseline: str) -> list[AnyCell]:
-    """Pair the cells of one scale with another baseline than their suite's."""
-    turns = {cell.size: cell.turns for cell in cells if cell.variant == baseline}
-    return [
-        replace(cell, baseline=baseline, baseline_turns=turns.get(cell.size, ())) for cell in cells
-    ]
-
-
 def speed_ratio(cell: DecodeResult) -> Estimate | None:
-    if cell.variant == cell.baseline or not 0 < len(cell.turns) == len(cell.baseline_turns):
+    """Return the quotient of the two speeds, with the interval of their paired turns.
+
+    Each speed is a median over all turns, so the quotient can lie outside that interval. The
+    interval is then widened to hold it, and so never contradicts the two speeds.
+    """
+    own, theirs = cell.tokens_per_second, cell.baseline_tokens_per_second
+    is_paired = cell.variant != cell.baseline and 0 < len(cell.turns) == len(cell.baseline_turns)
+    if not (is_paired and own and theirs):
         return None
-    mean, half = log_speed_ratio(cell.turns, cell.baseline_turns)
-    ends = () if half is None else (mean - half, mean + half)
-    return Estimate(mean, *ends).through(math.exp)
+    ratio, (mean, half) = own / theirs, log_speed_ratio(cell.turns, cell.baseline_turns)
+    if half is None:
+        return Estimate(ratio)
+    return Estimate(ratio, min(ratio, math.exp(mean - half)), max(ratio, math.exp(mean + half)))
 
 
 def cell_record(cell: DecodeResult) -> dict[str, object]:

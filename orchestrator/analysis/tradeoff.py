@@ -118,6 +118,10 @@ class TradeOff:
             cost += f", {format_ratio(ratio)} that of {baseline}"
         elif values.get(baseline):
             cost += f", {_share(values[name] / values[baseline])} of {baseline}'s"
+        if self.comparison.baseline is None:
+            return (
+                f"{name} ({cost}), but the baseline, {baseline}, has no runs here to compare with"
+            )
         if change is None:
             return f"{name} ({cost}), which has no seed in common with {baseline} to compare on"
         mean, low, high = format_estimate(change, metric.change_form)
@@ -258,13 +262,15 @@ class TradeOff:
         for result in self.comparison.results:
             name, row = result.run.variant, quality_columns(result, {})
             cost = axis.amount(axis.values[name]) if name in axis.values else ""
+            details = {column: texts.get(name, "") for column, texts in axis.details.items()}
+            speed = details.pop("speed", "")  # a phrase, which would push the figures out of sight
             rows.append(
-                {"variant": name, axis.cost.value: cost.removesuffix(f" {axis.cost}")}
-                | ({"speed ratio": format_ratio(axis.ratios.get(name))} if axis.ratios else {})
-                | {"place": self._place(name), metric.label: row[metric.label]}
+                {"variant": name, axis.cost.value: cost.removesuffix(f" {axis.cost}"), **details}
+                | {"speed ratio": format_ratio(axis.ratios.get(name)), "place": self._place(name)}
+                | {metric.label: row[metric.label]}
                 | {"its 95% interval": format_interval(result.quality, metric.form)}
                 | row
                 | {"lr": f"{result.run.lr:g}" if result.samples and result.run.lr else ""}
-                | {column: texts.get(name, "") for column, texts in axis.details.items()}
+                | {"speed": speed}
             )
         return rows

@@ -52,7 +52,9 @@ class Drawn:
         return "\n".join(each.proto.body for each in self.app.get("html"))
 
     def texts(self, kind):
-        return list(map(unescape, re.findall(f'<p class="{kind}">(.*?)</p>', self.html, re.DOTALL)))
+        """The paragraphs of this kind, without an answer's pointer to its warnings."""
+        found = re.findall(f'<p class="{kind}">(.*?)(?: <mark>.*?)?</p>', self.html, re.DOTALL)
+        return list(map(unescape, found))
 
     @property
     def rows(self):

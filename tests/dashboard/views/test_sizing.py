@@ -11,8 +11,8 @@ def test_sizing_gives_the_known_cache_of_llama_3_and_says_that_it_is_computed(tm
     page = Drawn("sizing", tmp_path / "none.db", model="a config.json", **asked)
     token = 32 * 2 * 8 * 128 * 2
     assert [tile.value for tile in page.app.metric] == [
-        "1 GiB",
         str(64 * 10**9 // 2**30),
+        "1 GiB",
         f"{64 * 10**9 // token:,}",
         f"{3.35e12 / (16e9 + 2**30):.0f}",
     ]

@@ -128,7 +128,8 @@ def test_a_download_has_the_page_s_text_and_a_name_for_each_view(real):
     page = Drawn("tradeoffs", real, budget="50%", context="64")
     name, image = page.download(TRADEOFF, "svg")
     text = " ".join(" ".join(ElementTree.fromstring(image).itertext()).split())
-    shown = (page.texts(kind) for kind in ("heading", "answer", "warning", "caption", "notice"))
+    kinds = "heading", "answer", "detail", "warning", "caption", "notice"
+    shown = (page.texts(kind) for kind in kinds)
     assert [each for texts in shown for each in texts if each not in text] == []
     assert "task text, scale tiny" in text
     assert "-text-tiny-perplexity-against-cache-" in name

@@ -1,13 +1,16 @@
 import math
 from dataclasses import MISSING, fields
+from statistics import median
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import stats
 
 import qkvbench
-from orchestrator.analysis.speed_ratio import paired_with, ratio_in_words, speed_ratio
-from orchestrator.store.reader import DecodeResult
+from orchestrator.analysis.speed_ratio import ratio_in_words, speed_ratio, speed_verdict
+from orchestrator.store.reader import DecodeResult, paired_with
 from tests.dashboard.drawing import Drawn
 from tests.suites import cli, write_suite
 from workers.timing.cell import CellTimer
@@ -16,9 +19,22 @@ DRIFT = np.array([1, 2, 1.4, 3, 1.1])
 
 
 def ratio_of(own, other):
+    """Each turn has one step, so a speed is one over the median turn."""
     blank = {each.name: None for each in fields(DecodeResult) if each.default is MISSING}
-    cells = [DecodeResult(**blank | {"variant": n}, turns=t) for n, t in enumerate((own, other))]
+    cells = [
+        DecodeResult(**blank | {"variant": n, "tokens_per_second": 1 / median(t)}, turns=t)
+        for n, t in enumerate((own, other))
+    ]
     return speed_ratio(paired_with(cells, 1)[0])
+
+
+@settings(max_examples=100)
+@given(st.lists(st.tuples(st.floats(1, 3), st.floats(0.8, 1.2)), min_size=1, max_size=8))
+def test_a_ratio_and_its_verdict_agree_with_the_two_speeds(turns):
+    own, other = [drift * factor for drift, factor in turns], [drift for drift, _ in turns]
+    found, quotient = ratio_of(own, other), median(other) / median(own)
+    assert found.mean == pytest.approx(quotient)
+    assert speed_verdict(found) != ("slower" if found.mean >= 1 else "faster")
 
 
 def test_a_drifting_machine_cancels_out_of_the_paired_interval():
@@ -26,7 +42,7 @@ def test_a_drifting_machine_cancels_out_of_the_paired_interval():
     found = ratio_of(own, DRIFT)
     interval = stats.ttest_rel(np.log(DRIFT), np.log(own)).confidence_interval()
     assert (found.low, found.high) == pytest.approx(tuple(map(math.exp, interval)))
-    assert ratio_in_words(found, "b") == "faster than b (1.24 times, 95% interval 1.22 to 1.27)"
+    assert ratio_in_words(found, "b") == "faster than b (1.27 times, 95% interval 1.22 to 1.27)"
 
 
 @pytest.mark.parametrize(
