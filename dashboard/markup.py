@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Literal
 
-Kind = Literal["answer", "detail", "warning", "notice", "caption", "heading", "section"]
+Kind = Literal["answer", "pointer", "detail", "warning", "notice", "caption", "heading", "section"]
 _NUMBER = re.compile(r"[-+]?\d[\d,.]*(e[-+]\d+)?([ %kMGT]|$)")
 STYLE = """
 .rows { overflow: auto; max-height: 48rem; }
@@ -18,8 +18,7 @@ p:is(.answer, .detail, .warning, .notice) { margin: 0; padding: 0.35rem 1rem; fo
   border-left: 4px solid; border-radius: 4px; }
 p.answer, p.detail { border-color: #0072B2; background: #0072B21c; }
 p.answer { padding: 0.6rem 1rem; font-size: 1.05rem; line-height: 1.45; white-space: pre-line; }
-p.answer mark { padding: 0 0.3rem; font-size: 0.9rem; white-space: nowrap; color: inherit;
-  background: #E69F0040; }
+p.pointer { margin: 0; font-size: 0.85rem; font-weight: 600; color: #b86e00; }
 p.warning { border-color: #E69F00; background: #E69F001c; }
 p.notice { border-color: #888; background: #8881; }
 p.caption { margin: 0; font-size: 0.82rem; line-height: 1.45; opacity: 0.75; }
@@ -34,12 +33,6 @@ pre.text { margin: 0.3rem 0; padding: 0.7rem; font-size: 0.8rem; background: #88
 
 def paragraphs(kind: Kind, texts: Iterable[str]) -> str:
     return stack(f'<p class="{kind}">{escape(text)}</p>' for text in texts)
-
-
-def answer(lines: Iterable[str], pointer: str) -> str:
-    """Return a short answer, which ends with a pointer to its warnings if it has any."""
-    text = escape("\n".join(lines)) + (f" <mark>{escape(pointer)}</mark>" if pointer else "")
-    return stack([f'<p class="answer">{text}</p>'])
 
 
 def stack(parts: Iterable[str]) -> str:

@@ -58,7 +58,7 @@ def _from_visitor(selections: Selections) -> Architecture | None:
     file = left.file_uploader(label, key="upload", on_change=upload_changed)
     with st.container(key="refused"):
         too_large = f"That file is over {MAX_CONFIG_BYTES // 2**20} MiB, so it is no config.json."
-        elements.write("warning", f"{too_large} Remove it above to go on.")
+        elements.write("pointer", f"{too_large} Remove it above to go on.")
     with right:
         # The file is read at every drawing. Were it copied into the text field, a browser that had
         # not yet received the copy would send the field's old text back, and undo the upload.

@@ -184,10 +184,12 @@ def show(gallery: Gallery, selections: Selections) -> None:
         else:
             short = [tradeoff.headline if comparison.has_result else setting.NO_RESULT]
             rest = tradeoff.rest
+        count = len(warnings) + sum(len(line.warnings) for line in lines)
         if short:
-            count = len(warnings) + sum(len(line.warnings) for line in lines)
-            pointer = f"See {counted(count, 'warning')} below the chart." if count else ""
-            st.html(markup.answer(short, pointer))
+            with st.container(gap="xxsmall"):
+                elements.write("answer", "\n".join(short))
+                if count:
+                    elements.write("pointer", f"See {counted(count, 'warning')} below the chart.")
         notes = comparison_notes(comparison)
         with main:
             data = suite.data(task)

@@ -52,9 +52,7 @@ class Drawn:
         return "\n".join(each.proto.body for each in self.app.get("html"))
 
     def texts(self, kind):
-        """The paragraphs of this kind, without an answer's pointer to its warnings."""
-        found = re.findall(f'<p class="{kind}">(.*?)(?: <mark>.*?)?</p>', self.html, re.DOTALL)
-        return list(map(unescape, found))
+        return list(map(unescape, re.findall(f'<p class="{kind}">(.*?)</p>', self.html, re.DOTALL)))
 
     @property
     def rows(self):

@@ -1,4 +1,5 @@
 import math
+import re
 from dataclasses import MISSING, fields
 from statistics import median
 
@@ -71,6 +72,6 @@ def test_turns_are_added_until_the_ratio_is_narrow(tmp_path, new_store, monkeypa
     assert qkvbench.compare(db=db).speed_ratio[1] == cell["speed_ratio"]
     inverse = qkvbench.compare(db=db, baseline="q-mqa").speed_ratio[0]
     assert inverse == pytest.approx(1 / cell["speed_ratio"])
-    assert (
-        f"{cell['speed_ratio']:.2f}× ({cell['speed_ratio_low']:.2f} to" in Drawn("speed", db).html
-    )
+    shown = re.findall(r"[\d.]+", Drawn("speed", db).rows[1]["speed ratio"])
+    stored = [cell[f"speed_ratio{end}"] for end in ("", "_low", "_high")]
+    assert list(map(float, shown)) == pytest.approx(stored, abs=0.005)
