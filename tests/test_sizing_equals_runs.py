@@ -30,6 +30,12 @@ SHAPE = Shape(
     layers=8, width=48, heads=4, head_dim=16, ffn=8, context=CONTEXT, vocab=8, style="llama"
 )
 FORMATS = [None, *(name for name, form in formats.FORMATS.items() if not form.engine)]
+METHODS = [
+    {"cache": "int4", "recent": 3, "sinks": 2},
+    {"cache": ["none", "int8"], "recent": 3},
+    {"keep": 7, "evict": "h2o"},
+    {"keep": 7, "every": 30, "cache": "int4", "recent": 2},
+]
 NAMED = [{"kind": name} for name in ("released", *CAUSAL_NAMES)]
 WRITTEN = [{"window": 12, "sinks": 2}, {"window": 30}, {"kind": "low-rank", "rank": 10}]
 
@@ -48,6 +54,7 @@ def allocated(spec):
 
 def in_every_format(variants):
     entries = [each | {"cache": form} if form else each for each in variants for form in FORMATS]
+    entries += [each | method for each in variants for method in METHODS]
     return [each | {"name": f"v{number}"} for number, each in enumerate(entries)]
 
 
@@ -96,3 +103,23 @@ def test_a_design_that_must_be_trained_has_the_size_of_its_trained_twin(
         for each in in_every_format([twin])
     }
     assert sizes(tmp_path, CONFIGS[name], in_every_format([variant])) == runs
+
+
+def test_the_bytes_of_each_method_worked_by_hand(tmp_path):
+    """There are 8 layers of 2 KV heads, whose rows of 16 numbers take 32 bytes, or 12 in int4."""
+    variants = [
+        {"name": "exact", "cache": "int4", "recent": 6, "sinks": 2},
+        {"name": "evicted", "keep": 16, "evict": "h2o"},
+        {"name": "prompt", "keep": 8, "every": 32, "evict": "keydiff"},
+    ]
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["grouped"]))
+    flags = [word for each in variants for word in ("--variant", json.dumps(each))]
+    shown = cli("size", tmp_path, "--context", 48, "--memory", "1MB", *flags, "--format", "json")
+    _, exact, evicted, prompt = shown.rows()
+    assert exact["cache_bytes"] == 16 * 2 * (8 * 32 + 40 * 12)
+    assert exact["longest_context"] == 8 + (10**6 - 16 * 2 * 8 * 32) // (16 * 2 * 12)
+    assert evicted["cache_bytes"] == 16 * 16 * (2 * 32 + 4 + 4)  # with a position and a score
+    assert evicted["cache_bytes_per_token"] == 0
+    assert prompt["cache_bytes"] == 16 * 32 * (2 * 32 + 4)
+    assert prompt["kept_cache_bytes"] == 16 * 8 * (2 * 32 + 4)
+    assert prompt["sequences_that_fit"] == 10**6 // prompt["cache_bytes"]

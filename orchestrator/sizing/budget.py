@@ -101,6 +101,10 @@ class Sizing:
     """The whole batch's speed if a step took only as long as reading its weights and cache."""
     batch_fits: bool | None = None
     """Whether the weights and the batch's caches fit in the memory. If not, no ceiling applies."""
+    kept_cache_bytes: int = 0
+    """What is left after a whole prompt is compressed. `cache_bytes` is the peak before that."""
+    shared_cache_bytes: int = 0
+    """The matrices of fitted formats. All sequences share them, so they count as weights do."""
 
 
 def _longest_context(layout: CacheLayout, element_bytes: int, room: int) -> float:
@@ -117,20 +121,20 @@ def size_model(model: Architecture, scenario: Scenario) -> Sizing:
     layout, context, batch = model.layout, scenario.context, scenario.batch
     element = CACHE_ELEMENT_BYTES[scenario.dtype]
     stored, state = layout.stored_bytes(context, element), layout.state_bytes(element)
-    read = layout.read_bytes(context, element)
+    read, shared = layout.read_bytes(context, element), layout.shared_bytes()
     sequences = longest = ceiling = fits = None
     if scenario.memory:
-        room = max(0, scenario.memory - (scenario.weights or 0))
+        room = max(0, scenario.memory - (scenario.weights or 0) - shared)
         sequences = room // stored if stored else math.inf
         longest = _longest_context(layout, element, room // batch)
-        fits = (
-            scenario.weights or scenario.active_weights or 0
-        ) + batch * stored <= scenario.memory
+        weights = scenario.weights or scenario.active_weights or 0
+        fits = weights + shared + batch * stored <= scenario.memory
     if scenario.bandwidth:
-        step = (scenario.active_weights or scenario.weights or 0) + batch * read
+        step = (scenario.active_weights or scenario.weights or 0) + shared + batch * read
         ceiling = batch * scenario.bandwidth / step if step else math.inf
     growth = layout.bytes_per_token(element)
-    return Sizing(stored - state, state, stored, growth, read, sequences, longest, ceiling, fits)
+    sizes, kept = (stored - state, state, stored, growth, read), layout.kept_bytes(context, element)
+    return Sizing(*sizes, sequences, longest, ceiling, fits, kept, shared)
 
 
 def _warning_if_too_large(model: Architecture, scenario: Scenario) -> list[str]:
@@ -176,6 +180,21 @@ def sizing_notes(model: Architecture, scenario: Scenario) -> list[str]:
     return notes
 
 
+def _method_notes(model: Architecture, scenario: Scenario) -> list[str]:
+    sizing, notes = size_model(model, scenario), []
+    if sizing.kept_cache_bytes < sizing.cache_bytes:
+        notes.append(
+            f"{model.name} is counted at its peak. Each compression leaves "
+            f"{sizing.kept_cache_bytes:,} bytes."
+        )
+    if sizing.shared_cache_bytes:
+        notes.append(
+            f"{model.name} also needs {sizing.shared_cache_bytes:,} bytes of fitted "
+            "matrices, which all sequences share."
+        )
+    return notes
+
+
 def variant_notes(
     model: Architecture, variants: Sequence[tuple[Architecture, Scenario]]
 ) -> list[str]:
@@ -186,7 +205,8 @@ def variant_notes(
     sizes = {each.name: size_model(each, scenario) for each, scenario in variants}
     if too_large := [name for name, sizing in sizes.items() if sizing.batch_fits is False]:
         notes.append(f"Warning: the batch does not fit in the memory with {', '.join(too_large)}.")
-    for each, _ in variants:
+    for each, scenario in variants:
+        notes += _method_notes(each, scenario)
         if reason := engine_refusal(each.layout, each.model_type):
             notes.append(f"Warning: no engine has the cache of {each.name}, because {reason}.")
     if variants and not model.spec:

@@ -53,6 +53,10 @@ def _record(model: "Architecture", scenario: "Scenario") -> dict[str, object]:
     }
 
 
+def _has_one_size(record: Mapping[str, object]) -> bool:
+    return record["kept_cache_bytes"] == record["cache_bytes"] and not record["shared_cache_bytes"]
+
+
 def size(
     config: Annotated[
         str, typer.Argument(help="A config.json, its folder, a hub name, or a preset scale.")
@@ -114,6 +118,8 @@ def size(
             else []
         )
     records = [_record(each, _with_weights(each, scenario)) for each in (model, *others)]
+    for record in records if all(map(_has_one_size, records)) else ():
+        del record["kept_cache_bytes"], record["shared_cache_bytes"]
     print_records(records, form)
     sys.stdout.flush()
     notes = sizing_notes(model, _with_weights(model, scenario))

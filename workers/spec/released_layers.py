@@ -61,36 +61,51 @@ def _kept_tokens(slots: Sequence[Slot], layer: LayerPlan, mixer: MixerSpec) -> S
     return tuple(slot.replace(growth=growth, limit=window, sinks=sinks or 0) for slot in slots)
 
 
-def _softmax(layer: LayerPlan, change: Change, shape: Shape) -> tuple[Slots, MixerSpec]:
+def _attention(layer: LayerPlan, change: Change, shape: Shape) -> tuple[Slots, MixerSpec]:
+    """Return the slots of a layer under a change that keeps to softmax attention's settings."""
     own = {slot.name: slot for slot in layer.token_slots}
-    first, index = layer.token_slots[0], [own["index"]] if "index" in own else []
-    named = change.mixer(shape)
+    keeps_groups = "key" in own and change.kind == "gqa" and own["key"].heads < shape.heads
+    named = change.mixer(shape, **({"kv_heads": own["key"].heads} if keeps_groups else {}))
     assert isinstance(named, AttentionSpec)
-    if "key" in own and change.kind == "gqa" and first.heads < shape.heads:
-        named = change.mixer(shape, kv_heads=first.heads)
-        assert isinstance(named, AttentionSpec)
-    kv_heads = named.kv_heads or (first.heads if "key" in own else None)
-    if not named.kv_heads and named.share in ("qk", "qkv") and kv_heads not in (None, shape.heads):
-        raise InputError(
-            f"a query that is also the key needs all {shape.heads} KV heads, but the "
-            f"model has {kv_heads}; add kv_heads: {shape.heads}, or use q-k=v"
-        )
-    mixer = named.replace(kv_heads=kv_heads, window=None, sinks=None).sized(shape)
-    if "key" not in own and kv_heads:  # the latent gives way to ordinary heads
-        rows, first, index = mixer.replace(rank=None).slots(shape), first.replace(reads=None), []
-    elif "key" not in own:  # a latent already serves as both key and value
-        rows = (first,)
-    else:
-        was_shared = "value" not in own and "share" not in named.model_fields_set
-        key, *value = mixer.replace(rank=None, share="kv" if was_shared else mixer.share).slots(
-            shape
-        )
-        rows = key, *(each.replace(width=own.get("value", key).width) for each in value)
+    rows, index = (_from_heads if "key" in own else _from_latent)(own, named, shape)
+    reads = rows[0].reads
     if named.rank:
         rank = _rank(named, rows)
         named, rows = named.model_copy(update={"rank": rank}), (Slot(name="latent", width=rank),)
     back = named.layers_back or 0
-    return (*(each.replace(reads=first.reads, layers_back=back) for each in rows), *index), named
+    return (*(each.replace(reads=reads, layers_back=back) for each in rows), *index), named
+
+
+def _new_heads(named: AttentionSpec, kv_heads: int | None, shape: Shape) -> AttentionSpec:
+    """Check the settings, and return those that decide the keys' and values' rows."""
+    return named.replace(kv_heads=kv_heads, window=None, sinks=None).sized(shape).replace(rank=None)
+
+
+def _from_heads(own: dict[str, Slot], named: AttentionSpec, shape: Shape) -> tuple[Slots, Slots]:
+    """Return the new rows and the index of a layer that has keys for each of its KV heads."""
+    kv_heads = named.kv_heads or own["key"].heads
+    if not named.kv_heads and named.share in ("qk", "qkv") and kv_heads != shape.heads:
+        raise InputError(
+            f"a query that is also the key needs all {shape.heads} KV heads, but the "
+            f"model has {kv_heads}; add kv_heads: {shape.heads}, or use q-k=v"
+        )
+    mixer = _new_heads(named, kv_heads, shape)
+    if "value" not in own and "share" not in named.model_fields_set:
+        mixer = mixer.replace(share="kv")
+    key, *value = mixer.slots(shape)
+    values = (each.replace(width=own.get("value", key).width) for each in value)
+    return (key.replace(reads=own["key"].reads), *values), _index(own)
+
+
+def _from_latent(own: dict[str, Slot], named: AttentionSpec, shape: Shape) -> tuple[Slots, Slots]:
+    """A latent already serves as both key and value. It gives way only to a number of heads."""
+    mixer = _new_heads(named, named.kv_heads, shape)
+    latent = next(iter(own.values()))
+    return (mixer.slots(shape), ()) if named.kv_heads else ((latent,), _index(own))
+
+
+def _index(own: dict[str, Slot]) -> Slots:
+    return (own["index"],) if "index" in own else ()
 
 
 def _rank(mixer: AttentionSpec, rows: Slots) -> int:
@@ -147,7 +162,7 @@ class ReleasedLayers:
             window = min(windows[0], max(1, self.shape.context // 4))
             change = replace(change, settings={"window": window, **change.settings})
         if change.spec is AttentionSpec:
-            rows, mixer = _softmax(layer, change, shape)
+            rows, mixer = _attention(layer, change, shape)
         elif change.spec is GroupedTiedSpec:
             rows = (mixer := change.mixer(shape).sized(shape)).slots(shape)
         else:
