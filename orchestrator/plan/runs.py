@@ -9,13 +9,17 @@ from orchestrator.plan.hardware import choose_dtype
 from orchestrator.plan.search import Result, VariantSearch
 from orchestrator.resolution.entries import Entry, TestSet
 from orchestrator.resolution.released_model import ReleasedModel
+from orchestrator.resolution.scored_data import longest_context
 from orchestrator.suite.settings import Suite
 from workers.conversion.targets import weights_of
 from workers.data.inputs import Inputs
+from workers.data.source import Source
 from workers.spec.base import Dtype, digest
 from workers.spec.data import LanguageData, TaskData, TestData
 from workers.spec.jobs import (
+    CALIBRATION_TOKENS,
     TRAIN_NUMERICS,
+    Calibration,
     ConvertedWeights,
     Hardware,
     ReleasedWeights,
@@ -41,9 +45,14 @@ class PlannedRun:
         return self.entry.setting.task_label(self.test)
 
     @property
+    def _training_source(self) -> Source | None:
+        reads_it = self.job.training or self.job.conversion or self.job.calibration
+        return self.entry.setting.source if reads_it else None
+
+    @property
     def inputs(self) -> Inputs:
-        source, released = self.entry.setting.source, self.entry.setting.released
-        own = source.arrays if source and (self.job.training or self.job.conversion) else None
+        source, released = self._training_source, self.entry.setting.released
+        own = source.arrays if source else None
         return Inputs(
             training=own,
             test=self.test.source.arrays if self.test else own,
@@ -53,8 +62,8 @@ class PlannedRun:
     @property
     def is_known(self) -> bool:
         """Whether its data has been read. Until then, its job has placeholders and no real id."""
-        own = self.entry.setting.source if self.job.training or self.job.conversion else None
-        return not any(each.unknown for each in (own, self.test and self.test.source) if each)
+        sources = self._training_source, self.test and self.test.source
+        return not any(each.unknown for each in sources if each)
 
     @property
     def label(self) -> str:
@@ -84,6 +93,26 @@ def _conversion(entry: Entry, dtype: Dtype) -> ConvertedWeights | None:
     )
 
 
+def _score_job(
+    entry: Entry,
+    weights: TrainJob | ReleasedWeights | ConvertedWeights,
+    data: TestData,
+    context: int,
+    dtype: Dtype,
+) -> ScoreJob:
+    model, source = entry.model, entry.setting.source
+    job = ScoreJob(model=model, weights=weights, data=data, context=context, dtype=dtype)
+    if not model.cache_layout().shared_bytes():
+        return job
+    assert source
+    calibration = Calibration(
+        data=cast(TaskData, source.data).without_test(),
+        tokens=entry.setting.calibration_tokens or CALIBRATION_TOKENS,
+        context=max(model.shape.context, longest_context(data, context)),
+    )
+    return job.replace(calibration=calibration)
+
+
 def _tested(
     entry: Entry,
     weights: TrainJob | ReleasedWeights | ConvertedWeights,
@@ -94,7 +123,7 @@ def _tested(
     """Yield a run for each of the setting's test sets."""
     for test in entry.setting.tests:
         data, context = cast(TestData, test.source.data), test.context
-        job = ScoreJob(model=entry.model, weights=weights, data=data, context=context, dtype=dtype)
+        job = _score_job(entry, weights, data, context, dtype)
         yield PlannedRun(entry, job, digest(comparison, data, context), hardware, test)
 
 
@@ -145,10 +174,9 @@ class Training:
 
     def _in_its_format(self, job: TrainJob) -> RunJob:
         """Return the variant's own run. A cache format only scores the same weights again."""
-        model, data = self.entry.model, cast(TestData, job.data)
-        if model.cache is None:
+        if self.entry.model.cache is None:
             return job
-        return ScoreJob(model=model, weights=job, data=data, context=job.context, dtype=job.dtype)
+        return _score_job(self.entry, job, cast(TestData, job.data), job.context, job.dtype)
 
     def search(self, suite: Suite, results: Mapping[str, Result]) -> VariantSearch:
         def result_of(lr: float, seed: int) -> Result | None:

@@ -37,6 +37,10 @@ class ReleasedModel:
     def needs_conversion(self, variant: ModelSpec) -> bool:
         return weights_of(variant, self.config.model) != self.config.model
 
+    def needs_corpus(self, variant: ModelSpec) -> bool:
+        """Return whether the variant is calibrated: converted, balanced or in a fitted format."""
+        return self.needs_conversion(variant) or bool(variant.cache_layout().shared_bytes())
+
 
 def open_config(name: str, context: int, request: Request, backend: str = "auto") -> ReleasedModel:
     """Read the model's config.json. It is so small that even `plan` fetches it."""

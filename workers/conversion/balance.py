@@ -1,6 +1,5 @@
 """Rescales a released model's weights, so that it computes the same and its cache rounds better."""
 
-import math
 from collections.abc import Generator
 from functools import partial
 from importlib.metadata import version
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from workers.conversion.calibration import training_windows
 from workers.conversion.factors import Factors, folded
 from workers.data.arrays import Arrays, Prepared, drafting
 from workers.errors import InputError
@@ -18,7 +18,6 @@ from workers.released.loading import load_pretrained
 from workers.spec.base import DeviceKind, digest
 from workers.spec.events import Event, Notice
 from workers.spec.jobs import BALANCE_WINDOW, NOT_BALANCED, ConvertedWeights
-from workers.tasks.language import LanguageTask
 
 
 def balance(
@@ -31,11 +30,10 @@ def balance(
     with drafting(key) as draft:
         if draft:
             context = min(job.model.shape.context, BALANCE_WINDOW)
-            task = LanguageTask(job.corpus, corpus, context, seed=0)
-            count = min(task.examples, math.ceil(job.calibration_tokens / context))
-            yield Notice(f"balancing on {count * context:,} tokens, once for all variants")
+            batches = training_windows(job.corpus, corpus, context, job.calibration_tokens)
+            windows = [each[0] for each in batches]
+            yield Notice(f"balancing on {len(windows) * context:,} tokens, once for all variants")
             model = load_pretrained(job.released.model, files, device, job.dtype)
-            windows = [task.batch(window, 1)[0] for window in range(count)]
             try:
                 found = yield from find_factors(model, windows, stored_dtype(files))
             except InputError as error:

@@ -11,7 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from workers.conversion.calibration import Statistics
+from workers.conversion.statistics import Statistics
 from workers.mixers.attention import Attention
 from workers.spec.attention import AttentionSpec
 

@@ -5,9 +5,9 @@ from collections.abc import Generator, Mapping
 import torch
 from torch import Tensor
 
-from workers.conversion.calibration import calibrate, layer_statistics
 from workers.conversion.layer import Layer
 from workers.conversion.registry import CONVERSIONS
+from workers.conversion.statistics import calibrate, layer_statistics
 from workers.data.arrays import Arrays
 from workers.mixers.attention import Attention
 from workers.model.decoder import Decoder

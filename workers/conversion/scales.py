@@ -1,14 +1,12 @@
 """Finds the factors that balance a model's keys and values, and checks that its logits stay.
 
-Let z be a cached channel, and g the gradient by z of a loss on targets that the model has sampled.
-Rounding a row errs in proportion to the size of z, and an error e adds about (g·e)² / 2 to the KL.
+Rounding errs in proportion to the size of a channel z, and costs in proportion to its gradient g.
 So each channel is multiplied by (E[g²] / E[z²])^¼, and the queries or the output projection are
 divided by the same. The factors are powers of two, which change no digit of a weight. Softmax
 ignores the mean of a key's unrotated channels, so that is removed where a bias can take it.
 """
 
-from collections import defaultdict
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Mapping
 from itertools import product
 from typing import Any
 
@@ -20,45 +18,23 @@ from transformers import PreTrainedModel
 from workers.backends.tracing import Trace, sample_tokens
 from workers.backends.wrapping import Forward, wrapped
 from workers.cache.formats.base import FLOAT16_MAX
-from workers.conversion.calibration import sampled_loss
+from workers.conversion.calibration import Place, Watch, sampled_loss, summed_moments
 from workers.conversion.factors import Factors, folded
 from workers.conversion.wiring import Source, Wiring, find_wiring, output_axis, run_watched
 from workers.errors import InputError
 from workers.kernels.torch_internals import tree_map_only
 from workers.released.layout import short_name
-from workers.spec.events import Event, Notice, Progress
+from workers.spec.events import Event, Notice
 
 LARGEST_EXPONENT = 8  # of a factor, since a channel that is always zero would ask for infinity
 CHECKED_TOKENS = 256
 TOLERANCE = 1e-4  # of the logits' spread. The saved dtype may add its own precision to that.
 
 
-def _measure(
-    model: PreTrainedModel, trace: Trace, windows: Iterable[Tensor]
-) -> Generator[Event, None, dict[tuple[int, int], Tensor]]:
-    """Return E[z], E[z²] and E[g²] as [3, kv_heads, head_dim], for each layer's keys and values."""
-    sums: dict[tuple[int, int], Any] = defaultdict(int)
-    cached: dict[tuple[int, int], Tensor] = {}
-    random, count = torch.Generator().manual_seed(0), 0
-
-    def watch(layer: int, *rows: Tensor) -> None:
-        cached.update({(layer, slot): each for slot, each in enumerate(rows)})
-
-    def tracked(_: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        return forward(*args, **kwargs).requires_grad_().clone()
-
-    for tokens in windows:
-        with torch.enable_grad(), wrapped([model.get_input_embeddings()], tracked):
-            logits = run_watched(model, trace, tokens, watch)[0].float()
-            draws = torch.rand(len(logits), 1, generator=random).to(logits.device)
-            gradients = torch.autograd.grad(sampled_loss(logits, draws), [*cached.values()])
-        for (place, rows), gradient in zip(cached.items(), gradients, strict=True):
-            z, g = rows.detach()[0].double(), gradient[0].double()
-            sums[place] += torch.stack((z, z * z, g * g)).sum(2).cpu()
-        count += tokens.shape[1]
-        del logits
-        yield Progress(0.0)
-    return {place: each / count for place, each in sums.items()}
+def _moments(rows: Tensor, gradient: Tensor) -> list[Tensor]:
+    """Return Σz, Σz² and Σg² as [3, kv_heads, head_dim]."""
+    z, g = rows.double(), gradient.double()
+    return [torch.stack((z, z * z, g * g)).sum(2).cpu()]
 
 
 def _scales_and_means(
@@ -85,7 +61,7 @@ def _scales_and_means(
 def _factors(
     model: nn.Module,
     layers: Mapping[int, Wiring],
-    moments: Mapping[tuple[int, int], Tensor],
+    moments: Mapping[Place, Tensor],
     centre: bool,
     with_values: bool,
 ) -> Factors:
@@ -107,10 +83,11 @@ def _factors(
                 change(bias, scale.view_as(bias), -(scale * each.spread(means, 0)).view_as(bias))
 
     for layer, wiring in layers.items():
-        scales, means = _scales_and_means(moments[layer, 0], wiring.keys, wiring.queries, centre)
+        keys, values = moments[layer, "key"], moments[layer, "value"]
+        scales, means = _scales_and_means(keys, wiring.keys, wiring.queries, centre)
         rescale(wiring.keys, scales, means)
         rescale(wiring.queries, 1 / scales, 0 * means)
-        scales, means = _scales_and_means(moments[layer, 1], wiring.values, [], centre=False)
+        scales, means = _scales_and_means(values, wiring.values, [], centre=False)
         inputs = scales.repeat_interleave(wiring.group, 0).view(1, -1)
         weight, axis = wiring.output.weight, output_axis(wiring.output)
         if with_values and weight.shape[0 if axis else 1] == inputs.numel():
@@ -132,6 +109,10 @@ class _InFloat32(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _tracked(_: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs).requires_grad_().clone()
+
+
 def _within_float16(_: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
     output: Tensor = forward(*args, **kwargs)
     return output.where(output.abs() <= FLOAT16_MAX, torch.nan)
@@ -145,7 +126,13 @@ def find_factors(
         raise InputError("it caches a latent, and only keys and values are balanced")
     trace = Trace(model, sample_tokens(model))
     layers, windows = find_wiring(model, trace), [e.to(trace.tokens.device) for e in windows]
-    moments = yield from _measure(model, trace, windows)
+
+    def loss(number: int, draws: Tensor, watch: Watch) -> Tensor:
+        with wrapped([model.get_input_embeddings()], _tracked):
+            return sampled_loss(run_watched(model, trace, windows[number], watch)[0].float(), draws)
+
+    sums = yield from summed_moments(windows, loss, _moments)
+    moments = {place: each / sum(map(torch.numel, windows)) for place, (each,) in sums.items()}
     sources = {e.module for w in layers.values() for e in (*w.queries, *w.keys, *w.values)}
 
     def logits(factors: Factors, dtype: torch.dtype = torch.float32) -> Tensor:

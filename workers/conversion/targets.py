@@ -75,7 +75,10 @@ def released_variant(design: Design, released: ModelSpec) -> Variant:
                 "balance: a conversion replaces the weights that would be balanced; drop one"
             )
     words = count_in_words(each.label for each in layers) + (", balanced" if design.balance else "")
-    return Variant.of(design, model.replace(balanced=design.balance), words)
+    variant = Variant.of(design, model.replace(balanced=design.balance), words)
+    if design.balance and variant.model.cache_layout().shared_bytes():
+        raise InputError(f"{design.name}: balance: a fitted format already balances; drop this key")
+    return variant
 
 
 def weights_of(model: ModelSpec, released: ModelSpec) -> ModelSpec:

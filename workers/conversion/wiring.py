@@ -5,7 +5,6 @@ attention module. A gradient of NaN is then sent back from one channel or one he
 probes that feed it, through any fusing, interleaving or rotation on the way.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +15,9 @@ from transformers import PreTrainedModel
 from workers.backends.attention import SDPA
 from workers.backends.tracing import Trace, empty_cache, sample_tokens
 from workers.backends.wrapping import Forward, Intercepted, wrapped
+from workers.conversion.calibration import Watch
 from workers.devices.hardware import is_out_of_memory
 from workers.errors import InputError, headline
-
-Watch = Callable[[int, Tensor, Tensor], None]
 
 
 def output_axis(module: nn.Module) -> int | None:
@@ -61,7 +59,7 @@ def run_watched(model: PreTrainedModel, trace: Trace, tokens: Tensor, watch: Wat
     cache = empty_cache(model, trace.cache_kind)
 
     def update(keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:
-        watch(layer, keys, values)
+        keys, values = watch(layer, "key", keys), watch(layer, "value", values)
         return trace.cache_kind.update(cache, keys, values, layer, *args, **kwargs)
 
     vars(cache)["update"] = update
@@ -79,12 +77,13 @@ class _Prober:
 
     def _start(self) -> None:
         self.probes: dict[nn.Module, tuple[Tensor, float]] = {}
-        self.cached: tuple[int, Tensor, Tensor] | None = None
+        self.layer, self.cached = 0, dict[str, Tensor]()
         self.query: Tensor | None = None
         self.output: nn.Module | None = None
 
-    def watch(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        self.cached = layer, keys, values
+    def watch(self, layer: int, name: str, rows: Tensor) -> Tensor:
+        self.layer, self.cached[name] = layer, rows
+        return rows
 
     def probe(self, module: Any, forward: Forward, /, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         output, is_norm = forward(x, *args, **kwargs), output_axis(module) is None
@@ -102,7 +101,8 @@ class _Prober:
 
     def _product(self, multiply: Forward, first: Tensor, *args: Any, **kwargs: Any) -> Any:
         query = kwargs.get("batch1", first)  # BLOOM adds the product to its ALiBi.
-        if self.cached and self.query is None and query.shape[-2:] == self.cached[1].shape[-2:]:
+        keys = self.cached.get("key")
+        if keys is not None and self.query is None and query.shape[-2:] == keys.shape[-2:]:
             self.query = query
         return multiply(first, *args, **kwargs)
 
@@ -111,7 +111,7 @@ class _Prober:
         with Intercepted([SDPA, "matmul", "baddbmm"], self._product):
             result = forward(*args, **kwargs)
         if self.cached:
-            layer, keys, values = self.cached
+            layer, (keys, values) = self.layer, self.cached.values()
             if self.query is None or self.output is None:
                 raise InputError(
                     f"layer {layer} does not multiply its queries by the keys that it caches"

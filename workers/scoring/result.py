@@ -39,6 +39,8 @@ class FinalModel:
     """The inspection of its initial weights, which only a `TrainJob` makes."""
     reference: Reference | retrieval.Answers | None = None
     """What its released model gave on the same test."""
+    matrices: str | None = None
+    """Where the matrices of its fitted formats are stored."""
 
     def backend(self, dtype: Dtype) -> Backend:
         if not isinstance(self.model, Stack):
@@ -74,7 +76,7 @@ def _score_downstream(
             f"warning: {adapter.shortened:,} of its requests were longer than the context of "
             f"{job.context:,} tokens, so the model saw only their ends"
         )
-    result = RunResult(**asdict(final.trained))
+    result = RunResult(**asdict(final.trained), matrices=final.matrices)
     yield Finished("done", result, details=Details(run_scores=tuple(scores)))
 
 
@@ -114,7 +116,7 @@ def score(
     by_item = tuple(test.by_item) if job.released else ()
     means = {} if by_item else {"loss": test.loss, "accuracy": test.accuracy}
     figures: dict[str, Any] = asdict(final.trained) | test.metrics | means
-    result = RunResult(**figures, scored_tokens=test.tokens)
+    result = RunResult(**figures, scored_tokens=test.tokens, matrices=final.matrices)
     breakdowns = tuple(each for each in test.breakdowns if math.isfinite(each.value))
     details = Details(breakdowns, run_scores=by_item)
     if final.untrained:

@@ -163,6 +163,8 @@ class RunResult(TrainResult):
     sequence_accuracy: float | None = None
     bleu: float | None = None
     chance: float | None = None
+    matrices: str | None = None
+    """Where the matrices of its fitted formats are stored, if they are."""
 
 
 @dataclass(frozen=True)

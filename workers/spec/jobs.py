@@ -23,8 +23,10 @@ TRAIN_NUMERICS = 1
 SCORE_NUMERICS = 1
 CONVERSION_METHOD = 1
 BALANCE_METHOD = 1
+FIT_METHOD = 1
 TIMING_METHOD = 2
-BALANCE_WINDOW = 512  # the most tokens that balancing takes forward and back at once
+BALANCE_WINDOW = 512  # the most tokens that balancing or a fit takes forward and back at once
+CALIBRATION_TOKENS = 16_384
 NOT_BALANCED = "the model cannot be balanced"  # how the error of a refusal starts
 MICRO_BATCH_TOKENS = {"cpu": 8192, "cuda": 32768}
 COMPILE_MACS = 1e16  # about a minute of an H100; below it, compiling costs more than it saves
@@ -120,6 +122,10 @@ class TrainJob(Spec):
         return self.start.released if self.start else None
 
     @property
+    def calibration(self) -> None:
+        return None
+
+    @property
     def context(self) -> int:
         return self.model.shape.context
 
@@ -141,6 +147,16 @@ class TrainJob(Spec):
         return round(self.recipe.steps * self.recipe.batch * each)
 
 
+class Calibration(Spec):
+    """What a run's fitted formats are calibrated on."""
+
+    data: TaskData
+    """Only its training split is read."""
+    tokens: int
+    context: int
+    """The fit covers the positions below this, since a rotated key depends on its position."""
+
+
 class ScoreJob(Spec):
     """A run that scores a released model, or a trained one on a further test or cache format."""
 
@@ -150,6 +166,7 @@ class ScoreJob(Spec):
     data: TestData
     context: int
     dtype: Dtype
+    calibration: Calibration | None = None
 
     @cached_property
     def id(self) -> str:
@@ -157,6 +174,8 @@ class ScoreJob(Spec):
         corrections = self.data.corrections(self.context)
         if self.released:
             corrections += precision_corrections(self.dtype)
+        if self.calibration:
+            corrections += [digest(self.calibration, FIT_METHOD)]
         return digest(self.kind, *scored, SCORE_NUMERICS, *corrections)
 
     @property

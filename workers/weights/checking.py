@@ -3,6 +3,7 @@
 import torch
 
 from workers.backends.loading import released_backend
+from workers.cache.formats import PLACEHOLDERS
 from workers.data.arrays import Prepared
 from workers.devices.hardware import local_hardware
 from workers.errors import InputError
@@ -18,7 +19,7 @@ def check_hosted(spec: ModelSpec, files: Prepared) -> tuple[Finding, ...]:
     device = local_hardware("auto").device
     dtype: Dtype = "float32" if device == "cpu" else "bfloat16"
     try:
-        backend = released_backend(spec, files, device, dtype)
+        backend = released_backend(spec, files, device, dtype, PLACEHOLDERS)
     except InputError as error:
         return (Finding("backend", False, str(error)),)
     backend.read(torch.arange(TOKENS)[None], cache := backend.new_cache(1, TOKENS))

@@ -31,7 +31,7 @@ class WeightGetter:
         """Return the run's model. There is none if it diverged, or on a rank but the first."""
         job, stored = self.job, self.inputs.stored
         if not (job.training or job.conversion):
-            return FinalModel(self.builder.as_released(job.model))
+            return (yield from self._final({}, TrainResult()))
         if stored and stored.divergence:
             yield from stored.curve
             yield Finished("diverged", error=stored.divergence)
@@ -40,11 +40,11 @@ class WeightGetter:
         if stored and location and (saved := find_weights(location, self.storage)):
             yield from stored.curve
             yield Progress(float(bool(job.training)))
-            return self._final(saved.tensors, stored.result)
+            return (yield from self._final(saved.tensors, stored.result))
         if job.training is None:
             weights = yield from self.builder.convert(self.inputs.training)
             location = self.storage.save_weights(job.id, weights) if self.storage else None
-            return self._final(weights, TrainResult(weights=location))
+            return (yield from self._final(weights, TrainResult(weights=location)))
         if stored:
             reason = f"are no longer at {location}" if location else "were not kept"
             yield Notice(f"it has to train again, since its weights {reason}")
@@ -64,14 +64,19 @@ class WeightGetter:
         final = yield from Training(trainer, self.placement, self.storage, self.job.id).run()
         if final is None or training is self.job:
             return final
-        return self._final(trainer.weights(), final.trained)
+        return (yield from self._final(trainer.weights(), final.trained))
 
-    def _final(self, weights: Mapping[str, Tensor], trained: TrainResult) -> FinalModel:
+    def _final(
+        self, weights: Mapping[str, Tensor], trained: TrainResult
+    ) -> Generator[Event, None, FinalModel]:
         """Build the model that the run scores, whose cache format no training has."""
-        job = self.job
+        job, builder, location = self.job, self.builder, None
+        if job.calibration:
+            builder.matrices = yield from builder.calibrate(weights, self.inputs.training)
+            location = self.storage.save_weights(job.id, builder.matrices) if self.storage else None
         if job.released or not isinstance(job, TrainJob):
-            return FinalModel(self.builder.with_weights(weights), trained)
-        model = self.builder.untrained()
+            return FinalModel(builder.with_weights(weights), trained, matrices=location)
+        model = builder.untrained()
         task = make_task(job.data, self.inputs.training, job.context, job.seed)
         untrained = Scorer(model, task, job.dtype, self.placement.micro_batch_of(job)).inspect()
         return FinalModel(restore_trained(model, job, weights), trained, untrained)

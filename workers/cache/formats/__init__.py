@@ -1,20 +1,20 @@
-"""The registry of cache formats. docs/variants.md describes each of them."""
+"""The registry of cache formats. docs/formats.md and docs/engines.md describe them."""
 
 from typing import cast
 
-from workers.cache.formats import llama_cpp, vllm
+from workers.cache.formats import fitted, llama_cpp, vllm
 from workers.cache.formats.base import PLACEHOLDERS, CacheFormat, KeyOrder, Matrices
 from workers.cache.formats.float8 import Float8
 from workers.cache.formats.float16 import BFloat16, Float16
-from workers.cache.formats.int4 import Int4
+from workers.cache.formats.int4 import Int2, Int3, Int4
 from workers.cache.formats.int8 import Int8
 from workers.errors import InputError
 
 __all__ = ["FORMATS", "PLACEHOLDERS", "CacheFormat", "KeyOrder", "Matrices", "format_named"]
 
+_OURS = Int8(), Int4(), Int3(), Int2(), Float8(), Float16(), BFloat16(), *fitted.FORMATS
 FORMATS: dict[str, CacheFormat] = {
-    each.name: each
-    for each in (Int8(), Int4(), Float8(), Float16(), BFloat16(), *llama_cpp.FORMATS, *vllm.FORMATS)
+    each.name: each for each in (*_OURS, *llama_cpp.FORMATS, *vllm.FORMATS)
 }
 
 

@@ -1,12 +1,12 @@
-"""Unsigned 4-bit codes after a Hadamard rotation, with a scale and an offset for each group.
+"""Unsigned codes of 2 to 4 bits after a Hadamard rotation, in groups with a scale and an offset.
 
-A row holds two codes in each byte, the first in its low half, and then each scale and offset.
+A row holds its codes, and then each group's scale and offset.
 """
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from workers.cache.formats.base import (
     FLOAT16_MAX,
@@ -19,6 +19,7 @@ from workers.cache.formats.base import (
     grouped,
     hadamard_matrix,
 )
+from workers.cache.formats.bits import pack_bits, unpack_bits
 
 if TYPE_CHECKING:
     import numpy as np
@@ -26,15 +27,16 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 LARGEST_ROTATION = 128
-INT4_RANGE = 0.95  # Clipping a group's extremes a little makes its other errors smaller.
+INT4_RANGE = 0.95
 
 
-class Int4(CacheFormat):
-    name = "int4"
-    kernels = ("numba", "triton")
+class SmallInts(CacheFormat):
+    bits: ClassVar[int]
+    covered: ClassVar[float]
+    """The share of a group's range that its first codes span. Clipping lessens the other errors."""
 
     def row_bytes(self, width: int) -> int:
-        return math.ceil(width / 2) + 4 * math.ceil(width / GROUP)
+        return math.ceil(width * self.bits / 8) + 4 * math.ceil(width / GROUP)
 
     def basis(self, width: int) -> NDArray[np.float64]:
         """The rotation spreads a row's outliers over its numbers."""
@@ -44,28 +46,39 @@ class Int4(CacheFormat):
         import torch
 
         groups, width = grouped(rows), rows.shape[-1]
-        scale, offset = _fitted(groups)
-        codes = ((groups - offset) / scale).round().clamp(0, 15).byte().flatten(-2)
-        pairs = torch.nn.functional.pad(codes[..., :width], (0, width % 2))
-        scales = torch.cat((scale, offset), dim=-1).flatten(-2)
-        return as_bytes(pairs[..., 0::2] | pairs[..., 1::2] << 4, scales)
+        scale, offset = self._scale_and_offset(groups)
+        codes = ((groups - offset) / scale).round().clamp(0, 2**self.bits - 1).byte().flatten(-2)
+        bits = torch.full((width,), self.bits, device=rows.device)
+        packed = pack_bits(codes[..., :width], bits, math.ceil(width * self.bits / 8))
+        return as_bytes(packed, torch.cat((scale, offset), dim=-1).flatten(-2))
 
     def decode(self, packed: Tensor, width: int) -> Tensor:
         import torch
 
-        split = math.ceil(width / 2)
-        pairs, scales = packed[..., :split], from_bytes(packed[..., split:], "float16")
-        codes = torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(-2)[..., :width]
+        codes = unpack_bits(packed, torch.full((width,), self.bits, device=packed.device))
+        scales = from_bytes(packed[..., math.ceil(width * self.bits / 8) :], "float16")
         groups = scales[..., 1::2, None].addcmul(grouped(codes), scales[..., 0::2, None])
         return groups.flatten(-2)[..., :width]
 
+    def _scale_and_offset(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """Return those that fit a first choice of codes best, by least squares."""
+        (low, high), top = groups.aminmax(dim=-1, keepdim=True), 2**self.bits - 1
+        step = (self.covered * (high - low) / top).clamp(min=FLOAT16_TINY)
+        codes = ((groups - (high + low) / 2) / step + top / 2).round().clamp(0, top)
+        centred = codes - (mean_code := codes.mean(-1, keepdim=True))
+        spread = centred.square().sum(-1, keepdim=True).clamp(min=1e-6)
+        scale = finite_half((centred * groups).sum(-1, keepdim=True) / spread)
+        return scale, finite_half(groups.mean(-1, keepdim=True) - scale * mean_code, -FLOAT16_MAX)
 
-def _fitted(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the scale and offset that fit a first choice of codes best, by least squares."""
-    low, high = groups.aminmax(dim=-1, keepdim=True)
-    step = (INT4_RANGE * (high - low) / 15).clamp(min=FLOAT16_TINY)
-    codes = ((groups - (high + low) / 2) / step + 7.5).round().clamp(0, 15)
-    centred = codes - (mean_code := codes.mean(-1, keepdim=True))
-    spread = centred.square().sum(-1, keepdim=True).clamp(min=1e-6)
-    scale = finite_half((centred * groups).sum(-1, keepdim=True) / spread)
-    return scale, finite_half(groups.mean(-1, keepdim=True) - scale * mean_code, -FLOAT16_MAX)
+
+class Int4(SmallInts):
+    name, bits, covered = "int4", 4, INT4_RANGE
+    kernels = ("numba", "triton")
+
+
+class Int3(SmallInts):
+    name, bits, covered = "int3", 3, 0.9
+
+
+class Int2(SmallInts):
+    name, bits, covered = "int2", 2, 0.75
