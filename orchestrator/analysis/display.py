@@ -21,6 +21,7 @@ from orchestrator.analysis.speed_ratio import format_ratio, speed_ratio, speed_v
 from orchestrator.analysis.statistics import Estimate
 from orchestrator.analysis.timed_cells import decode_conditions, speed_notes
 from orchestrator.store.reader import DecodeResult, Run, ServingResult, round_names
+from orchestrator.suite.match import NOTHING_CHOSEN
 from workers.spec.hosted import not_timed
 
 KEPT, SHARED = "after compression", "shared matrices"
@@ -198,6 +199,9 @@ def comparison_caption(comparison: Comparison) -> str:
         runs = (each.run for each in comparison.results)
         own = [cache_columns(r.cache_bytes, r.kept_cache_bytes, r.shared_cache_bytes) for r in runs]
         cost = " ".join([cost, *cache_notes(own)])
+    sized = [e.run for e in comparison.results if e.run.matched not in (None, NOTHING_CHOSEN)]
+    if chosen := ", ".join(f"{each.variant} ({each.matched})" for each in sized):
+        cost += f" Sizes chosen to match the cache: {chosen}."
     paired = "paired" if run.unit == "seed" else f"paired {run.unit} by {run.unit}"
     text = (
         f"{comparison.conditions} {cost} Intervals are 95% over {what_varies(run.unit)}; "
