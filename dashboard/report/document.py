@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from html import escape
+from itertools import chain
 from pathlib import Path
 
 from dashboard import markup
@@ -16,16 +17,18 @@ from dashboard.charts.speed import roofline, serving
 from dashboard.charts.tradeoff import tradeoff_figure
 from dashboard.gallery import Gallery
 from dashboard.report.style import STYLE
-from orchestrator.analysis.comparison import Comparison, compare, require_baseline
+from orchestrator.analysis.comparison import Comparison, compare, metric_name, require_baseline
 from orchestrator.analysis.cost_axes import Cost, cache_axis, model_axis
 from orchestrator.analysis.display import cell_row, comparison_notes, timing_caption
 from orchestrator.analysis.metrics import KL
 from orchestrator.analysis.scaling import scaling_of
 from orchestrator.analysis.timed_cells import headline_size
 from orchestrator.analysis.tradeoff import TradeOff
+from orchestrator.latex.floats import latex_figure
 from orchestrator.shrink.answer import Evidence
 from orchestrator.sizing.budget import CacheDtype
 from orchestrator.store.catalog import PlannedSuite, TimedRound, timed_rounds
+from orchestrator.store.reader import DECODER_KINDS, Run
 from orchestrator.suite.question import Question
 from workers.errors import InputError
 
@@ -48,6 +51,8 @@ class ReportOptions:
     """The parameters at which each variant's gap is estimated."""
     engine: str | None = None
     max_kl: float | None = None
+    metric: str | None = None
+    """The name of the metric for the tasks that have it. The others keep their headline metric."""
 
 
 def _budget_problem(tradeoff: TradeOff) -> str:
@@ -184,25 +189,38 @@ class ReportDocument:
             yield markup.table(list(map(cell_row, served)))
             yield markup.paragraphs("caption", [timing_caption(served[0])])
 
-    def add(self, suite: PlannedSuite) -> None:
+    def _runs(self, suite: PlannedSuite) -> list[Run]:
         tasks, scales = self.options.tasks, self.options.scales
-        runs = [
+        return [
             run
             for task, scale in suite.trained
             if task in (tasks or [task]) and scale in (scales or [scale])
             for run in self.gallery.runs(suite, task=task, scale=scale)
         ]
+
+    def add(self, *suites: PlannedSuite) -> None:
+        runs, metric = list(map(self._runs, suites)), self.options.metric
+        metric = None if metric is None else metric_name(metric, chain(*runs))
+        for suite, own in zip(suites, runs, strict=True):
+            self._add(suite, own, metric)
+
+    def _add(self, suite: PlannedSuite, runs: Sequence[Run], metric: str | None) -> None:
+        tasks, scales = self.options.tasks, self.options.scales
         reader, is_shrink = self.gallery.reader, bool(runs and suite.settings.get("shrink"))
         if is_shrink and (evidence := Evidence.around(reader, runs[0], self.options.context)):
             self._section(suite, "the answer for each engine", self._engines(evidence))
         cells = reader.cells(suite.name, suite.plan_id) if any(run.model for run in runs) else []
-        comparisons = compare(runs, cells, KL if is_shrink else None, self.options.baseline)
+        comparisons = compare(
+            runs, cells, metric or (KL if is_shrink else None), self.options.baseline
+        )
         for each in comparisons:
             title = f"task {each.setting.task} at scale {each.setting.scale}"
             self._section(suite, title, self._comparison(suite, each))
         self._section(suite, "across tasks and scales", self._overview(suite, comparisons))
+        of_tasks = {(run.scale, run.vocab) for run in runs if run.task_kind in DECODER_KINDS}
         for timed in timed_rounds(self.gallery.reader, suite):
-            if timed.scale in (scales or [timed.scale]):
+            is_of_task = not tasks or (timed.scale, timed.vocab) in of_tasks
+            if is_of_task and timed.scale in (scales or [timed.scale]):
                 title = f"speed and memory at scale {timed.name}"
                 self._section(suite, title, self._timings(suite, timed))
 
@@ -250,12 +268,21 @@ class ReportDocument:
             + "</body></html>\n"
         )
 
-    def write_figures(self, folder: Path, forms: Collection[files.FileFormat]) -> None:
-        """Write each figure in these formats, with its data and its caption beside it."""
+    def write_figures(
+        self, folder: Path, forms: Collection[files.FileFormat], points: float | None = None
+    ) -> None:
+        """Write each figure in these formats, with its data and its caption beside it.
+
+        With `points`, it is laid out for print at that width, and comes with a LaTeX float.
+        """
         folder.mkdir(parents=True, exist_ok=True)
-        for name, figure in self.figures.items():
+        for name, shown in self.figures.items():
+            figure = shown.printed(points) if points else shown
             caption = f"{figure.title}. {figure.caption} {self.gallery.label}".strip()
             (folder / f"{name}.txt").write_text(f"{caption}\n", "utf-8")
             (folder / f"{name}.csv").write_bytes(files.content(figure, "csv"))
             for form in forms:
                 (folder / f"{name}.{form}").write_bytes(files.content(figure, form))
+            if points and {"pdf", "png"}.intersection(forms):
+                source = latex_figure((folder / name).as_posix(), caption, name)
+                (folder / f"{name}.tex").write_text(source, "utf-8")

@@ -11,9 +11,9 @@ from orchestrator.analysis.csv_text import csv_text
 from orchestrator.analysis.number_format import counted
 from orchestrator.store.query import run_query
 
-MAX_SECONDS, MAX_ROWS = 10, 100_000
+MAX_SECONDS, MAX_ROWS, MAX_MIB = 10, 100_000, 128
 SHOWN_ROWS, SHOWN_CHARACTERS = 200, 200
-VIEWS = "results", "decode_results", "serving_results", "downstream_results"
+VIEWS = "results", "decode_results", "serving_results", "downstream_results", "comparisons"
 EXAMPLES = {
     "Suites": """SELECT suite, MAX(created_at) AS planned, COUNT(*) AS plans
 FROM plans
@@ -25,6 +25,9 @@ FROM results
 WHERE selected
 GROUP BY suite, task, scale, comparison_id, variant, cache_bytes
 ORDER BY suite, task, scale, loss""",
+    "Intervals": """SELECT suite, task, scale, variant,
+    metric, change, change_low, change_high, change_unit, verdict
+FROM comparisons""",
     "Speeds": """SELECT suite, scale, variant, context, batch, tokens_per_second, bound, noisy
 FROM decode_results
 WHERE status = 'done'""",
@@ -46,7 +49,7 @@ def _cell(value: object) -> str:
 
 
 def _show_answer(db: str, sql: str) -> None:
-    columns, rows = run_query(db, sql, MAX_SECONDS, MAX_ROWS)
+    columns, rows = run_query(db, sql, MAX_SECONDS, MAX_ROWS, max_bytes=MAX_MIB * 2**20)
     with st.container(horizontal=True, vertical_alignment="center"):
         cut = f", of which the first {SHOWN_ROWS} are shown" if len(rows) > SHOWN_ROWS else ""
         elements.write("heading", counted(len(rows), "row") + cut)
@@ -75,7 +78,8 @@ def show(gallery: Gallery, selections: Selections) -> None:
             for name, example in EXAMPLES.items():
                 st.button(name, type="tertiary", on_click=selections.set, args=["query", example])
         elements.write(
-            "caption", f"Read-only. A query stops at {MAX_SECONDS} s or {MAX_ROWS:,} rows."
+            "caption",
+            f"Read-only. A query stops at {MAX_SECONDS} s, {MAX_ROWS:,} rows or {MAX_MIB} MiB.",
         )
         with elements.explained():
             _show_answer(gallery.reader.db, sql)

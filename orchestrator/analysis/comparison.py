@@ -27,6 +27,7 @@ from orchestrator.store.reader import (
     Run,
     paired_with,
 )
+from orchestrator.suite.match import cache_gap
 from workers.errors import InputError, suggest
 from workers.spec.variants import canonical_name
 
@@ -49,6 +50,7 @@ class VariantResult:
     """The half-width that the suite asks of a paired interval in this metric, if any."""
     on_front: bool
     speed: DecodeResult | None
+    baseline_cache_bytes: int = 0
 
     @cached_property
     def run(self) -> Run:
@@ -180,11 +182,20 @@ class VariantResult:
         return any(0 < (run.kl or 0) < 2 * (run.kl_floor or 0) for run in self.finished)
 
     @property
+    def mismatch(self) -> str | None:
+        """Under `match: cache`, how its cache differs from the baseline's, if it does at all."""
+        run, target = self.run, self.baseline_cache_bytes
+        if not (run.matched and target) or run.cache_bytes == target:
+            return None
+        return f"not matched, the cache is {cache_gap(run.cache_bytes, target, run.baseline)}"
+
+    @property
     def notes(self) -> tuple[str, ...]:
         """The reasons not to take its figures at face value."""
         unfinished = Counter(run.status for run in self.runs if run.status != "done")
         lacks_metric = finished(self.runs) and not self.values
         return (
+            *([self.mismatch] if self.mismatch else ()),
             *([f"finished without a figure for {self.metric.noun}"] if lacks_metric else ()),
             *(f"{n} of {len(self.runs)} {s.replace('_', ' ')}" for s, n in unfinished.items()),
             *self.learning_rate_notes,
@@ -274,11 +285,11 @@ class Comparison:
 
 
 def _comparison(
-    variants: dict[str, list[Run]], cells: Sequence[DecodeResult], metric: Metric | None
+    variants: dict[str, list[Run]], cells: Sequence[DecodeResult], wanted: Metric | str | None
 ) -> Comparison:
     setting = next(iter(variants.values()))[0]
     offered = offered_metrics(run for runs in variants.values() for run in runs)
-    metric = metric if metric and metric in offered else offered[0]
+    metric = next((each for each in offered if wanted in (each, each.name)), offered[0])
     within = setting.search.within if metric == offered[0] else None
     values = {name: samples_of(runs, metric.column) for name, runs in variants.items()}
     costs = {n: r.cache_bytes if r.has_cache else r.parameters for n, (r, *_) in variants.items()}
@@ -287,9 +298,12 @@ def _comparison(
     size = headline_size(timed)
     speeds = {cell.variant: cell for cell in timed if (cell.context, cell.batch) == size}
     baseline = values.get(setting.baseline, {})
+    target = costs.get(setting.baseline, 0)
     return Comparison(
         [
-            VariantResult(runs, metric, values[n], baseline, within, n in front, speeds.get(n))
+            VariantResult(
+                runs, metric, values[n], baseline, within, n in front, speeds.get(n), target
+            )
             for n, runs in variants.items()
         ]
     )
@@ -307,10 +321,24 @@ def require_baseline(name: str, variants: Iterable[str]) -> None:
         raise InputError(f'baseline: "{name}" is not among the trained variants; {way_out}')
 
 
+def metric_name(typed: str, runs: Iterable[Run]) -> str:
+    """Return the name of a metric that some of these runs have, as typed in any letter case."""
+    tasks = defaultdict(list)
+    for run in runs:
+        tasks[run.suite, run.task, run.scale].append(run)
+    offered = [metric for own in tasks.values() for metric in offered_metrics(own)]
+    for metric in offered:
+        if typed.strip().lower() in (metric.name.lower(), metric.noun.lower()):
+            return metric.name
+    names = ", ".join(dict.fromkeys(metric.name for metric in offered))
+    way_out = f"choose from {names}" if names else "leave it out"
+    raise InputError(f'--metric: no task here measures "{typed}"; {way_out}')
+
+
 def compare(
     runs: Sequence[Run],
     cells: Sequence[DecodeResult],
-    metric: Metric | None = None,
+    metric: Metric | str | None = None,
     baseline: str | None = None,
 ) -> list[Comparison]:
     """Group one suite's runs and timed cells into comparisons.

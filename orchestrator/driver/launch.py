@@ -132,6 +132,8 @@ def _check_storage_is_shared(
 def _announce(plan: Plan, listener: Listener) -> None:
     for warning in plan.resolution.warnings:
         listener.note(f"warning: {warning}")
+    for choice in plan.resolution.choices:
+        listener.note(choice)
     for each in plan.resolution.skipped:
         label = f"{each.variant}, {each.setting.task}, {each.setting.scale}"
         listener.note(f"{label}: skipped, since {each.reason}")

@@ -141,6 +141,7 @@ def _labels(plan: Plan) -> tuple[list[Row], list[Row]]:
         {"run_id": run.job.id, "comparison": run.comparison, "task": run.task}
         | {"variant": run.entry.variant, "scale": run.entry.setting.scale}
         | ({"model": released.name} if (released := run.entry.setting.released) else {})
+        | ({"matched": run.entry.matched} if run.entry.matched else {})
         for run in plan.runs
     ]
     timings: list[Row] = [

@@ -3,7 +3,11 @@
 import json
 import re
 import sqlite3
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from decimal import Decimal
+from sys import getsizeof
 from time import monotonic
 from typing import Any
 
@@ -15,8 +19,9 @@ from workers.errors import InputError
 
 MAX_ROWS = 1_000_000
 MAX_SECONDS = 60.0
+MAX_BYTES = 2**31
 MAX_VALUE_BYTES = 16 * 2**20
-_WAY_OUT = "write one SELECT, on the views `results` and `decode_results` for example"
+_WAY_OUT = "write one SELECT, on the views `results` and `comparisons` for example"
 _READING = {
     sqlite3.SQLITE_SELECT,
     sqlite3.SQLITE_READ,
@@ -34,8 +39,59 @@ SELECT EXISTS (
 _QUOTED = re.compile(
     r"""'[^']*'|--[^\n]*|/\*.*?(?:\*/|\Z)|\[[^]]*]|`[^`]*`|"((?:[^"]|"")*)\"""", re.DOTALL
 )
+# This only chooses the message for a statement that the database has refused.
+_WRITE = re.compile(
+    r"(^|[;()])\s*(UPDATE|DELETE|CREATE|DROP|ALTER|TRUNCATE|GRANT|REVOKE|REINDEX|VACUUM|ATTACH"
+    r"|COPY|REFRESH|COMMENT)\b|\bINTO\b",
+    re.IGNORECASE,
+)
+# The client holds a whole row at once, so the server sends NULLs in place of one that is too long.
+_BOUNDED = """SELECT bounded.* FROM ({sql}
+) AS whole LEFT JOIN LATERAL (
+    SELECT whole.*, true WHERE octet_length(ROW(whole.*)::text) <= {most} OFFSET 0
+) AS bounded ON true"""
 
 Table = tuple[list[str], list[tuple[object, ...]]]
+
+
+@dataclass(frozen=True)
+class _Limits:
+    deadline: float
+    rows: int
+    memory: int
+
+    def collect(self, found: Iterable[Sequence[object]]) -> list[tuple[object, ...]]:
+        """Read a row at a time, and stop at the first one that passes a limit."""
+        rows, size = list[tuple[object, ...]](), 0
+        for row in map(tuple, found):
+            rows.append(row)
+            size += getsizeof(row) + sum(getsizeof(value) for value in row if value is not None)
+            if monotonic() > self.deadline:
+                raise TimeoutError
+            if len(rows) > self.rows:
+                raise InputError(
+                    f"query: over the limit of {self.rows:,} rows; add a WHERE or a LIMIT"
+                )
+            if size > self.memory:
+                raise _too_large("the result", self.memory)
+        return rows
+
+
+def _too_large(what: str, most: int) -> InputError:
+    return InputError(f"query: {what} is over {most // 2**20:,} MiB; select fewer rows or columns")
+
+
+def _code(sql: str) -> str:
+    """Return a text of the same length, with blanks for comments and x for anything quoted."""
+    return _QUOTED.sub(lambda token: (" " if token[0][0] in "-/" else "x") * len(token[0]), sql)
+
+
+def _refusal(sql: str, reason: str, is_write: bool) -> InputError:
+    if is_write or _WRITE.search(_code(sql)):
+        return InputError(f"query: this console only reads, so nothing was changed; {_WAY_OUT}")
+    if reason.startswith("no such column"):
+        return InputError(f"query: {reason}; check its spelling, and put text in 'single quotes'")
+    return InputError(f"query: {reason}; {_WAY_OUT}")
 
 
 def _authorise(action: int, subject: str | None, *_: str | None) -> int:
@@ -61,28 +117,26 @@ def _require_known_names(connection: Connection, sql: str) -> None:
         connection.exec_driver_sql(explain + strict).close()
 
 
-def _on_sqlite(store: Store, sql: str, max_seconds: float, limit: int) -> Table:
+def _on_sqlite(store: Store, sql: str, limits: _Limits) -> Table:
     """Run the statement under an authorizer, since ATTACH and VACUUM INTO defeat read-only mode."""
     with store.engine("ro").connect() as connection:
         # A table function registers itself on first use, which the authorizer takes for a write.
         connection.exec_driver_sql("SELECT * FROM json_each('[]'), json_tree('[]')").all()
-        deadline = monotonic() + max_seconds
         raw: Any = connection.connection.driver_connection
         raw.set_authorizer(_authorise)
-        raw.set_progress_handler(lambda: monotonic() > deadline, 10_000)
+        raw.set_progress_handler(lambda: monotonic() > limits.deadline, 10_000)
         raw.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)
         try:
             _require_known_names(connection, sql)
             result = connection.exec_driver_sql(sql)
             if not result.returns_rows:
                 raise InputError("query: there is no statement; write one SELECT")
-            return list(result.keys()), list(map(tuple, result.fetchmany(limit)))
+            return list(result.keys()), limits.collect(result)
         except DBAPIError as error:
-            if monotonic() > deadline:
+            if monotonic() > limits.deadline:
                 raise TimeoutError from None
-            unknown = cause(error).startswith("no such column")
-            way_out = "check its spelling, and put text in 'single quotes'" if unknown else _WAY_OUT
-            raise InputError(f"query: {cause(error)}; {way_out}") from None
+            is_write = getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_AUTH
+            raise _refusal(sql, cause(error), is_write) from None
 
 
 def _plain(value: object) -> object:
@@ -94,10 +148,23 @@ def _plain(value: object) -> object:
     return value if isinstance(value, int | float | str | bytes | None) else str(value)
 
 
-def _on_postgres(store: Store, sql: str, max_seconds: float, limit: int, trusted: bool) -> Table:
-    """Run the statement as a cursor, which takes exactly one SELECT, in a read-only transaction."""
+def _whole_row(row: Sequence[object]) -> Sequence[object]:
+    if not row[-1]:
+        raise _too_large("a row", MAX_VALUE_BYTES)
+    return list(map(_plain, row[:-1]))
+
+
+def _on_postgres(store: Store, sql: str, limits: _Limits, trusted: bool) -> Table:
+    """Stream the rows in a read-only transaction. Declaring a cursor first admits only a SELECT."""
     import psycopg
 
+    def timeout() -> str:
+        milliseconds = max(1, round(1000 * (limits.deadline - monotonic())))
+        return f"SET LOCAL statement_timeout = {milliseconds}"
+
+    code = _code(sql)
+    end = len(code.rstrip("; \t\r\n"))
+    bounded = _BOUNDED.format(sql=sql[:end] if ";" in code[end:] else sql, most=MAX_VALUE_BYTES)
     try:
         with store.engine("ro").connect() as connection:
             if not trusted and connection.exec_driver_sql(_PRIVILEGED).scalar():
@@ -105,19 +172,20 @@ def _on_postgres(store: Store, sql: str, max_seconds: float, limit: int, trusted
                     "query: this database role can read the server's files; "
                     "serve the dashboard with a role that may only SELECT"
                 )
-            milliseconds = max(1, round(1000 * max_seconds))
-            connection.exec_driver_sql(f"SET LOCAL statement_timeout = {milliseconds}")
             raw: Any = connection.connection.driver_connection
+            connection.exec_driver_sql(timeout())
             with raw.cursor("query") as cursor:
-                rows = cursor.execute(sql).fetchmany(limit)
-                names = [column.name for column in cursor.description or ()]
+                names = [column.name for column in cursor.execute(sql).description or ()]
+            connection.exec_driver_sql(timeout())
+            with closing(raw.cursor().stream(bounded)) as rows:
+                return names, limits.collect(map(_whole_row, rows))
     except DBAPIError as error:
         raise InputError(f"{store}: {cause(error)}; check the server") from None
     except psycopg.errors.QueryCanceled:
         raise TimeoutError from None
     except psycopg.Error as error:
-        raise InputError(f"query: {error.diag.message_primary or error}; {_WAY_OUT}") from None
-    return names, [tuple(map(_plain, row)) for row in rows]
+        is_write = isinstance(error, psycopg.errors.ReadOnlySqlTransaction)
+        raise _refusal(sql, error.diag.message_primary or str(error), is_write) from None
 
 
 def run_query(
@@ -126,19 +194,17 @@ def run_query(
     max_seconds: float = MAX_SECONDS,
     max_rows: int = MAX_ROWS,
     trusted: bool = False,
+    max_bytes: int = MAX_BYTES,
 ) -> Table:
-    """Return the column names and the rows of one statement.
+    """Return the column names and the rows of one statement, which take at most `max_bytes`.
 
     A statement is `trusted` if its author supplied `db`, unlike a visitor of the dashboard.
     """
     store = locate(db).require_readable()
+    limits = _Limits(monotonic() + max_seconds, max_rows, max_bytes)
     try:
         if store.path:
-            names, rows = _on_sqlite(store, sql, max_seconds, max_rows + 1)
-        else:
-            names, rows = _on_postgres(store, sql, max_seconds, max_rows + 1, trusted)
+            return _on_sqlite(store, sql, limits)
+        return _on_postgres(store, sql, limits, trusted)
     except TimeoutError:
         raise InputError(f"query: stopped after {max_seconds:g} s; narrow it") from None
-    if len(rows) > max_rows:
-        raise InputError(f"query: over the limit of {max_rows:,} rows; add a WHERE or a LIMIT")
-    return names, rows

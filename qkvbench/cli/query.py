@@ -16,7 +16,7 @@ def query(
     form: Form = Format.TABLE,
     example: Example = False,
 ) -> None:
-    """Run read-only SQL, on the views `results` and `decode_results` for example."""
+    """Run read-only SQL, on the views `results` and `comparisons` for example."""
     from orchestrator.store.query import run_query
 
     print_rows(*run_query(chosen_store(db, example), sql, trusted=True), form)

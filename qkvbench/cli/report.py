@@ -1,6 +1,7 @@
 """The `report` command."""
 
 from enum import StrEnum
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,13 @@ from qkvbench.output.formats import say
 from workers.data.paths import expand_home
 from workers.errors import InputError, located
 
-MAX_CONTEXT = 10**12
+POINTS = {
+    "pt": Fraction(1),
+    "in": Fraction(72),
+    "cm": Fraction(3600, 127),
+    "mm": Fraction(360, 127),
+}
+LEAST_POINTS, MOST_POINTS = 200, 1000
 
 
 class FigureFormat(StrEnum):
@@ -23,13 +30,18 @@ class FigureFormat(StrEnum):
     NONE = "none"
 
 
-def _read_context(text: str) -> int:
-    from orchestrator.units import read_count
+def _read_width(text: str) -> float:
+    """Return a figure's width in points."""
+    from orchestrator.latex.floats import COLUMN_POINTS
+    from orchestrator.units import read_amount
 
-    with located("--context"):
-        if (context := read_count(text)) > MAX_CONTEXT:
-            raise InputError(f"{context:,} is too long; give at most {MAX_CONTEXT:,} tokens")
-    return context
+    points = COLUMN_POINTS if text.strip().lower() == "column" else read_amount(text, POINTS)
+    if points is None or not LEAST_POINTS <= points <= MOST_POINTS:
+        raise InputError(
+            f"--figure-width {text}: give column, or a width from {LEAST_POINTS}pt to "
+            f"{MOST_POINTS}pt with its unit, such as 3.25in or 84mm"
+        )
+    return float(points)
 
 
 def report(
@@ -41,7 +53,7 @@ def report(
     ] = None,
     figure_format: Annotated[
         list[FigureFormat] | None,
-        typer.Option(case_sensitive=False, help="May be repeated. Default: svg."),
+        typer.Option(case_sensitive=False, help="May be repeated. Default: svg, or pdf for print."),
     ] = None,
     suite: Annotated[list[str] | None, typer.Option(help="Only this suite.")] = None,
     task: Annotated[list[str] | None, typer.Option(help="Only this task.")] = None,
@@ -77,6 +89,13 @@ def report(
     max_kl: Annotated[
         float | None, typer.Option(help="Name each engine's smallest cache within this KL.")
     ] = None,
+    metric: Annotated[
+        str | None, typer.Option(help="Such as kl. Default: each task's headline metric.")
+    ] = None,
+    figure_width: Annotated[
+        str | None,
+        typer.Option(metavar="WIDTH", help="Lay the figures out for print: column, or as 3.25in."),
+    ] = None,
 ) -> None:
     """Write the results as one HTML file that opens offline, and each figure with its data."""
     from dashboard.charts.files import MEDIA_TYPES
@@ -84,21 +103,23 @@ def report(
     from dashboard.report.document import ReportDocument, ReportOptions
     from orchestrator.analysis.scaling import read_size
     from orchestrator.sizing import CACHE_ELEMENT_BYTES
+    from orchestrator.store.filters import require_matches
+    from orchestrator.units import read_count
 
     output, figures = expand_home(output), figures and expand_home(figures)
     if output.suffix.lower() not in (".html", ".htm"):  # or a slip could overwrite a store
         raise InputError(f"--output {output}: name a file that ends in .html")
-    tokens = None if context is None else _read_context(context)
+    with located("--context"):
+        tokens = None if context is None else read_count(context)
+    points = None if figure_width is None else _read_width(figure_width)
     with located("--at"):
         size = None if at is None else read_size(at)
     require_known("--dtype", [dtype.lower()], CACHE_ELEMENT_BYTES)
     gallery = Gallery.of_example() if example else Gallery.open(db)
-    require_known("--suite", suite, gallery.catalog.suites)
+    require_matches(gallery.reader, suite or (), task or (), scale or ())
     suites = [
         gallery.catalog.suites[name] for name in dict.fromkeys(suite or gallery.catalog.suites)
     ]
-    require_known("--task", task, [name for each in suites for name in each.tasks])
-    require_known("--scale", scale, [name for each in suites for name in each.settings["scales"]])
     cache_dtype = next(name for name in CACHE_ELEMENT_BYTES if name == dtype.lower())
     document = ReportDocument(
         gallery,
@@ -113,20 +134,21 @@ def report(
             size,
             engine,
             max_kl,
+            metric,
         ),
     )
-    for each in suites:
-        document.add(each)
+    document.add(*suites)
     document.require_options_used()
     for problem in document.budget_problems:
         say(f"warning: {problem}. The report names no best variant there.")
-    forms = [form for form in MEDIA_TYPES if form in (figure_format or [FigureFormat.SVG])]
+    usual = FigureFormat.PDF if points else FigureFormat.SVG
+    forms = [form for form in MEDIA_TYPES if form in (figure_format or [usual])]
     folder, also = figures or output.with_name(f"{output.stem}-figures"), ""
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(document.html(), "utf-8")
         if forms and document.figures:
-            document.write_figures(folder, forms)
+            document.write_figures(folder, forms, points)
             also = f", and {len(document.figures)} figures with their data and captions in {folder}"
     except OSError as error:
         raise InputError(f"{error.filename or output}: {error.strerror}; write elsewhere") from None

@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.analysis.csv_text import csv_line
-from qkvbench.output.latex import latex_text
+from orchestrator.latex.text import is_numeric, latex_text
 
 Rows = Sequence[Sequence[object]]
 
@@ -66,14 +66,10 @@ def _markdown(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|~&$@]|\b_|_\b|:(?=//)|(?<=www)\.", r"\\\g<0>", text)
 
 
-def _is_numeric(texts: Sequence[Sequence[str]], index: int) -> bool:
-    return all(re.match(r"[-+]?\d|$", row[index]) for row in texts)
-
-
 def _print_table(columns: Sequence[str], texts: Sequence[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, name in enumerate(columns):
-        justify: JustifyMethod = "right" if _is_numeric(texts, index) else "left"
+        justify: JustifyMethod = "right" if is_numeric(row[index] for row in texts) else "left"
         table.add_column(Text(name), justify=justify, no_wrap=True)
     for row in texts:
         table.add_row(*map(Text, row))
@@ -82,7 +78,9 @@ def _print_table(columns: Sequence[str], texts: Sequence[Sequence[str]]) -> None
 
 def _print_latex(columns: Sequence[str], texts: Sequence[Sequence[str]]) -> None:
     head, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in (columns, *texts))
-    sides = "".join("r" if _is_numeric(texts, n) else "l" for n in range(len(columns)))
+    sides = "".join(
+        "r" if is_numeric(row[n] for row in texts) else "l" for n in range(len(columns))
+    )
     print(
         rf"\begin{{tabular}}{{{sides or 'l'}}}", head, r"\hline", *body, r"\end{tabular}", sep="\n"
     )
@@ -118,18 +116,7 @@ def print_section(
 ) -> None:
     """Print a title, a table for people, and the remarks that must be read with it."""
     title, remarks = printable(title), list(map(printable, remarks))
-    if form is Format.LATEX:  # LaTeX holds only a few dozen floats, so this is not one
-        print(rf"\begin{{flushleft}}\textbf{{{latex_text(title)}}}\par\nopagebreak\smallskip")
-        print(r"\footnotesize\setlength{\tabcolsep}{3pt}")
-        print_records(records, form)
-        print(
-            r"\par\nopagebreak\smallskip",
-            *map(latex_text, remarks),
-            r"\end{flushleft}",
-            "",
-            sep="\n",
-        )
-    elif form is Format.MARKDOWN:
+    if form is Format.MARKDOWN:
         print(f"\n**{_markdown(title.strip())}**\n")
         print_records(records, form)
         print("", *map(_markdown, remarks), sep="\n")

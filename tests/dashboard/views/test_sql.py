@@ -7,7 +7,7 @@ def test_every_example_of_the_console_runs(real):
     for name in EXAMPLES:
         page.control(name).click()
         counts.append(page.again().texts("heading")[0])
-    assert counts == ["1 row", "10 rows", "16 rows", "0 rows", "4 rows"]
+    assert counts == ["1 row", "10 rows", "10 rows", "16 rows", "0 rows", "4 rows"]
 
 
 def test_the_console_stops_at_its_limits(real, monkeypatch):
