@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -51,6 +52,43 @@ def _run(work: "Work", in_process: bool) -> "Outcome":
     if outcome.halted:
         raise RuntimeError(f"stopped early: {outcome.halted}")
     return outcome
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `plan` returns."""
+
+    rows: pd.DataFrame
+    """The columns of `qkvbench plan --format csv`. A figure that is not known yet is missing."""
+    totals: pd.DataFrame
+    """For each kind of device, the hours, the elapsed time and the cost of the jobs left."""
+    remarks: list[str]
+    """The warnings, the sizes that `match` chose, and the assumptions behind the totals."""
+
+
+def plan(
+    suite: Location = DEFAULT_SUITE,
+    *,
+    overrides: Sequence[str] = (),
+    db: Location | None = None,
+    device: str | None = None,
+    devices: int | None = None,
+    rate: float | None = None,
+) -> Plan:
+    """Price a suite on `devices` of a `device`, such as "H100", at `rate` for each one's hour."""
+    from qkvbench.output.plan import quote
+    from qkvbench.output.prices import UNKNOWN
+
+    found = quote(load_suite(Path(suite), overrides), _db(db), device, devices, rate)
+    labels = "variant", "scale", "task"
+    rows = [
+        {
+            key: None if value == UNKNOWN and key not in labels else value
+            for key, value in row.items()
+        }
+        for row in found.rows
+    ]
+    return Plan(pd.DataFrame(rows), pd.DataFrame(found.totals), found.remarks)
 
 
 def run(

@@ -85,20 +85,29 @@ class VariantSearch:
         """Whether `lr: auto` stopped with its best learning rate at an end of those it tried."""
         return self.searches_lr and self.lr in (self.learning_rates[0], self.learning_rates[-1])
 
+    def tuning_rounds(self, at_most: bool) -> list[int]:
+        """Return the runs of each round that follows `trials`, until the first seeds have run."""
+        if not self.tuning:
+            return []
+        steps = MAX_LEARNING_RATES - len(self.learning_rates) if at_most and self.searches_lr else 0
+        return [1] * steps + [len(self.seeds) - len(self.tuning_seeds)]
+
+    def seed_rounds(self) -> list[int]:
+        """Return the runs of each round that may add seeds after that."""
+        rounds, seeds = [], len(self.seeds)
+        while self.target and self.adding_seeds and seeds < self.target.max:
+            rounds.append(self.target.next_round(seeds) - seeds)
+            seeds += rounds[-1]
+        return rounds
+
     @property
     def least_jobs(self) -> int:
         """The fewest runs that it can end with, unless every learning rate diverges."""
-        return self._jobs(len(self.learning_rates), len(self.seeds))
+        return len(self.trials) + sum(self.tuning_rounds(at_most=False))
 
     @property
     def most_jobs(self) -> int:
-        stepping = self.searches_lr and self.tuning
-        seeds = self.target.max if self.target and self.adding_seeds else len(self.seeds)
-        return self._jobs(MAX_LEARNING_RATES if stepping else len(self.learning_rates), seeds)
-
-    def _jobs(self, learning_rates: int, seeds: int) -> int:
-        further_seeds = 0 if self.all_diverged else seeds - len(self.tuning_seeds)
-        return learning_rates * len(self.tuning_seeds) + further_seeds
+        return len(self.trials) + sum(self.tuning_rounds(at_most=True)) + sum(self.seed_rounds())
 
     def _choose(self) -> float | None:
         """Set `lr` if the runs of every learning rate have ended, and return the best of them.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from statistics import median
 from typing import cast
 
@@ -39,9 +40,11 @@ class Price:
 
     job: TrainJob
     placement: Placement
-    hours: float | None
-    """The time of one GPU, or of this machine's CPU. It is None for a GPU of unknown speed."""
-    is_measured: bool
+    devices: Fraction
+    """The GPUs that it takes, or its share of this machine's CPU."""
+    hours: float | None = None
+    """Its elapsed time, or None on a GPU of unknown speed."""
+    is_measured: bool = False
 
 
 class Pricer:
@@ -93,13 +96,14 @@ class Pricer:
         if not setting.has_known_size:
             return None
         placement = self._placer.place(setting, hardware, job, self._placer.trainings)
+        devices = Fraction(placement.ranks)
+        if hardware.device == "cpu":
+            devices = Fraction(1, self._placer.at_once(setting, hardware))
         if not (speed := self._speed(hardware, job.dtype)):
-            return Price(job, placement, None, False)
+            return Price(job, placement, devices)
         correction = self._correction(job, hardware, speed)
         seconds = job_seconds(job, placement, speed, self._scored_tokens(setting, job))
-        is_gpu = hardware.device == "cuda"
-        devices = placement.ranks if is_gpu else 1 / self._placer.at_once(setting, hardware)
-        return Price(job, placement, devices * seconds * (correction or 1) / 3600, bool(correction))
+        return Price(job, placement, devices, seconds * (correction or 1) / 3600, bool(correction))
 
     def timing_hours(self, timing: PlannedTiming) -> float | None:
         speed = self._speed(timing.job.hardware, timing.job.dtype)

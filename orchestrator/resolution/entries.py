@@ -47,6 +47,11 @@ class Setting:
         has_shape = self.source.unknown == "content" or self.source.data.kind == "language"
         return has_shape and not (self.train.tokens or self.train.epochs)
 
+    @property
+    def unprepared_task(self) -> str | None:
+        """The task, if its data is unknown. Only that tells its jobs from another such task's."""
+        return self.task if self.source and self.source.unknown else None
+
     def task_label(self, test: TestSet | None) -> str | None:
         """Return the task under which the results on a test set appear."""
         if self.task and test and test.name:

@@ -283,6 +283,12 @@ def _validate(model: ModelSpec) -> None:
     list(model.cache_layout().borrowings())
 
 
+def _has_known_length(source: Source) -> bool:
+    """Return whether the tokens of an example are known before the data is prepared."""
+    kind = source.data.kind
+    return kind == "language" or (source.unknown == "content" and kind != "translation")
+
+
 def _in_steps(
     train: TrainSettings, source: Source, shape: Shape, warn: Warn | None
 ) -> TrainSettings:
@@ -294,7 +300,7 @@ def _in_steps(
     if not source.unknown:
         with located(source.origin) if source.origin else nullcontext():
             examples = make_task(data, source.arrays, shape.context, 0).examples
-    elif train.epochs or not isinstance(data, LanguageData):
+    elif train.epochs or not _has_known_length(source):
         return train
     if train.tokens:
         steps = math.ceil(train.tokens / (train.batch * data.example_tokens(shape.context)))

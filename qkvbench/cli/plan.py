@@ -1,12 +1,13 @@
 """The `plan` command."""
 
+import sys
 from typing import Annotated
 
 import typer
 
 from qkvbench.cli.options import Db, Form, Overrides, SuitePath
 from qkvbench.defaults import DEFAULT_STORE, DEFAULT_SUITE
-from qkvbench.output.formats import Format, print_records, say
+from qkvbench.output.formats import Format, say
 
 
 def plan(
@@ -18,8 +19,14 @@ def plan(
         str | None,
         typer.Option(help="Plan for this GPU, such as H100, or for cpu. Default: this machine."),
     ] = None,
+    devices: Annotated[
+        int | None, typer.Option(help="Give the elapsed time on this many of them.")
+    ] = None,
+    rate: Annotated[
+        float | None, typer.Option(help="Give the cost, at this price for one device's hour.")
+    ] = None,
 ) -> None:
-    """Show each variant's costs, the hours and memory it needs, and the jobs left.
+    """Show each variant's costs, the time, money and memory it needs, and the jobs left.
 
     It trains and stores nothing.
     """
@@ -27,14 +34,11 @@ def plan(
 
     file = load_suite(suite, overrides or ())
 
-    from orchestrator.driver.launch import planning_probe
-    from orchestrator.plan.jobs import make_plan
-    from orchestrator.resolution.resolver import resolve_entries
-    from qkvbench.output.plan import plan_records
+    from qkvbench.output.plan import quote
+    from qkvbench.output.plan_table import print_plan
 
-    probe = planning_probe(device)
-    planned = make_plan(file.suite, resolve_entries(file, offline=True), probe)
-    records, remarks = plan_records(planned, db)
-    print_records(records, form)
-    for remark in remarks:
+    planned = quote(file, db, device, devices, rate)
+    print_plan(planned.rows, form)
+    sys.stdout.flush()
+    for remark in planned.remarks:
         say(remark)

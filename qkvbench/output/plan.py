@@ -1,20 +1,27 @@
 """The rows and the remarks that `plan` prints."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+from orchestrator.driver.launch import planning_probe
 from orchestrator.driver.saving import cost_columns, read_results
-from orchestrator.plan.jobs import Plan, jobs_left
+from orchestrator.plan.jobs import Plan, jobs_left, make_plan
 from orchestrator.plan.runs import PlannedRun
 from orchestrator.plan.search_report import search_report
 from orchestrator.pricing.fit import memory_warnings
 from orchestrator.pricing.measured_speeds import measured_speeds
 from orchestrator.pricing.prices import Pricer, ThisMachine
+from orchestrator.pricing.totals import Prices, distinct_trainings
 from orchestrator.resolution.entries import Entry
+from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store.connection import EmptyStoreError, open_for_reading
 from orchestrator.store.reader import Reader
 from orchestrator.store.trainings import is_reusable, stored_trainings
-from qkvbench.output.prices import PRICE_COLUMNS, UNKNOWN, Prices, price_columns, price_remarks
+from orchestrator.suite.loading import SuiteFile
+from qkvbench.output.prices import PRICE_COLUMNS, UNKNOWN, price_columns, price_remarks, totals
+from workers.errors import InputError
 
 Record = dict[str, object]
 COSTS = (
@@ -42,7 +49,7 @@ def _model_record(entry: Entry, task: str | None, context: int) -> Record:
     return BLANK | labels | design | {column: costs[column] for column in COSTS}
 
 
-def _records(plan: Plan, prices: Prices, left: set[str]) -> Iterator[Record]:
+def _records(plan: Plan, prices: Prices, left: set[str], is_new: bool) -> Iterator[Record]:
     """Yield a row for each entry and test set, and then for each variant that is skipped."""
     by_task = defaultdict[int, dict[str | None, list[PlannedRun]]](dict)
     for run in plan.expected_runs:
@@ -53,7 +60,9 @@ def _records(plan: Plan, prices: Prices, left: set[str]) -> Iterator[Record]:
             yield _model_record(entry, None, entry.model.shape.context)
         for task, runs in by_task[id(entry)].items():
             record = _model_record(entry, task, runs[0].job.context)
-            to_run = sum(run.job.id in left for run in runs) if runs[0].is_known else UNKNOWN
+            to_run: object = len(runs) if is_new else UNKNOWN
+            if runs[0].is_known:
+                to_run = sum(run.job.id in left for run in runs)
             record.update(steps=0, jobs=len(runs), jobs_left=to_run, jobs_least=1, jobs_most=1)
             if training := trainings.get(id(entry)):
                 search, train = plan.searches[training], entry.setting.train
@@ -67,38 +76,54 @@ def _records(plan: Plan, prices: Prices, left: set[str]) -> Iterator[Record]:
         yield BLANK | labels | {"skipped": each.reason}
 
 
-def _summary(plan: Plan, left: set[str], stored: set[str]) -> str:
+def _summary(plan: Plan, left: set[str], stored: set[str], is_new: bool) -> str:
     """`stored` has the ids of the weights that the jobs which are left will find trained."""
-    first: dict[str, str] = {}  # of the runs that need the same weights, one trains them
-    for job in sorted(plan.jobs.values(), key=lambda job: (job.id in left, job.kind != "train")):
-        if job.training and not (job.id in left and job.weights_id in stored):
-            first.setdefault(job.weights_id, job.id)
+    unknown = {f"{run.task} {run.job.id}": run for run in plan.expected_runs if not run.is_known}
+    runs, left = {run.job.id: run for run in plan.runs} | unknown, left | unknown.keys()
+    first: dict[object, str] = {}  # of the runs that need the same weights, one trains them
+    for key, run in sorted(runs.items(), key=lambda e: (e[0] in left, e[1].job.kind != "train")):
+        if run.job.training and not (key in left and run.job.weights_id in stored):
+            first.setdefault((run.job.weights_id, run.entry.setting.unprepared_task), key)
     trainings = set(first.values())
-    kinds = {"training": trainings, "scoring": plan.run_ids - trainings, "timing": plan.timing_ids}
+    kinds = {"training": trainings, "scoring": runs.keys() - trainings, "timing": plan.timing_ids}
     counts = ", ".join(
         f"{len(ids & left)} of {len(ids)} {kind} jobs"
         for kind, ids in kinds.items()
         if ids or kind != "scoring"
     )
-    devices = {run.hardware.name for run in plan.runs} | {r.job.hardware.name for r in plan.timings}
+    devices = {e.hardware.name for e in (*runs.values(), *(each.job for each in plan.timings))}
     where = f" on {' and '.join(sorted(devices))}" if devices else ""
     summary = f"Left to run{where}: {counts}."
-    if unknown := sum(not run.is_known for run in plan.expected_runs):
-        summary += (
-            f" Another {unknown} may be left; that is known once `run` has prepared the data."
-        )
+    if unknown and not is_new:
+        summary += f" The store may have {len(unknown)} of them, whose data is not prepared here."
     if any(search.is_open for search in plan.searches.values()):
-        _, least, most = zip(*plan.distinct_trainings, strict=True)
-        summary += f" The search will end with {sum(least)} to {sum(most)} training jobs in all."
+        least, most = (sum(distinct_trainings(plan, end).values()) for end in (False, True))
+        summary += f" The search will end with {least} to {most} training jobs in all."
     return summary
 
 
-def plan_records(plan: Plan, db: str) -> tuple[list[Record], list[str]]:
-    """Return the rows of the plan as far as the store's results take it, and the remarks."""
+@dataclass(frozen=True)
+class Quote:
+    rows: list[Record]
+    totals: list[Record]
+    remarks: list[str]
+
+
+def quote(
+    file: SuiteFile, db: str, device: str | None, devices: int | None, rate: float | None
+) -> Quote:
+    """Plan and price a suite, as far as the store's results take it."""
+    if devices is not None and not (isinstance(devices, int) and devices >= 1):
+        raise InputError(f"devices: found {devices}; give a whole number from 1 up")
+    if rate is not None and not 0 < rate < math.inf:
+        raise InputError(f"rate: found {rate}; give the price of one device for an hour, above 0")
+    probe = planning_probe(device)
+    plan = make_plan(file.suite, resolve_entries(file, offline=True), probe)
     try:
         with open_for_reading(db).connect() as connection:
             plan = plan.given(read_results(connection, plan))
-            left = jobs_left(plan, Reader(db).statuses())
+            statuses = Reader(db).statuses()
+            left = jobs_left(plan, statuses)
             wanted = {
                 (run.job.weights_id, run.hardware.device): run.job.training
                 for run in plan.runs
@@ -107,15 +132,20 @@ def plan_records(plan: Plan, db: str) -> tuple[list[Record], list[str]]:
             trained = stored_trainings(connection, wanted)
             speeds = [*measured_speeds(connection, "cpu"), *measured_speeds(connection, "cuda")]
     except EmptyStoreError:
-        left, trained, speeds = plan.job_ids, {}, []
+        left, statuses, trained, speeds = plan.job_ids, {}, {}, []
     stored = {weights_id for (weights_id, _), each in trained.items() if is_reusable(each)}
+    known = (run.job for run in plan.expected_runs if run.is_known)
+    done = {job.id for job in known if job.id not in left or job.weights_id in stored}
     pricer = Pricer(plan, speeds)
     prices = {training: pricer.price(training) for training in plan.trainings}
+    found = totals(plan, pricer, prices, done | (plan.timing_ids - left), devices, rate)
     warnings = [*plan.resolution.warnings, *memory_warnings(plan, left, ThisMachine())]
-    return list(_records(plan, prices, left)), [
+    remarks = [
         *(f"warning: {text}" for text in warnings),
         *(f"{text}." for text in plan.resolution.choices),
         *search_report(plan),
-        *price_remarks(plan, pricer, prices, left),
-        _summary(plan, left, stored),
+        *price_remarks(plan, pricer, prices, found, bool(devices or rate)),
+        _summary(plan, left, stored, not statuses),
     ]
+    rows = list(_records(plan, prices, left, not statuses))
+    return Quote(rows, [each.record() for each in found], remarks)

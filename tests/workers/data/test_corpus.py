@@ -248,7 +248,7 @@ def test_an_unreachable_hub_fails_once_and_plan_never_asks_it(tmp_path, monkeypa
     assert (done.status, done.err.count("from the hub"), "Retry" in done.err) == (2, 1, False)
     assert not db.exists()
     rows = cli("plan", suite, "--db", db, "--format", "json").rows()
-    assert {row["jobs_left"] for row in rows} == {"unknown"}
+    assert all(row["jobs_left"] == row["jobs"] > 0 for row in rows)  # there is no store yet
     assert (rows[0]["parameters"] == "unknown") == ("tokenizer" in task)
 
 
