@@ -1,7 +1,7 @@
 """Makes a `transformers` model's own attention read a `PackedCache`, one pass at a time."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import cycle
@@ -10,14 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.backends.packed_cache import OutOfReachError, PackedCache, Rows
+from workers.backends.packed_cache import OutOfReachError, PackedCache, stores_tokens
+from workers.backends.products import SDPA as SDPA
+from workers.backends.products import Products
+from workers.backends.view import View
 from workers.backends.wrapping import Forward, Intercepted, wrapped
 from workers.cache.formats import CacheFormat
+from workers.cache.tiers import TieredRows
+from workers.errors import InputError
 from workers.kernels.torch_internals import tree_map_only
-from workers.spec.cache import Slot
 
 MASK = "attention_mask"
-SDPA = "scaled_dot_product_attention"
+Forms = Mapping[int, Mapping[str, CacheFormat]]
+"""What packs each layer's slots."""
 
 
 @cache
@@ -25,62 +30,17 @@ def parameters_of(forward: Forward) -> list[str]:
     return list(inspect.signature(forward).parameters)[1:]
 
 
-def _window(slot: Slot, queries: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Return which columns of `scores` each query sees, and which of those are sinks."""
-    assert slot.limit
-    queries = queries.to(scores.device)[:, None]
-    positions = queries[-1] + torch.arange(1 - scores.shape[-1], 1, device=scores.device)
-    past = positions <= queries
-    sinks = past & (positions < slot.sinks)
-    return sinks | past & (positions > queries - (slot.limit - slot.sinks)), sinks
-
-
-def _narrowed(mask: Tensor, slot: Slot, queries: Tensor) -> Tensor:
-    """Return a mask within the slot's window. Sinks stay in sight, even in a window layer."""
-    seen, sinks = _window(slot, queries, mask)
-    if mask.dtype == torch.bool:
-        true_hides = ~mask[..., -1:, -1:]  # as in MPT. A token always sees itself.
-        return ((mask ^ true_hides) & seen | sinks) ^ true_hides
-    hidden = torch.finfo(mask.dtype).min
-    return mask.masked_fill(sinks & (mask <= hidden), 0).masked_fill(~seen, hidden)
-
-
-def _select(slot: Slot, queries: Tensor, topk: Forward, scores: Tensor, *a: Any, **k: Any) -> Any:
+def _select(view: View, topk: Forward, scores: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Let an indexer choose only among the rows of the window."""
-    if scores.shape[-2:] != (len(queries), queries[-1] + 1):
+    if scores.shape[-2:] != view.visible.shape[2:]:
         raise OutOfReachError("a window cannot reach an indexer that chooses blocks of tokens")
-    return topk(scores.masked_fill(~_window(slot, queries, scores)[0], -torch.inf), *a, **k)
+    return topk(scores.masked_fill(~view.visible[0, 0], -torch.inf), *args, **kwargs)
 
 
-@contextmanager
-def _rounding_query(keys: Rows, form: CacheFormat) -> Iterator[None]:
-    """Round the query as the format's engine does. Its product with the keys is the first."""
-    products = 0
-
-    def rounded(query: Tensor) -> Tensor:
-        nonlocal products
-        products += 1
-        exact = keys.reordered(query).float()
-        return keys.reordered(form.round_query(exact), inverse=True).to(query.dtype)
-
-    def product(multiply: Forward, first: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if "batch1" in kwargs:  # BLOOM adds the product to its ALiBi.
-            kwargs["batch1"] = rounded(kwargs["batch1"])
-        elif multiply.__name__ == SDPA or (not products and args[0].dim() > 2):
-            first = rounded(first)
-        return multiply(first, *args, **kwargs)
-
-    # An indexer's products would come before that of eager attention.
-    with Intercepted([SDPA] if keys.slot.reads else [SDPA, "matmul", "bmm", "baddbmm"], product):
-        yield
-    if not products:
-        raise OutOfReachError(f"{form.name} rounds the queries too, and they cannot be reached")
-
-
-def _keys_from_values(attention: Any, rotary: nn.Module, values: Tensor) -> Tensor:
+def _keys_from_values(attention: Any, rotary: nn.Module, view: View, values: Tensor) -> Tensor:
     """In Gemma 4's K=V layers, a key is its value times the gain of the norm, and then rotated."""
-    positions = torch.arange(values.shape[2], device=values.device)[None]
-    cos, sin = (e.to(values.device) for e in rotary(values, positions, attention.layer_type))
+    tables = rotary(values, view.positions.flatten(0, 1), attention.layer_type)
+    cos, sin = (e.unflatten(0, view.positions.shape[:2]).to(values.device) for e in tables)
     keys: Tensor = values * attention.k_norm(values.new_ones(values.shape[-1]))
     low, high = keys.chunk(2, -1)
     return torch.addcmul(keys * cos, torch.cat((-high, low), -1), sin)
@@ -97,37 +57,63 @@ def _rotate(
     return tree_map_only(Tensor, lambda table: table[..., :-1, :], tables)
 
 
+def _show_rule(cache: PackedCache, view: View, products: Products) -> None:
+    held, weights = view.reading.held, products.weights()
+    query = weights[..., :0]  # A rule that reads no queries gets none.
+    if held.rule and held.rule.reads_queries:
+        if products.query is None or not products.scale or "value" not in held.slots:
+            raise OutOfReachError("the rule needs its queries, and they cannot be reached")
+        query = cache.reordered(products.query.reshape(*weights.shape[:3], -1)).float()
+        query = query * products.scale
+    view.observe(query, weights)
+
+
 class Attention:
     """A model's attention modules. `order` has the layer that each call of one of them serves."""
 
-    def __init__(self, model: nn.Module, kinds: set[type], order: Sequence[int]) -> None:
-        self._modules, self._order = [e for e in model.modules() if type(e) in kinds], order
+    def __init__(
+        self, model: nn.Module, kinds: set[type], order: Sequence[int], forms: Forms
+    ) -> None:
+        self._modules = [each for each in model.modules() if type(each) in kinds]
+        self._order, self._forms = order, forms
         self._rotaries = [each for each in model.modules() if hasattr(each, "rope_type")]
         self._stretching = [
             each
             for each in self._rotaries
             if any(kind in str(each.rope_type) for kind in ("dynamic", "longrope"))
         ]
+        self.aligns = True
+        """Whether each row must stand in the column of its position, as it must under ALiBi."""
+        self.shuffled_heads = 0
+        """If it is set, each layer runs a second time, in an order for each of so many heads."""
+        self.shuffled_error = 0.0
+        """The largest share by which that has changed a layer's output."""
 
     @contextmanager
-    def reading(self, cache: PackedCache, tokens: int) -> Iterator[Tensor]:
-        """Prepare a pass over so many more tokens, and yield their positions."""
-        queries = torch.arange(tokens) + cache.get_seq_length()
+    def reading(self, cache: PackedCache, tokens: int) -> Iterator[None]:
+        """Prepare a pass over so many more tokens."""
         cache.resize_convolutions(spare=True)
         with (
-            wrapped(self._modules, partial(self._attend, cache, queries, cycle(self._order))),
+            wrapped(self._modules, partial(self._attend, cache, tokens, cycle(self._order))),
             wrapped(self._stretching, partial(_rotate, cache.capacity)),
         ):
             try:
-                yield queries
+                yield
             finally:
-                cache.keys_from_values = None
+                cache.keys_from_values, cache.views = None, {}
                 cache.resize_convolutions(spare=False)
+            frequencies = [e.tolist() for each in self._stretching for e in each.buffers()]
+        if cache.frequencies not in (None, frequencies):
+            raise InputError(
+                f"the model changes its frequencies of RoPE at {cache.capacity:,} tokens, so the "
+                "cached keys no longer fit; give the whole text to a new cache"
+            )
+        cache.frequencies = frequencies
 
     def _attend(
         self,
         cache: PackedCache,
-        queries: Tensor,
+        tokens: int,
         layers: Iterator[int],
         module: Any,
         forward: Forward,
@@ -136,27 +122,69 @@ class Attention:
         **kwargs: Any,
     ) -> Any:
         layer, names = next(layers), parameters_of(type(module).forward)
-        slot = next(each for each in cache.layout.layers[layer] if each.growth != "fixed")
-        by_position = dict(zip(names, args, strict=False))
-        given, name = by_position if MASK in by_position else kwargs, MASK
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        slots = cache.layout.layers[layer]
+        if not any(map(stores_tokens, slots)):
+            source = layer - max(slot.layers_back for slot in slots)
+            return self._call(cache, cache.views[source], module, forward, arguments)
+        if layer not in cache.rows:
+            x, own = arguments[names[0]], [*filter(stores_tokens, slots)]
+            cache.rows[layer] = TieredRows(own, layer, len(x), x.dtype, x.device)
+        held = cache.rows[layer]
+        view = cache.views[layer] = View(held, tokens, self._forms[layer])
+        if self.aligns and (held.tiers.limit or held.tiers.is_tiered):
+            view.align()
+        output = self._call(cache, view, module, forward, arguments)
+        if self.shuffled_heads:
+            view.shuffle(min(self.shuffled_heads, held.tiers.heads))
+            expected, output = output[0], self._call(cache, view, module, forward, arguments)
+            error = (output[0] - expected).float().norm() / expected.float().norm()
+            self.shuffled_error = max(self.shuffled_error, float(error.nan_to_num(1)))
+        view.finish()
+        if not any(slot.layers_back for later in cache.layout.layers[layer:] for slot in later):
+            del cache.views[layer]
+        return output
+
+    def _call(
+        self, cache: PackedCache, view: View, module: Any, forward: Forward, given: dict[str, Any]
+    ) -> Any:
+        """Run the module on the view's columns."""
+        held, given = view.reading.held, dict(given)
+        slot, masks, name = held.tiers, given, MASK
         if isinstance(given.get(MASK), dict):  # Zaya passes its convolution's mask too.
-            given[MASK] = dict(given[MASK])
-            given, name = given[MASK], "causal"
-        mask, keys = given.get(name), cache.rows[layer - slot.layers_back].get("key")
+            masks = given[MASK] = dict(given[MASK])
+            name = "causal"
+        mask = masks.get(name)
+        form = view.forms.get("key")
+        rounds = form is not None and type(form).round_query != CacheFormat.round_query
+
+        def rounded(query: Tensor) -> Tensor:
+            if not (form and rounds):
+                return query
+            exact = cache.reordered(query).float()
+            return cache.reordered(form.round_query(exact), inverse=True).to(query.dtype)
+
         if getattr(module, "use_alternative_attention", False):
-            cache.keys_from_values = partial(_keys_from_values, module, self._rotaries[-1])
+            cache.keys_from_values = partial(_keys_from_values, module, self._rotaries[-1], view)
+        products = Products(view, rounded)
         with ExitStack() as stack:
-            if keys and (form := keys.form) and type(form).round_query != CacheFormat.round_query:
-                stack.enter_context(_rounding_query(keys, form))
+            if rounds or view.reading.observes:
+                stack.enter_context(products)
             if slot.sinks and getattr(module, "attention_type", None) == "local":
                 # GPT-Neo applies its own window after the mask, which would hide the sinks.
                 stack.callback(setattr, module, "bias", module.bias)
                 module.bias = module.bias.new_ones(()).expand_as(module.bias)
-            if slot.limit and mask is not None and mask.dim() < 4:  # an indexer makes the mask
-                stack.enter_context(Intercepted(["topk"], partial(_select, slot, queries)))
-            elif slot.limit:
-                if mask is None:  # Plain causal attention needs none in `sdpa`.
-                    x = args[0] if args else kwargs[names[0]]
-                    mask = x.new_zeros(1, 1, len(queries), int(queries[-1]) + 1)
-                given[name] = _narrowed(mask, slot, queries)
-            return forward(*by_position.values(), **kwargs)
+            if mask is not None and mask.dim() < 4:  # an indexer makes the mask
+                if slot.budget or self.shuffled_heads:
+                    raise OutOfReachError("eviction cannot reach an indexer")
+                if slot.limit:
+                    stack.enter_context(Intercepted(["topk"], partial(_select, view)))
+            elif slot.limit or slot.is_tiered or self.shuffled_heads:
+                group = getattr(module, "num_key_value_groups", 1)
+                masks[name] = view.narrowed(mask, group, held.dtype)
+            output = forward(**given)
+        if form and rounds and products.query is None:
+            raise OutOfReachError(f"{form.name} rounds the queries too, and they cannot be reached")
+        if view.reading.observes:
+            _show_rule(cache, view, products)
+        return output

@@ -1,11 +1,6 @@
-"""A `transformers` cache that holds what a layout says: packed rows, and only those of a window.
-
-Attention gets each row back at its own position, with zeros for those that were dropped. So masks,
-ALiBi and other relative biases stay the model's own, and `attention.py` only hides the zeros.
-"""
+"""The cache that a `transformers` model is given in a pass. It holds what a layout says."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,14 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
-from workers.cache.formats import CacheFormat, KeyOrder
+from workers.backends.view import View
+from workers.cache.formats import KeyOrder
+from workers.cache.tiers import TieredRows
 from workers.errors import InputError
 from workers.model.cache import storage_bytes
 from workers.spec.cache import CacheLayout, Slot
 
-# Our own backend loads these families too, with each key's rotated pairs side by side.
-PAIRED_FAMILIES = "llama", "ministral", "mistral", "qwen2", "qwen3"
-Forms = dict[tuple[int, str], CacheFormat]  # by layer and slot
 Watch = Callable[[int, str, Tensor], Tensor]
 
 
@@ -39,116 +33,86 @@ def tensors_in(holder: object) -> Iterator[Tensor]:
         yield from tensors_in(vars(holder))
 
 
-@dataclass
-class Rows:
-    """One slot's rows as they are stored: [batch, heads, rows, bytes or width], oldest first."""
-
-    slot: Slot
-    order: KeyOrder
-    form: CacheFormat | None
-    held: Tensor | None = None
-    length: int = 0
-    """How many tokens it has been given."""
-
-    def reordered(self, rows: Tensor, inverse: bool = False) -> Tensor:
-        """Put channels in the order in which the format rounds them, or back."""
-        if self.slot.name != "key" or not self.order.paired:
-            return rows
-        return torch.unflatten(rows, -1, (-1, 2) if inverse else (2, -1)).mT.flatten(-2)
-
-    def append(self, new: Tensor, first: int) -> Tensor:
-        """Store new rows, and return a row for each position from `first` on."""
-        form, limit, sinks = self.form, self.slot.limit, self.slot.sinks
-        stored = form.pack(self.reordered(new)) if form else self.reordered(new)
-        self.held = rows = torch.cat([stored] if self.held is None else [self.held, stored], 2)
-        self.length += new.shape[2]
-        if limit and rows.shape[2] > limit:
-            self.held = torch.cat((rows[:, :, :sinks], rows[:, :, sinks - limit :]), 2)
-        if form:
-            rows = form.unpack(rows, self.slot.width).to(new.dtype)
-        gap = self.length - rows.shape[2] - first
-        if gap <= 0:
-            return rows[:, :, -gap:]
-        return torch.cat((rows[:, :, :sinks], F.pad(rows[:, :, sinks:], (0, 0, gap, 0))), 2)
+def stores_tokens(slot: Slot) -> bool:
+    """An index that pools tokens has a type of its own, and stays in the model's own cache."""
+    return slot.can_be_packed and not slot.layers_back
 
 
 class PackedCache(DynamicCache):
     """Takes the rows of tokens. Recurrent states stay in the layers of the model's own cache."""
 
     def __init__(
-        self, own: DynamicCache, layout: CacheLayout, order: KeyOrder, forms: Forms, capacity: int
+        self, own: DynamicCache, layout: CacheLayout, order: KeyOrder, capacity: int
     ) -> None:
         vars(self).update(vars(own))
-        self.layout, self.capacity = layout, capacity
-        self.rows = {
-            number: rows
-            for number, slots in enumerate(layout.layers)
-            if (
-                rows := {
-                    s.name: Rows(s, order, forms.get((number, s.name)))
-                    for s in slots
-                    if stores_tokens(s)
-                }
-            )
-        }
+        self.layout, self.order, self.capacity = layout, order, capacity
+        self._lengths = {n: 0 for n, e in enumerate(layout.layers) if any(map(stores_tokens, e))}
+        self.rows: dict[int, TieredRows] = {}
+        """Each layer's rows, from its first pass on. They grow with the text."""
+        self.views: dict[int, View] = {}
+        """Those of the present pass that some layer will still read."""
         self.text: Tensor | None = None
         """The tokens so far, if the model must read them again for each pass."""
+        self.frequencies: list[list[float]] | None = None
+        """Those of RoPE with which its keys were rotated, if they depend on the text's length."""
         self.watch: Watch = lambda _layer, _slot, rows: rows
         """It is given what attention is about to read from a layer's slot, and may replace it."""
         self.keys_from_values: Callable[[Tensor], Tensor] | None = None
-        # A window layer reads only its last rows, unless sinks make it see the start as well.
-        sliding = [number for number, is_sliding in enumerate(own.is_sliding) if is_sliding]
-        windows: dict[int, int] = {n: vars(self.layers[n])["sliding_window"] for n in sliding}
-        fits = len(self.layers) >= len(layout.layers) and all(
-            slot.limit and slot.limit <= windows[number] and not slot.sinks
-            for number, slots in enumerate(layout.layers)
-            for slot in slots
-            if number in windows and slot.growth != "fixed"
-        )
-        self._spans = windows if fits else {}
 
     def measured_bytes(self) -> int:
         return storage_bytes(tensors_in(self))
 
+    def select(self, sequences: list[int]) -> None:
+        """Keep these sequences, in this order."""
+        index, rows, self.rows = torch.tensor(sequences), self.rows, {}
+        for state in {id(each): each for each in tensors_in(self)}.values():
+            state.data = state[index]
+        self.rows = {layer: rows.pop(layer).select(index) for layer in list(rows)}
+
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        if not self.rows:
+        if not self._lengths:
             return int(super().get_seq_length(layer_idx))
-        rows = self.rows.get(layer_idx) or self.rows[min(self.rows)]
-        return next(iter(rows.values())).length
+        return self._lengths.get(layer_idx, self._lengths[min(self._lengths)])
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        """Return how many rows a layer will read, and the position of the first."""
-        length = self.get_seq_length(layer_idx)
-        first = max(0, length + 1 - self._spans.get(layer_idx, length + 1))
-        return length + query_length - first, first
+        """Have the model make its masks with a column for each position."""
+        return self.get_seq_length(layer_idx) + query_length, 0
+
+    def reordered(self, keys: Tensor, inverse: bool = False) -> Tensor:
+        """Put the channels of keys or queries in the order in which they are cached, or back."""
+        if not self.order.paired:
+            return keys
+        return torch.unflatten(keys, -1, (-1, 2) if inverse else (2, -1)).mT.flatten(-2)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
     ) -> tuple[Tensor, Tensor]:
-        names, first = self.rows.get(layer_idx, {}), self.get_mask_sizes(0, layer_idx)[1]
+        if layer_idx not in self.views:
+            raise OutOfReachError(f"layer {layer_idx} does not use its cache as was planned")
+        names, self._lengths[layer_idx] = self.rows[layer_idx].slots, self.views[layer_idx].end
         if "latent" in names and key_states.shape[:3] == value_states.shape[:3]:
             joined = torch.cat((key_states, value_states), -1)  # the latent and the rotary key
-            rows = self._append(layer_idx, "latent", joined, first)
+            rows = self._append(layer_idx, "latent", joined)
             return rows[..., : key_states.shape[-1]], rows[..., key_states.shape[-1] :]
         if self.keys_from_values and "value" not in names:
-            values = self._append(layer_idx, "key", value_states, first)
+            values = self._append(layer_idx, "key", value_states)
             return self.keys_from_values(values), values
-        keys = self._append(layer_idx, "key", key_states, first)
-        return keys, self._append(layer_idx, "value", value_states, first)
+        keys = self._append(layer_idx, "key", self.reordered(key_states))
+        return self.reordered(keys, inverse=True), self._append(layer_idx, "value", value_states)
 
     def update_compressed_states(self, states: Tensor, layer_idx: int, *a: Any, **k: Any) -> Tensor:
-        if (index := self.rows[layer_idx].get("index")) and index.slot.dtype:  # it pools tokens
+        if any(slot.name == "index" and slot.dtype for slot in self.layout.layers[layer_idx]):
             return super().update_compressed_states(states, layer_idx, *a, **k)
-        return self._append(layer_idx, "index", states[:, None], 0)[:, 0]
+        return self._append(layer_idx, "index", states[:, None])[:, 0]
 
-    def _append(self, layer: int, name: str, new: Tensor, first: int) -> Tensor:
-        rows = self.rows.get(layer, {}).get(name)
-        if rows is None or new.shape[1::2] != (rows.slot.heads, rows.slot.width):
+    def _append(self, layer: int, name: str, new: Tensor) -> Tensor:
+        slot = self.rows[layer].slots.get(name)
+        if slot is None or new.shape[1::2] != (slot.heads, slot.width):
             raise OutOfReachError(
                 f"layer {layer} caches a {name} of shape {[*new.shape[1::2]]} for each token, "
                 "which is not what was planned for it"
             )
-        return rows.reordered(self.watch(layer, name, rows.append(new, first)), inverse=True)
+        return self.watch(layer, name, self.views[layer].append(name, new))
 
     def resize_convolutions(self, spare: bool) -> None:
         """Add or drop the oldest column of each convolution, which is stored but never read."""
@@ -163,7 +127,3 @@ class PackedCache(DynamicCache):
                     states[index] = F.pad(state, (missing, 0))
                 elif has_spare:
                     states[index] = state[..., 1:].clone()
-
-
-def stores_tokens(slot: Slot) -> bool:
-    return slot.growth != "fixed" and not slot.layers_back

@@ -33,11 +33,9 @@ class Trace:
     """What one pass showed. `rows` has each layer's keys and values, in the order of the calls."""
 
     def __init__(self, model: PreTrainedModel, tokens: Tensor) -> None:
-        self.tokens, self.head = tokens, model.get_output_embeddings()
-        if self.head is None:
+        self.tokens = tokens
+        if model.get_output_embeddings() is None:
             raise OutOfReachError("it has no output layer for text")
-        self.outputs: dict[nn.Module, Any] = {}
-        """What each model inside it returned, apart from those that hold the output layer."""
         self.rows: dict[int, tuple[Tensor, Tensor]] = {}
         self.attention_kinds: set[type] = set()
         running: list[nn.Module] = []
@@ -45,8 +43,7 @@ class Trace:
         def enter(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
             running.append(module)
             output = forward(*args, **kwargs)
-            if isinstance(running.pop(), PreTrainedModel) and self.head not in module.modules():
-                self.outputs[module] = output
+            running.pop()
             return output
 
         def update(keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:

@@ -3,27 +3,40 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from threading import RLock, get_ident
 from typing import Any
 
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 Forward = Callable[..., Any]
+_WRAPPING = RLock()
 
 
 @contextmanager
 def wrapped(modules: Iterable[nn.Module], wrapper: Forward) -> Iterator[None]:
-    """Have each module call `wrapper(module, forward, *args, **kwargs)` in place of `forward`."""
-    before = {module: vars(module).get("forward") for module in modules}  # accelerate sets one
-    for module in before:
-        module.forward = partial(wrapper, module, module.forward)
-    try:
-        yield
-    finally:
-        for module, forward in before.items():
-            del module.forward
-            if forward:
-                module.forward = forward
+    """Have each module call `wrapper(module, forward, *args, **kwargs)` in place of `forward`.
+
+    Other threads may go on using the model as it is, and wait if they wrap something themselves.
+    """
+    thread = get_ident()
+
+    def call(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        chosen = partial(wrapper, module, forward) if get_ident() == thread else forward
+        return chosen(*args, **kwargs)
+
+    with _WRAPPING:
+        before = {module: vars(module).get("forward") for module in modules}  # accelerate sets one
+        for module in before:
+            module.forward = partial(call, module, module.forward)
+        try:
+            yield
+        finally:
+            for module, forward in before.items():
+                if forward:
+                    module.forward = forward
+                else:
+                    del module.forward
 
 
 class Intercepted(TorchFunctionMode):

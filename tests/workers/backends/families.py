@@ -14,6 +14,7 @@ from workers.backends.tracing import find_layers
 from workers.backends.transformers import TransformersBackend
 from workers.spec.cache import CacheLayout
 from workers.spec.layer_plan import in_formats
+from workers.spec.variants import Catalogue
 
 TOKENS = torch.randint(3, 30, (2, 19), generator=torch.Generator().manual_seed(0))
 _SHARING = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
@@ -86,6 +87,17 @@ def own_layout(values, model):
     if values.get("text_config", values)["model_type"] in READERS:
         return from_config(values).layout
     return from_layers("found", find_layers(model), None, None).layout
+
+
+def built(family, **changes):
+    model = tiny_model(values := tiny_config(family, **changes))
+    return model, own_layout(values, model)
+
+
+def under(layout, **keys):
+    """Return the layout with a variant's method."""
+    method = Catalogue().design({"name": "variant", **keys}).cache
+    return CacheLayout(layers=[in_formats(e, method, n) for n, e in enumerate(layout.layers)])
 
 
 def changed(layout, cache=None, window=None, sinks=0):

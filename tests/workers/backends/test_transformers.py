@@ -15,10 +15,10 @@ from tests.released_models import make_model
 from tests.workers.backends.families import (
     TOKENS,
     assert_close,
+    built,
     changed,
     check_family,
     eager,
-    own_layout,
     scored,
     tiny_config,
     tiny_model,
@@ -42,11 +42,6 @@ WIDER = {"sliding_window": 99, "window_size": 99}
 def _without_gradients():
     with torch.no_grad():
         yield
-
-
-def built(family, **changes):
-    model = tiny_model(values := tiny_config(family, **changes))
-    return model, own_layout(values, model)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "mamba2", "rwkv", "recurrent_gemma", "bert"])
@@ -236,7 +231,7 @@ def test_a_layer_that_ignores_its_mask_is_refused_a_window():
 
     attention.forward = with_its_own_mask
     TransformersBackend(model, changed(layout, "int8"))
-    with pytest.raises(InputError, match="a window has no effect on some of its layers"):
+    with pytest.raises(InputError, match="some of its layers see the tokens that the method hides"):
         TransformersBackend(model, changed(layout, window=1000))
 
 
