@@ -165,9 +165,11 @@ def _forget_files(connection: Connection, files: set[File], removed_jobs: set[st
     folders = removed_jobs | {job_id for job_id, _ in files}
     folders -= set(connection.scalars(select(tables.former_folders.c.name)))
     tables.insert_rows(connection, tables.former_folders, ({"name": name} for name in folders))
-    naming = [r.id for r in read_runs(connection) if r.weights and file_at(r.weights) in files]
-    for ids in in_chunks(naming):
-        connection.execute(runs.update().where(runs.c.id.in_(ids)).values(weights=None))
+    rows = read_runs(connection)
+    for column in "weights", "matrices":
+        naming = [r.id for r in rows if getattr(r, column) and file_at(getattr(r, column)) in files]
+        for ids in in_chunks(naming):
+            connection.execute(runs.update().where(runs.c.id.in_(ids)).values({column: None}))
 
 
 def _delete_suite(connection: Connection, suite: str, job_ids: set[str]) -> None:

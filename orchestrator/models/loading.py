@@ -1,12 +1,12 @@
 """Loads the model of a stored run, with its tokenizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 from sqlalchemy import select
+from torch import Tensor
 
 from orchestrator.driver.storage_location import choose_storage
 from orchestrator.models.data_cache import cached_corpus, released_files
@@ -16,6 +16,7 @@ from orchestrator.store.reader import Reader
 from orchestrator.store.tables import jobs, planned_runs, plans, runs
 from orchestrator.suite.settings import split_task_label
 from workers.backends.native import NativeBackend
+from workers.cache.formats import Matrices
 from workers.data.model_tokenizer import ModelTokenizer
 from workers.data.source import Request
 from workers.data.tokens import load_tokenizer
@@ -28,7 +29,7 @@ from workers.spec.data import LanguageData
 from workers.spec.jobs import RunJob
 from workers.storage import SavedWeights, StorageError, find_weights
 from workers.tasks.base import Watched
-from workers.weights.building import ModelBuilder
+from workers.weights.building import ModelBuilder, weights_mark
 
 SHORTEST_ID = 6
 _JOB: TypeAdapter[RunJob] = TypeAdapter(RunJob)
@@ -61,7 +62,9 @@ class StoredModel:
             raise InputError(f"the store has {problem} {run_id!r:.40}; {way_out}")
         labels = planned_runs.c.variant, planned_runs.c.task, plans.c.settings
         (row,) = reader.rows(
-            select(runs.c.id, runs.c.weights, jobs.c.status, jobs.c.device, jobs.c.spec, *labels)
+            select(
+                *runs.c["id", "weights", "matrices"], *jobs.c["status", "device", "spec"], *labels
+            )
             .select_from(runs.join(jobs).join(planned_runs).join(plans))
             .where(runs.c.id == ids[0].run_id)
             .order_by(plans.c.id.desc())
@@ -92,9 +95,9 @@ class StoredModel:
             builder = ModelBuilder(job, local_hardware(device).device, files)
             if job.training or job.conversion:
                 saved = self.weights(builder, storage)
-                module = builder.with_weights(saved.tensors)
-            else:
-                module = builder.as_released(job.model)
+            weights = saved.tensors if saved else {}
+            builder.matrices = self.matrices(builder, weights, storage)
+            module = builder.with_weights(weights)
             backend = NativeBackend(module) if isinstance(module, Decoder) else module
             assert not isinstance(backend, Stack)
             words = ModelTokenizer.of_arrays(files) if files else self._tokenizer(saved, tokenizer)
@@ -107,7 +110,28 @@ class StoredModel:
     def _saved_weights(self, storage: str | None) -> SavedWeights | None:
         """Return the run's weights, or the same weights as another run has trained them again."""
         same = select(runs.c.weights).where(runs.c.weights_id == self.job.weights_id)
-        locations = dict.fromkeys([self.row.weights, *(x.weights for x in self.reader.rows(same))])
+        others = (each.weights for each in self.reader.rows(same))
+        return self._first_file([*dict.fromkeys([self.row.weights, *others])], storage)
+
+    def matrices(
+        self, builder: ModelBuilder, weights: Mapping[str, Tensor], storage: str | None
+    ) -> Matrices:
+        """Return the matrices of the run's fitted formats. Missing ones are calibrated again."""
+        if not (calibration := self.job.calibration):
+            return {}
+        saved = self._first_file([self.row.matrices], storage)
+        if saved and weights_mark(weights) in saved.tensors:
+            return saved.tensors
+        assert isinstance(calibration.data, LanguageData)
+        if not (corpus := cached_corpus(calibration.data)):
+            raise InputError(
+                "the matrices of its fitted format are missing; if they have moved, name their new "
+                "place with --storage, and otherwise run its suite here, which prepares its corpus"
+            )
+        self.announce("Its matrices are missing, so its format is fitted again.")
+        return Watched(builder.calibrate(weights, corpus)).finish()
+
+    def _first_file(self, locations: list[str | None], storage: str | None) -> SavedWeights | None:
         try:
             chosen = choose_storage(storage, locate(self.reader.db))
             found = (find_weights(location, chosen) for location in locations if location)
@@ -150,8 +174,3 @@ class StoredModel:
         return ModelTokenizer.of_trained(
             tokenizer, tokenizer.separator if tokenizer.description else ord("\n")
         )
-
-    def save(self, folder: Path, storage: str | None, tokenizer: str | None) -> str | None:
-        from orchestrator.models.saving import save_run
-
-        return save_run(self, folder, storage, tokenizer)

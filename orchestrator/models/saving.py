@@ -36,7 +36,9 @@ def save_run(
     job, context = run.job, run.job.context
     model = job.model.replace(cache=None, balanced=False)
     require_new_folder(folder)
-    if job.model.cache:
+    if job.calibration:
+        run.announce("A checkpoint holds no fitted format, so pass this run to qkvbench.Cache.")
+    elif job.model.cache:
         run.announce("A checkpoint holds no cache format, so set that in your engine.")
     if job.released and digest(model) == digest(job.released.model):
         _save_in_its_own_class(run, job.released, folder, storage)
