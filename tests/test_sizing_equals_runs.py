@@ -32,7 +32,7 @@ SHAPE = Shape(
 FORMATS = [None, *(name for name, form in formats.FORMATS.items() if not form.engine)]
 METHODS = [
     {"cache": "int4", "recent": 3, "sinks": 2},
-    {"cache": ["none", "int8"], "recent": 3},
+    {"cache": ["int8", "int4", "none"], "recent": 3},
     {"keep": 7, "evict": "h2o"},
     {"keep": 7, "every": 30, "cache": "int4", "recent": 2},
 ]
@@ -90,7 +90,7 @@ GROUPED = {"kv_heads": 2}
         *(("grouped", {"kind": kind}, {"kind": kind}) for kind in ("mla", "dsa", "gta")),
         ("grouped", {"kind": "cla-2"}, GROUPED | {"cla": 2}),
         ("grouped", {"kind": "hybrid-mamba2"}, {"kind": "hybrid-mamba2"}),
-        ("windowed", {"kind": "gta-2"}, {"kind": "gta-2", "window": 20}),
+        ("windowed", {"kind": "gta-2"}, {"layers": [{"kind": "gta-2", "window": 20}]}),
         ("mixed", {"kind": "cla-2"}, {"layers": [GROUPED | {"window": 8}, GROUPED], "cla": 2}),
     ],
     ids=str,
