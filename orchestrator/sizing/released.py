@@ -9,7 +9,7 @@ from orchestrator.sizing.config import Config, shown, whole
 from orchestrator.sizing.families import READERS
 from orchestrator.sizing.layers import NO_CACHE
 from orchestrator.sizing.model_types import decoder_config
-from orchestrator.sizing.unread_keys import refuse_unread_keys, unknown_cache_keys
+from orchestrator.sizing.unread_keys import misspelt_keys, refuse_unread_keys, unknown_cache_keys
 from workers.errors import InputError
 from workers.spec.layer_plan import LayerPlan
 
@@ -103,7 +103,13 @@ def _notes(config: Config, name: str, layers: list[LayerPlan]) -> list[str]:
         if not _states_a_size(config):
             which = "The config states no size, so every size is one of"
         notes.insert(0, f"{which} the defaults of {config.model_type}: {assumed}.")
-    if unknown := unknown_cache_keys(config):
+    misspelt = misspelt_keys(config)
+    notes += [
+        f"Warning: {shown(key)} is not read. If it means {meant}, correct it, since the figures "
+        "are for a model without that key."
+        for key, meant in misspelt.items()
+    ]
+    if unknown := [key for key in unknown_cache_keys(config) if key not in misspelt]:
         notes.append(f"These keys are not known, and might change the cache: {shown(unknown)}.")
     quantisation = config.values.get("quantization_config")
     if isinstance(quantisation, Mapping) and any(map(quantisation.get, _QUANTISED_CACHE_KEYS)):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
 
 from orchestrator.sizing.config import Config, shown
 from workers.errors import InputError
@@ -200,3 +201,18 @@ def unknown_cache_keys(config: Config) -> list[str]:
         and key.lstrip("_") not in known
         and _normalised(key) not in _SIZE_OF
     ]
+
+
+def misspelt_keys(config: Config) -> dict[str, str]:
+    """Map each unknown key that is spelt nearly as a missing one to that key."""
+    stated = {_SIZE_OF.get(name, name) for name in map(_normalised, config.read & {*config.values})}
+    meant = {_normalised(key): key for key in sorted(config.read)} | _SIZE_OF
+    known = {*config.read, *_STRUCTURE_KEYS, *_PATTERN_KEYS, *_LATENT_KEYS, *_SWITCHES, *config.own}
+    missing = [n for n in meant if _SIZE_OF.get(n, n) not in stated and meant[n] in config.read]
+    found = {}
+    for key in config.values:
+        if key not in known and (name := _normalised(key)) not in _SIZE_OF:
+            as_long = [each for each in missing if abs(len(each) - len(name)) <= 2]
+            for near in get_close_matches(name, as_long, n=1, cutoff=0.85):
+                found[str(key)] = config.names(meant[near])[0]
+    return found
