@@ -110,10 +110,10 @@ def scoring_bytes(job: RunJob, placement: Placement) -> int:
     # With no gradients, a pass holds one block's activations, and the features of the last.
     passing: float = tokens * (element * (8 * shape.width + 3 * shape.ffn) + 12 * shape.width)
     passing += _block_bytes(shape, placement, tokens, "compared" if job.released else "scored")
-    if job.model.balanced:  # calibration takes a short window forward and back
+    if job.model.balanced or job.calibration:  # they take a short window forward and back
         a_token = element * shape.layers * (12 * shape.width + 3 * shape.ffn) + 16 * shape.vocab
         passing = max(passing, min(shape.context, BALANCE_WINDOW) * a_token)
-    elif job.conversion:  # calibration takes one window forward and back
+    if job.conversion and not job.model.balanced:  # calibration takes one window forward and back
         blocks = activations(job.conversion.released.model, job.dtype, False)
         kept = sum(each.saved_bytes for each in blocks)
         passing = max(passing, kept + _frozen_head_bytes(job, placement))

@@ -172,7 +172,7 @@ class _Resolver:
         for error in unsuited.values():
             raise error
         variants = [each.variant for each in sized]
-        converted = [each.name for each in variants if released.needs_conversion(each.model)]
+        calibrated = [each.name for each in variants if released.needs_corpus(each.model)]
         with located(f"scales.{name}"):
             require_positions(model.shape, scale.context)
         for task in suite.tasks_of(name):
@@ -181,9 +181,9 @@ class _Resolver:
                     f'scales.{name}: a released model cannot be scored on "{task}", which is a '
                     f"{settings.kind} task; list only language tasks in the scale's `tasks`"
                 )
-            if converted and not settings.corpus:
+            if calibrated and not settings.corpus:
                 raise InputError(
-                    f"tasks.{task}: corpus: {converted[0]} needs text to calibrate on; add it"
+                    f"tasks.{task}: corpus: {calibrated[0]} needs text to calibrate on; add it"
                 )
             if self.require_fit:
                 with located(f"scales.{name}"):
@@ -198,7 +198,7 @@ class _Resolver:
             with located(f"scales.{name}.model: {released.name}"):
                 released, notes = with_weights(released, self._request(f'scale "{name}"'))
             self._warner(f'scale "{name}"')(*notes)
-        calibrated = [each.model for each in variants if released.needs_conversion(each.model)]
+        calibrated = [each.model for each in variants if released.needs_corpus(each.model)]
         spreads = bool(released.config.model.hosted)
         if spreads and (decode := suite.decode_settings(name)):
             layouts = {each.name: each.model.cache_layout() for each in variants}
@@ -233,7 +233,7 @@ class _Resolver:
             warn(f"context {longest:,} is beyond the model's own {most:,}; it may do badly")
 
         recovery = suite.recovery_settings(name, task)
-        recovers = any(not model.balanced for model in calibrated)
+        recovers = any(released.needs_conversion(e) and not e.balanced for e in calibrated)
         if recovery and not (recovers or any(map(suite.trains_at, suite.scales))):
             warn("no variant is converted, so the budget of `train` is not used")
         if not calibrated:
