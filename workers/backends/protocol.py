@@ -43,13 +43,8 @@ class Backend(Protocol):
         """
 
     def read(self, tokens: Tensor, cache: Any = None) -> Tensor:
-        """Return the `features` of any number of tokens, block by block if their order matters."""
-        tokens = tokens.to(self.device)
-        if self.block is None:
-            return self.features(tokens, cache)
-        if cache is None:
-            cache = self.new_cache(*tokens.shape)
-        return torch.cat([self.features(part, cache) for part in tokens.split(self.block, 1)], 1)
+        """Return the `features` of tokens that may lie on another device."""
+        return self.features(tokens.to(self.device), cache)
 
     def start_generation(self, prompt: int, new: int) -> Callable[[Tensor], Tensor]:
         """Return a function from a text's next tokens [1, time] to the logits after the last."""

@@ -41,7 +41,10 @@ class Costs:
 
     def decode_macs(self, context: int) -> int:
         """Count the MACs of one decode step for one sequence."""
-        mixing = sum(mixer.decode_macs(self.spec.shape, context) for mixer in self.spec.mixers)
+        mixing = 0
+        for mixer, slots in zip(self.spec.mixers, self.spec.cache_layout().layers, strict=False):
+            seen = next((slot.rows(context) for slot in slots if slot.budget), context)
+            mixing += mixer.decode_macs(self.spec.shape, seen)
         return self.matrix_entries + mixing
 
 

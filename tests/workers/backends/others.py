@@ -20,7 +20,19 @@ class StandIn(Backend):
         return features.float()
 
 
-class TransformersBackend(transformers.TransformersBackend):
+class InBlocks(Backend):
+    """Reads `block` tokens at a time, through a real cache."""
+
+    block = None
+
+    def read(self, tokens, cache=None):
+        if self.block is None:
+            return super().read(tokens, cache)
+        cache = self.new_cache(*tokens.shape) if cache is None else cache
+        return torch.cat([self.features(part, cache) for part in tokens.split(self.block, 1)], 1)
+
+
+class TransformersBackend(InBlocks, transformers.TransformersBackend):
     """A model as it was released, which is read `block` tokens at a time."""
 
     def __init__(self, model, block=None):

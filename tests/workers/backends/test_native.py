@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support import BYTES, corpus, loud_model
+from tests.workers.backends.others import InBlocks
 from workers.backends.native import NativeBackend
 from workers.scoring import loss
 from workers.tasks.base import Watched
@@ -10,8 +11,12 @@ BLOCK = 8
 TASK = LanguageTask(BYTES, corpus(test="a text of some length, " * 4), context=46, seed=0)
 
 
-def in_blocks(model, block=BLOCK):
-    backend = NativeBackend(model)
+class NativeInBlocks(InBlocks, NativeBackend):
+    pass
+
+
+def in_blocks(model, block):
+    backend = NativeInBlocks(model)
     backend.block = block
     return backend
 
