@@ -45,7 +45,10 @@ def save_run(
         return None
     with located(f"{run.row.variant} cannot be saved"):
         if model.hosted:
-            raise InputError("its config cannot hold a window; save a variant without one")
+            raise InputError(
+                "its config cannot hold a window; save a variant without one, and give the window "
+                "to qkvbench.Cache"
+            )
         written = expressed(model)
     loaded = run.load(storage, "cpu", tokenizer)
     assert isinstance(loaded.module, Decoder)
