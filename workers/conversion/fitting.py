@@ -21,7 +21,7 @@ from workers.kernels.step import Positions, Step
 from workers.model.decoder import Decoder
 from workers.spec.data import LanguageData
 from workers.spec.events import Event, Notice
-from workers.spec.jobs import BALANCE_WINDOW, Calibration
+from workers.spec.jobs import BALANCE_WINDOW, NOT_FITTED, Calibration
 from workers.spec.model import ModelSpec
 from workers.tasks.base import UNSCORED
 
@@ -109,8 +109,8 @@ def fit_matrices(
     for (layer, name), own in sums.items():
         if not all(each.isfinite().all() for each in own):
             raise InputError(
-                f"no format can be fitted, since the {name}s of layer {layer} or their gradients "
-                "are not finite; use `train.precision: float32`, or a format that is not fitted"
+                f"{NOT_FITTED}: the {name}s of layer {layer} or their gradients are not finite; "
+                "use `train.precision: float32`, or another format"
             )
         parts = fit_axes(*(each.cpu() for each in own))
         matrices |= {f"{layer}.{name}.{part}": each for part, each in parts.items()}

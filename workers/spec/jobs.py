@@ -28,6 +28,7 @@ TIMING_METHOD = 2
 BALANCE_WINDOW = 512  # the most tokens that balancing or a fit takes forward and back at once
 CALIBRATION_TOKENS = 16_384
 NOT_BALANCED = "the model cannot be balanced"  # how the error of a refusal starts
+NOT_FITTED = "the model cannot be fitted"
 MICRO_BATCH_TOKENS = {"cpu": 8192, "cuda": 32768}
 COMPILE_MACS = 1e16  # about a minute of an H100; below it, compiling costs more than it saves
 RELEASED_DIVISOR = 8  # a released model is far larger than one that we would train on the device

@@ -8,22 +8,28 @@ import numpy as np
 import pytest
 import torch
 
-from workers.cache.formats import FORMATS
+from workers.cache.formats import FORMATS, PLACEHOLDERS, format_named
 from workers.errors import InputError
-from workers.spec.cache import Slot
+
+
+def bound(form):
+    return FORMATS[form].for_layer(0, PLACEHOLDERS)
 
 
 def rounded(x, form):
-    return FORMATS[form].rounded(x)
+    return bound(form).rounded(x)
 
 
 def theirs(x, kind):
     return torch.from_numpy(gguf.dequantize(gguf.quantize(x.numpy(), kind), kind))
 
 
-@pytest.mark.parametrize(("form", "bits"), [("int8", 8.5), ("int4", 5), ("float8", 8.25)])
+BITS = {"int8": 8.5, "int4": 5, "int3": 4, "int2": 3, "float8": 8.25, "fit2": 2.25, "fit5": 5.25}
+
+
+@pytest.mark.parametrize(("form", "bits"), BITS.items())
 def test_a_head_of_64_takes_the_stated_bits_for_each_number(form, bits):
-    assert FORMATS[form].pack(torch.randn(3, 64)).nbytes * 8 == 3 * 64 * bits
+    assert bound(form).pack(torch.randn(1, 1, 3, 64)).nbytes * 8 == 3 * 64 * bits
 
 
 def on_widths(*widths):
@@ -33,12 +39,12 @@ def on_widths(*widths):
 
 @on_widths(1, 7, 16, 32, 33, 80, 96, 192)
 def test_any_width_and_size_of_number_comes_back_within_the_format_s_precision(form, width):
-    x = torch.randn(2, 40, width) * torch.logspace(-2, 3, 40)[:, None]
-    x[0, 0] = 0
+    x = torch.randn(1, 2, 40, width) * torch.logspace(-2, 3, 40)[:, None]
+    x[0, 0, 0] = 0
     if form == "fp8":  # it has no scale
         x = x.sign() * x.abs().clamp(2**-6, 448)
-    packed, size = FORMATS[form].pack(x), FORMATS[form].row_bytes(width)
-    assert (packed.dtype, packed.shape) == (torch.uint8, (2, 40, size))
+    packed, size = bound(form).pack(x), FORMATS[form].row_bytes(width)
+    assert (packed.dtype, packed.shape) == (torch.uint8, (1, 2, 40, size))
     # Any format keeps at least half of its bits as precision, less two.
     bits = 8 * FORMATS[form].row_bytes(1024) / 1024
     precision = {"int8": 0.01, "int4": 0.14, "float8": 0.0625}.get(form, 2 ** (2 - bits / 2))
@@ -49,19 +55,16 @@ def test_any_width_and_size_of_number_comes_back_within_the_format_s_precision(f
 def test_autocast_changes_no_byte_and_no_number(form, width):
     x = torch.randn(3, 2, 5, width).bfloat16()
     with torch.autocast("cpu", torch.bfloat16):
-        packed, numbers = FORMATS[form].pack(x), rounded(x, form)
-    assert torch.equal(packed, FORMATS[form].pack(x.float()))
+        packed, numbers = bound(form).pack(x), rounded(x, form)
+    assert torch.equal(packed, bound(form).pack(x.float()))
     assert torch.equal(numbers, rounded(x.float(), form))
 
 
 def test_a_name_is_read_in_any_letter_case_and_an_unknown_one_is_an_error():
-    slot = Slot.parse({"name": "key", "width": 64, "format": "Int8"})
-    assert slot.format == "int8"
-    for unknown in ("int5", 4, ["int4"]):
-        with pytest.raises(InputError, match=r"^format: .* is no cache format; choose from int8"):
-            Slot.parse({"name": "key", "width": 64, "format": unknown})
-    with pytest.raises(InputError, match="no cache format"):
-        slot.replace(format="int5").row_bytes(2)
+    assert format_named("Int8").name == "int8"
+    for unknown in ("int5", "fit1", 4, ["int4"]):
+        with pytest.raises(InputError, match="is no cache format; choose from int8"):
+            format_named(unknown)
 
 
 def test_a_format_does_not_inherit_its_parent_s_kernels():

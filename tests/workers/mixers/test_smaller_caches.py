@@ -96,7 +96,10 @@ def test_every_layer_reads_a_shared_cache():
     assert (4 * shared.stored_bytes(50), shared.read_bytes(50)) == (whole.stored_bytes(50),) * 2
 
 
-@pytest.mark.parametrize("form", [name for name, form in FORMATS.items() if not form.engine])
+UNFITTED = [name for name, form in FORMATS.items() if not (form.engine or form.shared_bytes(1))]
+
+
+@pytest.mark.parametrize("form", UNFITTED)
 @pytest.mark.parametrize("variant", [STREAM | {"cla": 2}, {"kind": "low-rank"}], ids=str)
 def test_scoring_and_decoding_both_see_the_rounded_rows(variant, form):
     model, tokens = loud_model(variant | {"cache": form}), torch.randint(256, (2, TIME))

@@ -6,10 +6,9 @@ import torch
 import qkvbench
 from tests.released_models import make_model, released_keys
 from tests.suites import run_here, select
-from workers.cache.formats import FORMATS
 
 VARIANTS = ["released", "{name: lossless, kind: low-rank, rank: 96}"]
-VARIANTS += [f"{{name: {name}, cache: {name}}}" for name, e in FORMATS.items() if not e.engine]
+VARIANTS += ["int8", "int4", "float8", "float16", "bfloat16", "fit6"]
 SCALES = "{s: {model: model, context: 64, calibration_tokens: 512}}"
 KEY = "{pass_key: [96], trials: 1, depths: 2}"
 TASKS = f"{{t: {{corpus: corpus.txt, tests: {{text: test.txt, key: {KEY}}}}}}}"

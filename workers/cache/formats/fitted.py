@@ -133,21 +133,24 @@ class Fitted(CacheFormat):
         return self.transform
 
     def encode(self, rows: Tensor) -> Tensor:
-        """Try a few scales, fit each again to its codes by least squares, and keep the best."""
+        """Round at a few scales, and keep the codes whose direction is nearest to the row's.
+
+        The stored scale gives back the row's whole length along itself. Least squares would shrink
+        every row, and that error does not average out over the tokens.
+        """
         import torch
 
         forward, _, mean, importance, bits = self._for_rows(rows, width := rows.shape[-1])
-        numbers, count, kept = (rows - mean) @ forward, 1 << bits, (bits > 0).float()
-        size = ((numbers.square() * kept).sum(-1, True) / kept.sum(-1, True)).sqrt()
+        numbers, count = (rows - mean) @ forward * (bits > 0), 1 << bits
+        size = numbers.norm(dim=-1, keepdim=True) / bits.count_nonzero(-1)[..., None].sqrt()
         tried = rows.new_tensor(TRIED_SCALES).view(-1, 1, 1, 1, 1) * size * _spread(bits)
-        shares = torch.special.ndtr(numbers / tried).nan_to_num()
-        codes = (shares * count).int().minimum(count - 1)
-        levels = _levels(rows.device)[count + codes]
-        match = (levels * (numbers * importance)).sum(-1, True)
-        scales = match / (levels.square() * importance).sum(-1, True)
-        best = (match * scales).argmax(0, True)
-        packed = pack_bits(codes.take_along_dim(best, 0)[0], bits, self.row_bytes(width) - 2)
-        return as_bytes(packed, finite_half(scales.take_along_dim(best, 0)[0], least=0))
+        codes = (torch.special.ndtr(numbers / tried).nan_to_num() * count).int().minimum(count - 1)
+        levels, weighted = _levels(rows.device)[count + codes], numbers * importance
+        matches = (levels * weighted).sum(-1, True)
+        best = (matches.square() / (levels.square() * importance).sum(-1, True)).argmax(0, True)
+        codes, match = (each.take_along_dim(best, 0)[0] for each in (codes, matches))
+        scale = finite_half((numbers * weighted).sum(-1, True) / match.clamp(min=1e-30), least=0)
+        return as_bytes(pack_bits(codes, bits, self.row_bytes(width) - 2), scale)
 
     def decode(self, packed: Tensor, width: int) -> Tensor:
         _, back, mean, _, bits = self._for_rows(packed, width)
