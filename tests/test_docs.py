@@ -6,6 +6,8 @@ import pytest
 from typer.main import get_command
 
 import qkvbench
+from dashboard.views.sql import MAX_MIB, MAX_ROWS
+from orchestrator.store.example import example_store
 from orchestrator.store.query import run_query
 from orchestrator.suite.settings import DecodeSettings, ReleasedScale, Scale, Suite
 from qkvbench.cli import app
@@ -52,9 +54,20 @@ def test_every_query_example_gives_rows_and_every_column_is_described(tmp_path, 
     db, train = new_store(), "{steps: 3, batch: 2, lr: [1e-3, 1e25]}"
     suite = write_suite(tmp_path, seeds="0", train=train, decode=DECODE)
     assert cli("run", suite, "--in-process", "--db", db).status == 0
-    assert [bool(rows_of(db, sql)) for sql in examples("sql")] == [True] * 10
+    assert {bool(rows_of(db, sql)) for sql in examples("sql")} == {True}
     for view in ("results", "decode_results", "serving_results", "downstream_results"):
         assert undocumented("database", qkvbench.query(f"SELECT * FROM {view}", db=db)) == []
+    compared = qkvbench.query("SELECT * FROM comparisons", db=db)
+    assert undocumented("database", {re.sub("_(low|high)$", "", name) for name in compared}) == []
+
+
+def test_every_query_example_runs_on_the_shipped_study_within_the_console_s_limits():
+    shown = [
+        words[1] for words in commands() if words[0] == "query" and "SELECT" in str(words[1:2])
+    ]
+    for sql in (*examples("sql"), *shown):
+        _, rows = run_query(example_store(), sql, 60, MAX_ROWS, max_bytes=MAX_MIB * 2**20)
+        assert rows or "'failed'" in sql, sql
 
 
 def test_the_role_for_a_dashboard_reads_what_is_made_later_and_writes_nothing(postgres):

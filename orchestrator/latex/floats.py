@@ -5,8 +5,9 @@ here for the narrowest columns and the widest type in common use: ACL's, and Com
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from orchestrator.latex.text import FONT_POINTS, breakable, is_numeric, latex_text, width, wrapped
 from workers.errors import InputError
@@ -15,6 +16,7 @@ COLUMN_POINTS, PAGE_POINTS = 218, 452
 LEAST_GAP, USUAL_GAP = 5, 12  # between two columns, in points
 LEAST_NAME_POINTS = 46
 LONGEST_WORD_POINTS = 145  # in a caption, whose type is up to half as large again
+MOST_LINES = 30  # of rows, which leaves room on a page for the caption and the notes
 FLOATS_AT_A_TIME = 16  # LaTeX stops when a few dozen wait for a place
 
 
@@ -87,39 +89,63 @@ class Table:
     """Unless columns are chosen, it shows the first of these sets that fits, or else the last."""
     notes: Sequence[str] = ()
 
-    def latex(self, chosen: Sequence[str], label: str) -> str:
-        """Return the table with those of the chosen columns that it has.
-
-        If they are too many for one column of the paper, it spans both.
-        """
-        longest = max(map(width, ("variant", *self.variants)))
-        least = min(longest, LEAST_NAME_POINTS)
+    def _layout(self, chosen: Sequence[str]) -> tuple[Sequence[Column], float]:
+        """Return the columns, and the width that they need: a column's if possible, or a page's."""
+        least = min(self._longest_name, LEAST_NAME_POINTS)
         for keys in [chosen] if self.columns.keys() & chosen else self.usual:
             wanted = [self.columns[key] for key in dict.fromkeys(keys) if key in self.columns]
             if _room(wanted, COLUMN_POINTS) >= least:
                 break
         for points in (COLUMN_POINTS, PAGE_POINTS):
             if (columns := _fitted(wanted, points - least)) is not None:
-                break
-        else:
-            raise InputError(f"{len(wanted)} columns are too wide for a page; choose fewer")
-        room = _room(columns, points)
+                return columns, points
+        raise InputError(f"{len(wanted)} columns are too wide for a page; choose fewer")
+
+    @property
+    def _longest_name(self) -> float:
+        return max(map(width, ("variant", *self.variants)))
+
+    def _parts(self, columns: Sequence[Column], room: float) -> list[list[int]]:
+        """Split the rows' numbers into parts that each fit the height of a page."""
+        heights = (
+            max([len(wrapped(name, room)), *(len(wrapped(c.cells[n], c.points)) for c in columns)])
+            for n, name in enumerate(self.variants)
+        )
+        parts: dict[int, list[int]] = {}
+        for number, lines in enumerate(accumulate(heights)):
+            parts.setdefault((lines - 1) // MOST_LINES, []).append(number)
+        return list(parts.values())
+
+    def floats(self, chosen: Sequence[str], label: str) -> Iterator[str]:
+        """Yield the table, with those of the chosen columns that it has, in one or more floats."""
+        columns, points = self._layout(chosen)
+        room, longest = _room(columns, points), self._longest_name
         gap = min(USUAL_GAP, LEAST_GAP + max(0, room - longest) / max(1, len(columns)))
         side, start = ("l", "") if longest <= room else (f"p{{{room:.1f}pt}}", r"\raggedright ")
         names = ["variant", *(start + breakable(name, room) for name in self.variants)]
         cells = zip(names, *(each.latex() for each in columns), strict=True)
         end = r" \\" if columns else r" \tabularnewline"  # \raggedright redefines \\
         head, *rows = (" & ".join(row) + end for row in cells)
-        notes = breakable(" ".join(self.notes), LONGEST_WORD_POINTS)
-        return _float(
-            "table" if points == COLUMN_POINTS else "table*",
-            _caption(self.caption, label),
-            rf"\smallskip\fontsize{{{FONT_POINTS}}}{{{FONT_POINTS + 3}}}\selectfont"
-            rf"\setlength{{\tabcolsep}}{{{gap / 2:.1f}pt}}",
-            rf"\begin{{tabular}}{{@{{}}{side}{''.join(each.side for each in columns)}@{{}}}}",
-            *(r"\hline", head, r"\hline", *rows, r"\hline", r"\end{tabular}"),
-            *([rf"\par\smallskip\raggedright {notes}\par"] if notes else ()),
+        notes, parts = (
+            breakable(" ".join(self.notes), LONGEST_WORD_POINTS),
+            self._parts(columns, room),
         )
+        for part in parts:
+            continued = rf"\caption{{Table~\ref{{{label}}}, continued.}}"
+            yield _float(
+                "table" if points == COLUMN_POINTS else "table*",
+                _caption(self.caption, label) if part is parts[0] else continued,
+                rf"\smallskip\fontsize{{{FONT_POINTS}}}{{{FONT_POINTS + 3}}}\selectfont"
+                rf"\setlength{{\tabcolsep}}{{{gap / 2:.1f}pt}}",
+                rf"\begin{{tabular}}{{@{{}}{side}{''.join(each.side for each in columns)}@{{}}}}",
+                *(r"\hline", head, r"\hline", *(rows[n] for n in part), r"\hline"),
+                r"\end{tabular}",
+                *(
+                    [rf"\par\smallskip\raggedright {notes}\par"]
+                    if notes and part is parts[-1]
+                    else ()
+                ),
+            )
 
 
 def latex_tables(tables: Sequence[Table], columns: Sequence[str] = ()) -> str:
@@ -128,13 +154,14 @@ def latex_tables(tables: Sequence[Table], columns: Sequence[str] = ()) -> str:
     chosen = [key for key in map(key_of, columns) if key not in ("", "variant")]
     if unknown := [key for key in chosen if key not in known]:
         raise InputError(f'no table has a column "{unknown[0]}"; choose from {", ".join(known)}')
-    floats: dict[str, str] = {}
+    labels, floats = set[str](), list[str]()
     for number, table in enumerate(tables, 1):
         label = f"tab:{key_of(table.name)}"
-        label += f"-{number}" if label in floats else ""
-        flush = "" if number % FLOATS_AT_A_TIME or number == len(tables) else "\\clearpage\n"
-        floats[label] = table.latex(chosen, label) + flush
-    return "\n".join(floats.values())
+        label += f"-{number}" if label in labels else ""
+        labels.add(label)
+        floats += table.floats(chosen, label)
+    starts = range(0, len(floats), FLOATS_AT_A_TIME)
+    return "\\clearpage\n".join("\n".join(floats[at : at + FLOATS_AT_A_TIME]) for at in starts)
 
 
 def latex_figure(file: str, caption: str, label: str) -> str:

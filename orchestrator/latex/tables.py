@@ -24,7 +24,8 @@ from orchestrator.store.reader import DecodeResult
 
 Cells = dict[str, tuple[str, str]]
 """One row's head and text, by the key of each column."""
-SPEEDS = "speed", "speed_ratio"
+SPEEDS = "speed", "speed_ratio", "speed_interval"
+SIZES = "context", "batch", "memory"
 
 
 def _columns(rows: Sequence[Cells]) -> dict[str, Column]:
@@ -39,8 +40,24 @@ def _with_interval(estimate: Estimate | None, form: str) -> tuple[str, str]:
     return mean, low and f"[{low}, {high}]"
 
 
+def _speeds(cell: DecodeResult | None) -> Cells:
+    ratio, _, ends = format_ratio(speed_ratio(cell) if cell else None).partition(" ")
+    return {
+        "speed": ("tokens/s", format_speed(cell.tokens_per_second if cell else None)),
+        "speed_ratio": ("speed ratio", ratio),
+        "speed_interval": ("95% CI of ratio", ends and f"[{ends[1:-1].replace(' to', ',')}]"),
+    }
+
+
+def _timed_cells(cell: DecodeResult) -> Cells:
+    """Return the speeds, and the terminal's other columns under their own heads."""
+    shown = "variant", "notes", "decode tok/s", "total tok/s", *SIZES
+    row = {key_of(head): (head, text) for head, text in cell_row(cell).items() if head not in shown}
+    return row | _speeds(cell)
+
+
 def _cells(result: VariantResult, metrics: Sequence[Metric]) -> Cells:
-    run, speed, metric = result.run, result.speed, result.metric
+    run, metric = result.run, result.metric
     change, interval = _with_interval(result.difference and result.change, metric.change_form)
     delta = f"Δ {metric.change_unit}".replace(" %", "%")
     kept = run.kept_cache_bytes if run.kept_cache_bytes < run.cache_bytes else None
@@ -63,8 +80,7 @@ def _cells(result: VariantResult, metrics: Sequence[Metric]) -> Cells:
         "seeds": (f"{run.unit}s", f"{result.samples:,}"),
         "lr": ("lr", f"{run.lr:g}" if result.samples and run.lr else ""),
         "matched": ("matched", "" if run.matched == "none" else run.matched or ""),
-        "speed": ("decode tok/s", format_speed(speed.tokens_per_second if speed else None)),
-        "speed_ratio": ("speed ratio", format_ratio(speed_ratio(speed) if speed else None)),
+        **_speeds(result.speed),
     }
 
 
@@ -103,13 +119,10 @@ def timing_tables(title: str, cells: Sequence[DecodeResult]) -> list[Table]:
     tables = []
     for size in dict.fromkeys(cell.size for cell in cells):
         own = [cell for cell in cells if cell.size == size]
-        rows = list(map(cell_row, own))
-        fixed = [head for head in ("context", "batch", "memory") if head in rows[0]]
-        name = f"{title}, {', '.join(f'{head} {rows[0][head]}' for head in fixed)}"
-        keys = {head: key_of(head) for head in rows[0] if head not in (*fixed, "variant", "notes")}
-        keys |= {head: "speed" for head in ("decode tok/s", "total tok/s") if head in keys}
-        columns = _columns([{key: (head, row[head]) for head, key in keys.items()} for row in rows])
-        usual = [("cache", "sequences", *SPEEDS)]
+        row, columns = cell_row(own[0]), _columns(list(map(_timed_cells, own)))
+        name = ", ".join([title, *(f"{head} {row[head]}" for head in SIZES if head in row)])
+        cost = "sequences" if "sequences" in columns else "cache"
+        usual = [(cost, *SPEEDS), (cost, "speed", "speed_interval")]
         notes = grouped_notes({cell.variant: speed_notes(cell) for cell in own})
         caption = f"{name}. {timing_caption(own[0])}"
         tables.append(Table(name, caption, [cell.variant for cell in own], columns, usual, notes))

@@ -55,7 +55,8 @@ _EMS = {
         ("0123456789acegoz", 0.535),
         ("ABCDEFGHKLNOPQRSTUVXYZw+=−<>&@", 0.84),
         ("mM%#×±≠", 0.98),
-        ("W—…→", 1.3),
+        ("W—→", 1.1),
+        ("…", 1.45),
     )
     for character in characters
 }
@@ -90,7 +91,7 @@ def is_numeric(texts: Iterable[str]) -> bool:
 def _ems(character: str) -> float:
     if character in _EMS or character.isascii():
         return _EMS.get(character, 0.6)
-    return 5.5 if "U+" in _character(character) else 1.0
+    return 5.5 if "U+" in _character(character) else 1.1
 
 
 def width(text: str) -> float:

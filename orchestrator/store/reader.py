@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields, replace
-from typing import Any, Literal, Self, TypeVar
+from dataclasses import MISSING, dataclass, field, fields, replace
+from typing import Any, Literal, TypeVar
 
 from sqlalchemy import Executable, column, inspect, select, table
 
 from orchestrator.store.connection import open_for_reading
+from orchestrator.store.search import Search
 from orchestrator.store.tables import (
     in_chunks,
     jobs,
@@ -16,7 +17,6 @@ from orchestrator.store.tables import (
     run_scores,
     timed_cells,
 )
-from orchestrator.suite.settings import SeedSearch, split_task_label
 from workers.spec.data import RecallData
 from workers.spec.events import Score, Status
 from workers.spec.shape import Shape
@@ -25,34 +25,6 @@ from workers.spec.turns import turn_seconds
 Unit = Literal["seed", "window", "question", "prompt"]
 UNITS: dict[str, Unit] = {"language": "window", "retrieval": "prompt"}
 DECODER_KINDS = ("language", "recall", "downstream", "pass-key", "retrieval")
-
-
-@dataclass(frozen=True)
-class Search:
-    """What a suite left to a search, for one task and scale."""
-
-    lr: bool = False
-    """Whether the suite says `lr: auto`."""
-    within: float | None = None
-    """The half-width of a paired interval at which no more seeds are added."""
-    max_seeds: int | None = None
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any], task: str, scale: str) -> Self:
-        """Read a plan's stored settings, in which a task or a scale may override `train`."""
-        train: dict[str, object] = {}
-        task, test = split_task_label(settings.get("tasks") or {}, task)
-        own = (
-            (settings.get(key) or {}).get(name)
-            for key, name in (("scales", scale), ("tasks", task))
-        )
-        for section in filter(None, (settings, *own)):
-            train |= section.get("train") or {}
-        released = "model" in (settings.get("scales") or {}).get(scale, ())
-        if test or released or not isinstance(seeds := settings.get("seeds"), dict):
-            return cls(train.get("lr") == "auto")
-        target = SeedSearch.parse(seeds)
-        return cls(train.get("lr") == "auto", target.within, target.max)
 
 
 @dataclass(frozen=True)
@@ -118,7 +90,7 @@ class Run:
     shared_cache_bytes: int
     kept_cache_bytes: int
     matched: str | None
-    search: Search = Search()
+    search: Search = field(default=Search())
     recall: RecallData | None = None
     scores: tuple[Score, ...] = ()
     """The metrics of a downstream task, or those of a released model by window."""

@@ -1,7 +1,6 @@
 import csv
 import math
 import re
-import subprocess
 from statistics import fmean
 from xml.etree import ElementTree
 
@@ -11,6 +10,7 @@ from PIL import Image
 from benchmarks.synthetic_store import SyntheticSuite, make_store
 from tests.dashboard.drawing import Drawn
 from tests.dashboard.stores import SUITE, TASK, VARIANT, change, losses, rows, unfinish
+from tests.orchestrator.latex.papers import compiled
 from tests.suites import cli
 
 
@@ -167,7 +167,7 @@ def test_a_report_of_runs_that_all_diverged_says_so(copy, tmp_path):
         (["--budget", "2GiB", "--task", "sort"], "such as 300M or 90%"),
         (["--context", "64", "--task", "sort"], "--context 64: it sets the size of"),
         (["--context", "32,768", "--task", "sort"], "--context 32768: it sets the size of"),
-        (["--context", "32k"], "could mean 32,000 or 32,768"),
+        (["--context", "lots"], "cannot read"),
         (["--context", "1e13"], "give at most 1,000,000,000,000"),
         (["--dtype", "int8", "--task", "sort"], "--dtype int8: it sets the size of"),
         (["--baseline", "mqq"], 'did you mean "mqa"'),
@@ -189,10 +189,5 @@ def test_results_as_latex_compile_without_a_package(real, tmp_path, program):
     odd = "SELECT '[1]' AS \"*\", '\\input{x} ~^ Zoë ≠ 注意 👩 --' AS b UNION ALL SELECT '*', 1"
     commands = ["results"], ["results", "--decode"], ["query", odd]
     body = "\n".join(cli(*each, "--db", real, "--format", "latex").out for each in commands)
-    document = f"\\documentclass{{article}}\\begin{{document}}\n{body}\\end{{document}}\n"
-    (tmp_path / "r.tex").write_text(document, "ascii")
-    command = [program("pdflatex"), "-halt-on-error", "-interaction=nonstopmode", "r.tex"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
-    assert done.returncode == 0, done.stdout
-    assert body.count(r"\begin{tabular}") == 4 + 1 + 1
-    assert "Missing character" not in (tmp_path / "r.log").read_text(errors="replace")
+    assert compiled(program("pdflatex"), tmp_path, f"\\onecolumn\n{body}") == []
+    assert body.count(r"\begin{table}") == 4 + 4

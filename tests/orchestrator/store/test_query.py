@@ -1,3 +1,4 @@
+import itertools
 import sqlite3
 from contextlib import closing
 
@@ -23,9 +24,11 @@ WRITES = (
     "VACUUM INTO '{folder}/new.db'",
     "PRAGMA journal_mode = DELETE",
     "PRAGMA user_version = 7",
-    "SELEC 1",
-    "",
+    "delete from results -- a view",
+    "/* first */ INSERT INTO nowhere VALUES (1)",
+    "ALTER TABLE runs DROP COLUMN loss",
 )
+NO_WRITES = "SELEC 1", "", "SELECT 'x; DELETE' FROM nowhere -- into", "SELECT 1) AS a, (SELECT 2"
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +46,11 @@ def db(folder, new_store):
 
 
 def test_a_query_cannot_change_anything(db, tmp_path):
-    for sql in WRITES:
+    only_on_one = "nextval" if "://" not in db else "PRAGMA"  # to the other, they mean nothing
+    for sql in (*WRITES, *NO_WRITES):
         done = cli("query", sql.format(folder=tmp_path), "--db", db)
         assert (done.status, done.err.count("\n")) == (2, 1), sql
+        assert ("only reads" in done.err) == (sql in WRITES and only_on_one not in sql), sql
     assert not list(tmp_path.iterdir())
     assert rows_of(db, "SELECT COUNT(*) FROM curve_points") == [8]
     assert rows_of(db, "SELECT COUNT(*) FROM results WHERE loss > 0 AND task LIKE 't%'") == [2]
@@ -97,6 +102,30 @@ def test_an_endless_or_enormous_query_is_stopped(db):
         run_query(db, endless.format("COUNT(*)"), max_seconds=0.05, trusted=True)
     with pytest.raises(InputError, match="limit of 100 rows"):
         run_query(db, endless.format("x"), max_rows=100, trusted=True)
+
+
+def test_a_wide_result_stops_at_its_limit_before_the_rest_is_read(db):
+    text = "repeat('x', {})" if "://" in db else "hex(zeroblob({} / 2))"
+    wide = f"WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n) SELECT {text} FROM n"
+    with pytest.raises(InputError, match="the result is over 1 MiB"):
+        run_query(db, wide.format(10**5), trusted=True, max_bytes=2**20)
+    with pytest.raises(InputError, match=r"a row is over 16 MiB|too big"):
+        run_query(db, wide.format(2**24 + 2), trusted=True)
+
+
+def test_the_time_to_read_rows_counts_towards_the_limit(db, monkeypatch):
+    clock = itertools.count()
+    monkeypatch.setattr("orchestrator.store.query.monotonic", lambda: next(clock))
+    with pytest.raises(InputError, match="stopped after 20 s"):
+        run_query(db, "SELECT * FROM curve_points a, curve_points b", 20, trusted=True)
+
+
+def test_both_kinds_keep_the_order_names_and_nulls_of_any_statement(db):
+    values = "SELECT 2 AS a UNION ALL SELECT 3 UNION ALL SELECT 1"
+    for end in ("", " -- a; comment", " ;\n /* done */ -- ;"):
+        sql = f"SELECT a, NULL AS a, '%s {{}};--' AS whole FROM ({values}) t ORDER BY 1 DESC{end}"
+        rows = [(a, None, "%s {};--") for a in (3, 2, 1)]
+        assert run_query(db, sql, trusted=True) == (["a", "a", "whole"], rows)
 
 
 def test_visitors_may_query_only_through_a_role_that_cannot_read_files(folder, postgres):
