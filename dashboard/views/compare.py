@@ -44,7 +44,7 @@ def show(gallery: Gallery, selections: Selections) -> None:
         baseline = setting.choose_baseline(gallery, [*of_task, *in_heat_map], selections)
         paired = setting.choose_pairing(selections)
     names = list(dict.fromkeys(run.variant for run in (*in_heat_map, *of_task)))
-    shown = selections.some("Variants", "variant", names)
+    shown = selections.some("Variants", "variant", names) or names
 
     def compared(runs: list[Run]) -> list[Comparison]:
         comparisons = compare(runs, [], metric, baseline)

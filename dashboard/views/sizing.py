@@ -8,14 +8,13 @@ from functools import partial
 
 import streamlit as st
 
-from dashboard.charts.files import MEDIA_TYPES, file_name, fingerprint
 from dashboard.charts.palette import Palette
 from dashboard.charts.sizing import cache_growth, cache_sizes
 from dashboard.gallery import Gallery
 from dashboard.widgets import downloads, elements
 from dashboard.widgets.selections import Selections
 from orchestrator.analysis.csv_text import csv_text
-from orchestrator.analysis.display import cache_columns, cache_notes, format_bytes
+from orchestrator.analysis.display import cache_columns, format_bytes
 from orchestrator.sizing import (
     CACHE_ELEMENT_BYTES,
     MAX_CONFIG_BYTES,
@@ -90,8 +89,7 @@ def _count(count: float | None, if_infinite: str) -> str:
 
 
 def _row(model: Architecture, scenario: Scenario, reference: int) -> dict[str, str]:
-    size, layout = size_model(model, scenario), model.layout
-    kept = layout.kept_bytes(scenario.context, CACHE_ELEMENT_BYTES[scenario.dtype])
+    size = size_model(model, scenario)
     speed = size.ceiling_tokens_per_second
     ceiling = f"{speed:.2g}" if speed and speed < 10 else _count(speed, "none")
     return {
@@ -99,7 +97,7 @@ def _row(model: Architecture, scenario: Scenario, reference: int) -> dict[str, s
         "sequences that fit": _count(size.sequences_that_fit, "any number"),
         "cache of one sequence": format_bytes(size.cache_bytes),
         "share": f"{size.cache_bytes / reference:,.1%}" if reference else "",
-        **cache_columns(size.cache_bytes, kept, layout.shared_bytes()),
+        **cache_columns(size.cache_bytes, size.kept_cache_bytes, size.shared_cache_bytes),
         "of it, state": format_bytes(size.state_bytes or None),
         "growth a token": format_bytes(size.cache_bytes_per_token),
         "longest context": _count(size.longest_context, "no limit"),
@@ -116,8 +114,7 @@ def _save_sizes(title: str, models: Sequence[Architecture], scenario: Scenario) 
         for each in models
     ]
     text = csv_text(list(records[0]), (list(record.values()) for record in records))
-    name = f"{file_name(title, 'sequences that fit')}-{fingerprint(text)}.csv"
-    downloads.save(name, MEDIA_TYPES["csv"], text.encode())
+    downloads.save_text(f"{title} sequences that fit", "csv", "text/csv", text)
 
 
 def _show_sizes(
@@ -128,7 +125,6 @@ def _show_sizes(
     notes = [
         *sizing_notes(model, scenario),
         *variant_notes(model, [(each, scenario) for each in others]),
-        *cache_notes(rows),
     ]
     with st.container(horizontal=True, vertical_alignment="center"):
         elements.write("section", f"{title}, at context {scenario.context:,}")

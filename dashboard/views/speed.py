@@ -54,7 +54,8 @@ def show(gallery: Gallery, selections: Selections) -> None:
             timed = selections.one("Device", "device", at_scale, name=lambda each: each.hardware)
         cells = gallery.cells(suite, timed)
         context, batch = setting.choose_size(cells, selections)
-    shown = selections.some("Variants", "variant", list(dict.fromkeys(c.variant for c in cells)))
+    names = list(dict.fromkeys(cell.variant for cell in cells))
+    shown = selections.some("Variants", "variant", names) or names
     cells = [cell for cell in cells if cell.variant in shown]
     elements.write("warning", *timed.warnings)
     if any(cell.status == "done" for cell in cells):

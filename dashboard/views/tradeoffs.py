@@ -9,7 +9,7 @@ from dashboard import markup
 from dashboard.charts.tradeoff import tradeoff_figure
 from dashboard.gallery import Gallery
 from dashboard.views import setting
-from dashboard.widgets import elements, screen
+from dashboard.widgets import downloads, elements, screen
 from dashboard.widgets.selections import Selections
 from orchestrator.analysis.comparison import Comparison, compare
 from orchestrator.analysis.cost_axes import (
@@ -26,6 +26,8 @@ from orchestrator.analysis.number_format import counted
 from orchestrator.analysis.published import Published
 from orchestrator.analysis.timed_cells import cells_of
 from orchestrator.analysis.tradeoff import TradeOff
+from orchestrator.latex.floats import latex_tables
+from orchestrator.latex.tables import comparison_table
 from orchestrator.shrink.answer import Evidence, Line
 from orchestrator.shrink.candidates import TITLES
 from orchestrator.sizing import CACHE_ELEMENT_BYTES
@@ -58,12 +60,16 @@ def _choose_device(
 
 
 def _choose_cost(
-    gallery: Gallery, suite: PlannedSuite, comparison: Comparison, selections: Selections
+    gallery: Gallery,
+    suite: PlannedSuite,
+    comparison: Comparison,
+    cells: Sequence[DecodeResult],
+    selections: Selections,
 ) -> tuple[Cost, Callable[[], CostAxis]]:
     """Draw the controls of the cost. Return it, and a function that reads them into its axis."""
     run, reader = comparison.setting, gallery.reader
     timed: dict[Cost, Sequence[DecodeResult]] = {
-        Cost.SPEED: cells_of(run, reader.cells(suite.name, suite.plan_id, scale=run.scale)),
+        Cost.SPEED: cells_of(run, cells),
         Cost.SERVING: cells_of(run, reader.serving(suite.name, suite.plan_id, scale=run.scale)),
     }
     offered = [Cost.CACHE] if run.has_cache else []
@@ -133,69 +139,74 @@ def _show_lines(lines: Sequence[Line]) -> None:
                 st.html(markup.preformatted("\n".join(commands)))
 
 
+def _show_answer(short: Sequence[str], warnings: int) -> None:
+    if short:
+        with st.container(gap="xxsmall"):
+            elements.write("answer", "\n".join(short))
+            if warnings:
+                elements.write("pointer", f"See {counted(warnings, 'warning')} below the chart.")
+
+
+def _offer_latex(comparison: Comparison, selections: Selections) -> None:
+    with st.expander("A table for a paper"), elements.explained():
+        offered = list(comparison_table(comparison).columns)
+        chosen = selections.some("Columns", "column", offered, "the usual ones")
+        if downloads.button("LaTeX", "latex"):
+            source = latex_tables([comparison_table(comparison, chosen)], chosen)
+            stem = " ".join([*selections.subject(), "table"])
+            downloads.save_text(stem, "tex", "application/x-tex", source)
+
+
 def show(gallery: Gallery, selections: Selections) -> None:
-    main, aside = st.columns([4, 1], gap="medium")
-    below = st.container()
+    (main, aside), below = st.columns([4, 1], gap="medium"), st.container()
     question, answer = main.columns([1, 4], vertical_alignment="center")
-    controls = aside.container(horizontal=True, gap="xsmall")
     # Every control is drawn before any text is read, so that a slip in one loses no other.
-    with controls:
+    with aside.container(horizontal=True, gap="xsmall"):
         suite = setting.choose_suite(gallery, selections)
         if not suite.trained:
-            with main:
-                elements.write("notice", setting.UNTRAINED)
+            main.html(markup.paragraphs("notice", [setting.UNTRAINED]))
             return
         task, scale = setting.choose_setting(suite, selections)
-        runs = gallery.runs(suite, task=task, scale=scale)
+        runs, reader = gallery.runs(suite, task=task, scale=scale), gallery.reader
         asked = suite.settings.get("shrink") and Question.parse(suite.settings["shrink"])
         metric = setting.choose_metric(runs, selections, KL if asked else None)
         baseline = setting.choose_baseline(gallery, runs, selections)
-        cells = (
-            gallery.reader.cells(suite.name, suite.plan_id, scale=scale) if runs[0].model else []
-        )
-        comparison, warnings = _choose_device(compare(runs, cells, metric, baseline), selections)
-        cost, read_axis = _choose_cost(gallery, suite, comparison, selections)
+        cells = reader.cells(suite.name, suite.plan_id, scale=scale)
+        comparisons = compare(runs, cells if runs[0].model else [], metric, baseline)
+        comparison, warnings = _choose_device(comparisons, selections)
+        cost, read_axis = _choose_cost(gallery, suite, comparison, cells, selections)
         keys = _choose_question(asked or Question(), cost, selections) if runs[0].model else {}
         paired = setting.choose_pairing(selections)
         published = _choose_published(gallery, suite, comparison, selections) if paired else None
-    asked = asked if cost is Cost.CACHE else None
+    is_shrink = bool(asked) and cost is Cost.CACHE
     with question:
         label = "Least speed (tokens/s)" if cost.is_speed else "Budget"
-        budget = selections.text(
-            label, "budget", asked.budget if asked else "", EXAMPLE_BUDGETS[cost]
-        )
+        given = asked.budget if is_shrink else ""
+        budget = selections.text(label, "budget", given, EXAMPLE_BUDGETS[cost])
 
     with answer, elements.explained():
         axis, lines = read_axis(), list[Line]()
-        evidence = Evidence.around(gallery.reader, comparison.setting, axis.context)
-        if evidence and (engine := keys["engine"]):
-            comparison = (
-                comparison.only([*evidence.variants_of(str(engine)), baseline]) or comparison
-            )
+        evidence = Evidence.around(reader, comparison.setting, axis.context)
+        if evidence and keys["engine"]:
+            shown = [*evidence.variants_of(str(keys["engine"])), baseline]
+            comparison = comparison.only(shown) or comparison
         tradeoff = TradeOff.within(comparison, axis, budget)
         if tradeoff.problem:
             elements.write("warning", f"{tradeoff.problem}.")
         elif evidence and cost is Cost.CACHE:
             with elements.explained():
                 lines = _engine_lines(evidence, tradeoff, budget, keys)
-        warnings += tradeoff.warnings
-        if asked or tradeoff.problem:  # `shrink` answers from all of its stages
-            short, rest = list(map(_headline, lines)), []
-        else:
+        short, rest = list(map(_headline, lines)), []  # `shrink` answers from all of its stages
+        if not (is_shrink or tradeoff.problem):
             short = [tradeoff.headline if comparison.has_result else setting.NO_RESULT]
             rest = tradeoff.rest
-        count = len(warnings) + sum(len(line.warnings) for line in lines)
-        if short:
-            with st.container(gap="xxsmall"):
-                elements.write("answer", "\n".join(short))
-                if count:
-                    elements.write("pointer", f"See {counted(count, 'warning')} below the chart.")
-        notes = comparison_notes(comparison)
+        warnings, notes = [*warnings, *tradeoff.warnings], comparison_notes(comparison)
+        _show_answer(short, len(warnings) + sum(len(line.warnings) for line in lines))
+        figure = tradeoff_figure(tradeoff, paired, gallery.palette, suite.data(task), published)
         with main:
-            data = suite.data(task)
-            if figure := tradeoff_figure(tradeoff, paired, gallery.palette, data, published):
+            if figure:
                 figure = replace(figure, notes=[*short, *warnings, *rest, *notes])
-                elements.draw(figure, warnings=warnings, fill=True)
+                elements.draw(figure, fill=True, warnings=warnings)
             else:
                 elements.write("warning", *warnings)
         with below if screen.is_narrow() else main:  # on a phone, the controls come before these
@@ -203,4 +214,5 @@ def show(gallery: Gallery, selections: Selections) -> None:
             _show_lines(lines)
         with below:
             elements.table(tradeoff.rows)
+            _offer_latex(comparison, selections)
             elements.write("notice", *notes)

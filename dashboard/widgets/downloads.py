@@ -11,6 +11,7 @@ from uuid import uuid4
 
 import streamlit as st
 
+from dashboard.charts.files import file_name, fingerprint
 from dashboard.widgets.selections import prefer_controls
 
 _SCRIPT = """<script class="download-script">(async file => {
@@ -33,6 +34,11 @@ def button(label: str, key: str) -> bool:
         type="tertiary",
         icon=":material/download:",
     )
+
+
+def save_text(stem: str, suffix: str, media_type: str, text: str) -> None:
+    """Save text under a name that no other text has."""
+    save(f"{file_name(stem)}-{fingerprint(text)}.{suffix}", media_type, text.encode())
 
 
 def save(name: str, media_type: str, content: bytes) -> None:

@@ -147,8 +147,8 @@ class Selections:
         self.keep(key, [value])
         return named[value]
 
-    def some(self, label: str, key: str, options: Sequence[str]) -> list[str]:
-        """Draw a control that selects several options. If none is selected, return them all."""
+    def some(self, label: str, key: str, options: Sequence[str], hint: str = "all") -> list[str]:
+        """Draw a control that selects several options, and return them, which may be none."""
         values = []
         for wanted in dict.fromkeys(self._wanted(key)):
             if wanted in options:
@@ -156,9 +156,9 @@ class Selections:
             else:
                 self._report_missing(label.removesuffix("s"), wanted, "drawn without it")
         control, changed = self._control("some", key, values)
-        st.multiselect(label, options, key=control, on_change=changed, placeholder="all")
+        st.multiselect(label, options, key=control, on_change=changed, placeholder=hint)
         self.keep(key, values)
-        return values or list(options)
+        return values
 
     def text(
         self, label: str, key: str, default: str = "", hint: str = "", height: int | None = None

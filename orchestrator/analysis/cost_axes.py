@@ -117,7 +117,8 @@ class CostAxis:
             )
         if text.endswith("%") and baseline not in self.values:
             raise InputError(
-                f"{baseline} has no {self.cost} here to take a share of; give an amount"
+                f"{baseline} has no {self.cost} here to take a share of; give an amount, or "
+                "choose another baseline"
             )
         copied = printed_as(amount, self.values.values(), self._write, units, whole)
         return max([float(budget), *copied], key=lambda limit: self.sign * limit)

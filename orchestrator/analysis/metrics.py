@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from decimal import ROUND_CEILING, Context
@@ -9,6 +10,7 @@ from typing import Literal
 
 from orchestrator.analysis.number_format import format_number
 from orchestrator.store.reader import Run
+from workers.errors import InputError
 from workers.spec.events import Score
 
 
@@ -141,3 +143,17 @@ def offered_metrics(runs: Iterable[Run]) -> tuple[Metric, ...]:
     if kind == "language" and any(run.model for run in runs):
         return *metrics_of(kind), KL, SAME_TOP, *long_context
     return *long_context, *metrics_of(kind)
+
+
+def metric_name(typed: str, runs: Iterable[Run]) -> str:
+    """Return the name of a metric that some of these runs have, as typed in any letter case."""
+    tasks = defaultdict(list)
+    for run in runs:
+        tasks[run.suite, run.task, run.scale].append(run)
+    offered = [metric for own in tasks.values() for metric in offered_metrics(own)]
+    for metric in offered:
+        if typed.strip().lower() in (metric.name.lower(), metric.noun.lower()):
+            return metric.name
+    names = ", ".join(dict.fromkeys(metric.name for metric in offered))
+    way_out = f"choose from {names}" if names else "leave it out"
+    raise InputError(f'--metric: no task here measures "{typed}"; {way_out}')
