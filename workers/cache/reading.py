@@ -30,6 +30,11 @@ def _take(rows: Tensor, index: Tensor) -> Tensor:
     return rows[batch[:, None, None], heads[:, None], index]
 
 
+def _joined(*rows: Tensor) -> Tensor:
+    with torch.autocast(rows[0].device.type, enabled=False):  # On a CPU it cannot join float16.
+        return torch.cat(rows, 2)
+
+
 def in_window(queries: Tensor, positions: Tensor, window: int, sinks: int) -> Tensor:
     """Return whether each query [time] has each position [..., rows] in its window."""
     positions = positions[..., None, :]
@@ -87,15 +92,15 @@ class Reading:
         if slot.exact_rows:  # These are packed later, from their 16-bit copies.
             old = held.tensors[f"{name}.exact"][:, :, : sinks + recent]
             largest = torch.finfo(old.dtype).max
-            exact = torch.cat((old, new.clamp(-largest, largest).to(old.dtype)), 2)
+            exact = _joined(old, new.float().clamp(-largest, largest).to(old.dtype))
         codes = form.pack(exact) if form else exact.to(buffer.dtype)
-        codes = torch.cat((codes[:, :, :sinks], buffer[:, :, :packed], codes[:, :, sinks:]), 2)
+        codes = _joined(codes[:, :, :sinks], buffer[:, :, :packed], codes[:, :, sinks:])
         rows = form.unpack(codes, slot.width) if form else codes
         rows = rows if slot.dtype else rows.to(new.dtype)
         if slot.exact_sinks or self._copies:
             first, source = slot.exact_sinks, exact.to(rows.dtype) if form else rows
             copies = source[:, :, source.shape[2] - self._copies :]
-            rows = torch.cat((source[:, :, :first], rows[:, :, first:], copies), 2)
+            rows = _joined(source[:, :, :first], rows[:, :, first:], copies)
         self._stored[name], self.read[name] = (codes, exact), rows
         return rows
 
@@ -197,7 +202,7 @@ class Reading:
             sinks, packed, recent = held.split(name)
             held.write(name, _take(codes, self._alive[:, :, sinks : sinks + packed]))
             ends = exact[:, :, :sinks], exact[:, :, exact.shape[2] - recent :]
-            held.write(f"{name}.exact", torch.cat(ends, 2))
+            held.write(f"{name}.exact", _joined(*ends))
         if held.rule:
             held.write("kept.positions", self.positions.gather(2, self._alive)[..., None])
             held.write("kept.row_state", self._row_state)

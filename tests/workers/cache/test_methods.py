@@ -8,6 +8,7 @@ import torch
 
 from tests.support import loud_model, model_spec
 from tests.workers.model.test_plugin_interface import SOURCE, resolve
+from workers.backends.native import NativeBackend
 from workers.cache.eviction import RULES, HeldRows, Queries, rule_named
 from workers.cache.formats import FORMATS, PLACEHOLDERS
 from workers.cache.reading import Reading
@@ -243,3 +244,13 @@ def test_a_plug_in_that_a_method_cannot_reach_is_refused(attend, fault):
     model = initial_model(resolve({"kind": "own", "keep": 8}, source.replace(ATTEND, attend)), 0)
     with pytest.raises(InputError, match=fault):
         model(torch.randint(256, (1, 12)))
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=str)
+def test_a_pass_in_bfloat16_stays_near_that_in_float32(weights):
+    torch.manual_seed(0)
+    model = loud_model(BUDGET | {"evict": "random", "cache": {"keys": "int8"}})
+    tokens = torch.randint(256, (1, 20))
+    expected = NativeBackend(model).read(tokens)
+    found = NativeBackend(model.to(weights), "bfloat16").read(tokens)
+    assert (found - expected).abs().mean() < 0.03 * expected.abs().mean()
