@@ -17,6 +17,7 @@ from orchestrator.analysis.number_format import counted
 from orchestrator.analysis.speed_ratio import ratio_in_words, speed_ratio, speed_verdict
 from orchestrator.analysis.statistics import estimate_columns
 from orchestrator.shrink.candidates import (
+    CONVERSION,
     TITLES,
     TRANSFORMERS,
     Candidate,
@@ -217,7 +218,7 @@ class Line:
         most, kl = self.contest.max_kl, cost.quality
         if (cost.run.kl or 0) > DAMAGED_KL:
             way_out = "Allow a larger cache"
-            if self.engine == TRANSFORMERS and not cost.run.train_tokens:
+            if CONVERSION in self._best.needs and not cost.run.train_tokens:
                 way_out = "Recover it with `train` in the suite, or use another engine"
             yield f"Even this is badly damaged: its KL is over {DAMAGED_KL}. {way_out}."
         kept = self._retrieval.run.retrieval if self._retrieval else None
@@ -257,7 +258,7 @@ class Line:
     def warnings(self) -> list[str]:
         found = [*self._damage(self._cost), *self._alternatives(self._cost)] if self._cost else []
         for candidate, run in self.contest.lost.items():
-            if not candidate.model.balanced:
+            if candidate not in self.contest.refused:
                 found.append(
                     f"{candidate.name} is left out: {headline(run.error) or run.status}. So the "
                     "search may have stopped early; run the same command again."
@@ -267,30 +268,38 @@ class Line:
     @property
     def notes(self) -> list[str]:
         contest, best, found = self.contest, self.contest.winner, []
-        failed = [run for each, run in contest.lost.items() if each.model.balanced]
+        refusals = (headline(run.error) for run in contest.refused.values())
+        found += [f"Some settings are left out, because {e}." for e in dict.fromkeys(refusals)]
         if best and best.model.balanced:
             found.append(f"It needs balanced weights: {self._against_best(contest.twin(best))}.")
-        elif failed:
-            found.append(
-                f"Balancing has no result: {headline(failed[0].error) or failed[0].status}."
-            )
         elif best and any(each.model.balanced for each in contest.screened):
             found.append("Balancing was tried, and gave no setting that is significantly better.")
         if best and self.engine == VLLM.name:
             found.append(f"This follows the source of vLLM {VLLM.version}, and was not run in it.")
-        elif self._cost and best and best.model.cache and self._cost.run.kl_second_half is not None:
+        elif best and self.engine == TRANSFORMERS:
+            found += self._notes_on_own_cache() if best.model.cache else []
+        elif self._cost and self._cost.run.kl_second_half is not None:
             half = _kl(self._cost.run.kl_second_half)
             found.append(f"llama-perplexity scores second halves of windows; ours have {half}.")
         return found
+
+    def _notes_on_own_cache(self) -> Iterator[str]:
+        best = self._best
+        yield f"Its cache is {best.model.cache}. qkvbench.Cache saves memory, and not time."
+        if shared := best.layout.shared_bytes():
+            yield f"All sequences share another {format_bytes(shared)} of fitted matrices."
+
+    @property
+    def _run_and_store(self) -> tuple[str, str]:
+        assert self._cost
+        return self._cost.run.run_id, str(locate(self.evidence.reader.db))
 
     @property
     def commands(self) -> list[str]:
         if not self._cost:
             return []
-        evidence, run_id = self.evidence, self._cost.run.run_id
-        asked, location = evidence.asked or self.question, evidence.released.location
-        db = str(locate(evidence.reader.db))
-        return list(commands_for(self._best, location, asked, run_id, db))
+        asked, location = self.evidence.asked or self.question, self.evidence.released.location
+        return list(commands_for(self._best, location, asked, *self._run_and_store))
 
     @property
     def record(self) -> dict[str, Any]:
@@ -306,13 +315,14 @@ class Line:
             "run_id": cost and cost.run.run_id,
             "cache_bytes": best and best.cache_bytes,
             "cache_share": best and best.cache_bytes / self.evidence.whole,
+            "shared_cache_bytes": best and best.layout.shared_bytes(),
             "cache_read_bytes": best and best.layout.read_bytes(best.context),
             **estimate_columns(kl, "kl"),
             **estimate_columns(change, "perplexity_change"),
             **estimate_columns(kept, "retrieval"),
             "retrieval_questions": retrieval and retrieval.run.retrieval_questions,
             "confirmed": self._is_confirmed,
-            "flags": best and flags_of(best),
+            "flags": best and flags_of(best, *self._run_and_store),
             "sentence": self.sentence,
             "warnings": self.warnings,
             "notes": self.notes,

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 from orchestrator.sizing.engines import ENGINES
@@ -16,6 +17,12 @@ from workers.spec.model import ModelSpec
 TRANSFORMERS = "transformers"
 TITLES = {name: engine.title for name, engine in ENGINES.items()} | {TRANSFORMERS: TRANSFORMERS}
 Variant = dict[str, Any]
+# What a candidate may need besides a format. A model can refuse any of these.
+BALANCING, CONVERSION, FITTING, EXACT_TOKENS, EVICTION = range(5)
+# The bits of keys and of values that `qkvbench.Cache` is offered: alone, and beside eviction.
+OWN_BITS = {"fit": "88 77 66 65 55 54 44 43 33 32 22", "int": "88 84 44 43 33"}
+EVICTING_BITS = {"fit": "44 33 32", "int": "44"}
+KEPT_32NDS = 28, 24, 20, 18, 16, 14, 12, 10, 8, 6, 5, 4, 3, 2  # of the context
 
 
 def _model_type(model: ModelSpec) -> str:
@@ -29,6 +36,12 @@ def _key_heads(model: ModelSpec) -> int | None:
     if isinstance(mixer, AttentionSpec) and model.shape.style != "gpt2":
         return mixer.kv_heads or model.shape.heads
     return None
+
+
+def _projections(model: ModelSpec) -> list[AttentionSpec]:
+    """Return what decides the weights of attention. Only our own backend changes them."""
+    layers = (each for each in model.mixers if isinstance(each, AttentionSpec) and not model.hosted)
+    return [each.replace(window=None, sinks=None) for each in layers]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,14 +62,29 @@ class Candidate:
         return self.layout.stored_bytes(self.context)
 
     @cached_property
+    def needs(self) -> frozenset[int]:
+        model, slots = self.model, self.layout.slots
+        needed = {
+            BALANCING: model.balanced,
+            CONVERSION: _projections(model) != _projections(self.released),
+            FITTING: self.layout.shared_bytes(),
+            EXACT_TOKENS: any(slot.exact_rows for slot in slots),
+            EVICTION: any(slot.budget for slot in slots),
+        }
+        return frozenset(name for name, is_needed in needed.items() if is_needed)
+
+    @cached_property
     def engine(self) -> str | None:
         """The engine that runs it, if any does and its cache is smaller than the released one."""
         model, released = self.model, self.released
         if self.cache_bytes >= released.cache_layout().stored_bytes(self.context):
             return None
-        if model.replace(cache=None, balanced=False) == released:
-            running = (e for e in ENGINES.values() if e.runs(self.layout, _model_type(released)))
-            return next((each.name for each in running), None)
+        only_rounds = model.replace(cache=None, balanced=False) == released
+        for each in ENGINES.values() if only_rounds and self.needs <= {BALANCING} else ():
+            if each.runs(self.layout, _model_type(released)):
+                return each.name
+        if not self.needs & {BALANCING, CONVERSION}:
+            return TRANSFORMERS  # through `qkvbench.Cache`
         if model.cache or not (heads := _key_heads(model)):
             return None
         merged = [each.replace(kv_heads=heads) for each in released.mixers]
@@ -74,14 +102,33 @@ class Candidate:
 
     def covers(self, other: "Candidate") -> bool:
         """Whether it is larger than `other` and nowhere coarser, so that it should lose less."""
-        if self.model.balanced != other.model.balanced or self.cache_bytes <= other.cache_bytes:
+        if (self.needs ^ other.needs) - {EVICTION} or self.cache_bytes <= other.cache_bytes:
             return False
-        return all(ours >= theirs for ours, theirs in zip(self.bits, other.bits, strict=True))
+        pairs = zip(self.bits + self._rows, other.bits + other._rows, strict=True)
+        return all(ours >= theirs for ours, theirs in pairs)
+
+    @cached_property
+    def _rows(self) -> list[int]:
+        return [slot.rows(self.context) for slot in self.layout.slots]
 
 
 def uncovered(candidates: Iterable[Candidate]) -> list[Candidate]:
     listed = list(candidates)
     return [each for each in listed if not any(other.covers(each) for other in listed)]
+
+
+def _own_caches(context: int) -> Iterator[Variant]:
+    """Yield our own formats, with exact tokens at both ends, and the smaller ones with eviction."""
+    exact = {"recent": min(64, max(2, context // 64)), "sinks": min(4, max(1, context // 64))}
+    budgets = sorted({context * share // 32 for share in KEPT_32NDS}, reverse=True)
+    for ladder, keeps in (OWN_BITS, [None]), (EVICTING_BITS, budgets):
+        for family, listed in ladder.items():
+            for bits, keep in product(listed.split(), keeps):
+                keys, values = (family + each for each in bits)
+                name = keys if keys == values else f"{keys}-{values}"
+                cache = keys if keys == values else {"keys": keys, "values": values}
+                named = {"name": f"{name}-keep-{keep}" if keep else f"{name}-recent"}
+                yield named | {"cache": cache} | exact | ({"keep": keep} if keep else {})
 
 
 def offered_variants(released: ModelSpec, engine: str) -> Iterator[Variant]:
@@ -91,6 +138,7 @@ def offered_variants(released: ModelSpec, engine: str) -> Iterator[Variant]:
         yield from (
             {"name": f"gqa-{n}" if n > 1 else "mqa"} for n in range(1, heads) if not heads % n
         )
+        yield from _own_caches(released.shape.context)
         return
     for cache in ENGINES[engine].offers(released.cache_layout(), _model_type(released)):
         if isinstance(cache, str):
@@ -103,10 +151,8 @@ def offered_variants(released: ModelSpec, engine: str) -> Iterator[Variant]:
 
 def why_none(released: ModelSpec, engine: str) -> str:
     """Say why an engine has no smaller cache for this model, in a clause."""
-    if engine == TRANSFORMERS:
-        return "all that we can save for it is fewer key heads, and this model's cannot be merged"
     eight_bits = released.replace(cache="fp8" if engine == "vllm" else "q8_0").cache_layout()
-    refusal = ENGINES[engine].refusal(eight_bits, _model_type(released))
+    refusal = engine in ENGINES and ENGINES[engine].refusal(eight_bits, _model_type(released))
     return refusal or "the model caches no keys or values"
 
 

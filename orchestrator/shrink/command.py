@@ -9,6 +9,7 @@ import math
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,6 @@ from orchestrator.suite.writing import suite_text
 from workers.data.paths import expand_home
 from workers.errors import InputError, located
 from workers.spec.events import FAILURES
-from workers.spec.jobs import NOT_BALANCED
 
 FAR_TOO_SMALL = 10  # times less than the smallest cache; so low a budget is taken for a slip
 HEADER = """# Written by `qkvbench shrink` for {}
@@ -100,15 +100,12 @@ def _budget(suite: ShrinkSuite) -> float:
     return budget
 
 
-def _next_runs(
+def _contests(
     suite: ShrinkSuite, budget: float, results: Mapping[str, dict[str, Run]]
-) -> list[tuple[str, Candidate]]:
+) -> list[Contest]:
     choosing = [stage for task, stage in results.items() if task != REPORT]
     entrants = ([each for each in suite.offers if each.engine == name] for name in TITLES)
-    contests = (
-        Contest(e, choosing, results[REPORT], budget, suite.question.max_kl) for e in entrants
-    )
-    return [run for contest in contests for run in contest.next_runs()]
+    return [Contest(e, choosing, results[REPORT], budget, suite.question.max_kl) for e in entrants]
 
 
 def run_shrink(call: Call, output: Path, options: Options, listener: Listener) -> Outcome:
@@ -121,8 +118,9 @@ def run_shrink(call: Call, output: Path, options: Options, listener: Listener) -
     suite = suite.with_text(listener.note)
     results: dict[str, dict[str, Run]] = {stage: {} for stage in suite.windows}
     made, ran = list[tuple[str, Candidate]](), 0
+    contests = partial(_contests, suite, budget, results)
     with RayConnection() as ray:
-        while runs := _next_runs(suite, budget, results):
+        while runs := [run for each in contests() for run in each.next_runs()]:
             file = SuiteFile(path, Suite.parse(suite.keys(runs)))
             outcome = run_suite(file, replace(options, retry_failed=True), listener, ray)
             made, ran = made + runs, ran + outcome.ran
@@ -132,12 +130,11 @@ def run_shrink(call: Call, output: Path, options: Options, listener: Listener) -
                 results.get(run.task, {})[run.variant] = run
         keys = suite.keys(made) | {"shrink": suite.question.model_dump(exclude_defaults=True)}
         outcome = run_suite(SuiteFile(path, Suite.parse(keys)), options, listener, ray)
-    failures = {
-        k: error for k, error in outcome.failures.items() if not error.startswith(NOT_BALANCED)
-    }
+    refusals = {run.error for each in contests() for run in each.refused.values()}
+    failures = {key: error for key, error in outcome.failures.items() if error not in refusals}
     # A candidate that failed may have cut the search short, and the file would keep it so.
     lost = (run for stage in results.values() for run in stage.values() if run.status in FAILURES)
-    is_whole = all((run.error or "").startswith(NOT_BALANCED) for run in lost)
+    is_whole = all(run.error in refusals for run in lost)
     if is_whole and not (outcome.has_no_figures or path.exists()):
         try:
             path.write_text(header + suite_text(keys), "utf-8")

@@ -5,6 +5,7 @@ the second, and the winner is reported on the third. A contest has no state but 
 """
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from statistics import fmean
 
 from orchestrator.analysis.metrics import KL
 from orchestrator.analysis.statistics import Estimate
-from orchestrator.shrink.candidates import Candidate, uncovered
+from orchestrator.shrink.candidates import TRANSFORMERS, Candidate, uncovered
 from orchestrator.store.reader import Run
 
 SCREEN, DECIDE, REPORT = "screen", "decide", "text"
@@ -21,6 +22,7 @@ OBVIOUS_GAIN = 10  # times less KL, which counts even where one window gives no 
 SLIGHTLY_LARGER = 1.2  # times the budget
 # A model that rounds well stays under this KL at these bits. Each further bit halves the limit.
 USUAL_KL, USUAL_BITS = 0.05, 4.5
+REFUSAL = re.compile(r"(the model|[\w-]+) cannot be (balanced|fitted|scored):")
 
 Stage = Mapping[str, Run]
 """The runs on some windows, by variant."""
@@ -29,6 +31,10 @@ Stage = Mapping[str, Run]
 def _by_window(run: Run) -> list[float]:
     score = next(each for each in run.scores if each.metric == KL.column)
     return score.items or [score.value]
+
+
+def _of_engines(candidates: Sequence[Candidate]) -> list[Candidate]:
+    return [each for each in candidates if each.engine != TRANSFORMERS]
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,13 @@ class Contest:
         stages = (*self.choosing, self.report)
         runs = ((each, stage.get(each.name)) for each in self.candidates for stage in stages)
         return {each: run for each, run in runs if run and run.status != "done"}
+
+    @cached_property
+    def refused(self) -> dict[Candidate, Run]:
+        """Those of them that need more than a format, which the model will never take."""
+        return {
+            e: run for e, run in self.lost.items() if e.needs and REFUSAL.match(run.error or "")
+        }
 
     @cached_property
     def screened(self) -> list[Candidate]:
@@ -127,7 +140,8 @@ class Contest:
         if not fitting:
             smallest = min(each.cache_bytes for each in offered)
             return [e for e in offered if e.cache_bytes == smallest and not e.model.balanced]
-        near = (each for each in offered if each.cache_bytes <= SLIGHTLY_LARGER * self.budget)
+        # Our own caches come in so many sizes that none which just misses can be far better.
+        near = (e for e in _of_engines(offered) if e.cache_bytes <= SLIGHTLY_LARGER * self.budget)
         return [
             *uncovered(fitting),
             *uncovered(each for each in fitting if not each.slowdown),
@@ -137,7 +151,7 @@ class Contest:
     def _for_cost(self, offered: Sequence[Candidate]) -> list[Candidate]:
         """Return the fast ones, and after them one that halves the sizes which are still open."""
         offered = [each for each in offered if each not in self.screened]
-        if fast := [each for each in offered if each.model.cache and not each.slowdown]:
+        if fast := [each for each in _of_engines(offered) if not each.slowdown]:
             return fast
         failed = [each for each in self.screened if not self._is_within_cost(each, hopeful=True)]
         failed += [each for each in self.screened if not self.gains(each, hopeful=True)]
@@ -150,8 +164,8 @@ class Contest:
         plain = [e for e in self.screened if not e.model.balanced]
         may_help = any(map(self._rounds_badly, plain if self.max_kl else self.ranked(plain)[:1]))
         # What made one run fail, such as a model that cannot be balanced, would fail its like too.
-        allowed = {False, may_help} - {each.model.balanced for each in self.lost}
-        if not (offered := [each for each in self.candidates if each.model.balanced in allowed]):
+        offered = [e for e in self.candidates if not any(e.needs >= x.needs for x in self.lost)]
+        if not (offered := [each for each in offered if may_help or not each.model.balanced]):
             return []
         wanted = self._for_cost(offered) if self.max_kl else self._for_budget(offered)
         return [each for each in dict.fromkeys(wanted) if each.name not in self.choosing[0]]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from shlex import quote
 
-from orchestrator.shrink.candidates import TRANSFORMERS, Candidate
+from orchestrator.shrink.candidates import CONVERSION, TRANSFORMERS, Candidate
 from orchestrator.sizing.engines import ENGINES, LLAMA_CPP
 from orchestrator.suite.question import Question
 
@@ -13,12 +13,20 @@ CONFIRMING_WINDOWS = 4
 TIMED_TOKENS = 16
 
 
-def flags_of(candidate: Candidate) -> str:
-    return ENGINES[candidate.engine].flags(candidate.layout) if candidate.engine in ENGINES else ""
+def flags_of(candidate: Candidate, run_id: str, db: str) -> str:
+    """Return the engine's flags, or the argument of `generate`."""
+    if candidate.engine in ENGINES:
+        return ENGINES[candidate.engine].flags(candidate.layout)
+    cache = f"past_key_values=qkvbench.Cache(model, run={run_id!r}, db={db!r})"
+    return "" if CONVERSION in candidate.needs else cache
 
 
 def _llama_cpp(candidate: Candidate, folder: str, gguf: str, text: str) -> Iterator[str]:
-    flags, context, model = flags_of(candidate), candidate.context, f"-m {quote(gguf)}"
+    flags, context, model = (
+        LLAMA_CPP.flags(candidate.layout),
+        candidate.context,
+        f"-m {quote(gguf)}",
+    )
     keys, values = LLAMA_CPP.types(candidate.layout)
     yield f"python convert_hf_to_gguf.py {quote(folder)} --outtype f16 --outfile {quote(gguf)}"
     yield f"llama-server {model} -c {context} {flags}"
@@ -44,14 +52,18 @@ def commands_for(
     name, _, revision = location.removeprefix("hf:").partition("@")
     stem = "./" + re.sub(r"[^\w.-]", "-", PurePath(location if is_local else name).name)
     source = [location] if is_local else [name, *(["--revision", revision] if revision else [])]
-    balanced, converted = candidate.model.balanced, candidate.engine == TRANSFORMERS
+    balanced, converted = candidate.model.balanced, CONVERSION in candidate.needs
     if balanced or converted or question.adapter:
         stem += "-balanced" if balanced else f"-{candidate.name}" if converted else "-merged"
         yield f"qkvbench save {run_id} {quote(stem)} --db {quote(db)}"
         source, is_local = [stem], True
     model = " ".join(map(quote, source))
-    if converted:
-        yield f"# In Python: transformers.AutoModelForCausalLM.from_pretrained({stem!r})"
+    flags = flags_of(candidate, run_id, db)
+    if candidate.engine == TRANSFORMERS:
+        named = ", ".join([repr(source[0]), *(f"revision={each!r}" for each in source[2:])])
+        yield f"# In Python: model = transformers.AutoModelForCausalLM.from_pretrained({named})"
+        if flags:
+            yield f"# and then: model.generate(**inputs, {flags})"
     elif candidate.engine == LLAMA_CPP.name:
         yield "# If you have no GGUF of these weights yet, make it with llama.cpp's converter."
         if not is_local:
@@ -59,4 +71,4 @@ def commands_for(
         folder = source[0] if is_local else stem
         yield from _llama_cpp(candidate, folder, f"{stem}.gguf", question.text)
     else:
-        yield f"vllm serve {model} {flags_of(candidate)}"
+        yield f"vllm serve {model} {flags}"

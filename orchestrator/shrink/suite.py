@@ -12,8 +12,10 @@ from typing import Any, Self, cast
 from orchestrator.resolution.released_model import open_config
 from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.shrink.candidates import (
+    BALANCING,
+    CONVERSION,
+    FITTING,
     TITLES,
-    TRANSFORMERS,
     Candidate,
     Variant,
     offered_variants,
@@ -120,9 +122,12 @@ class ShrinkSuite:
         released, found = self.released, {}
         for engine in [self.question.engine] if self.question.engine else TITLES:
             for variant in offered_variants(released, engine):
-                model = released_variant(Catalogue().design(variant), released).model
+                try:
+                    model = released_variant(Catalogue().design(variant), released).model
+                except InputError:  # such as two formats for a latent, or too small a budget
+                    continue
                 candidate = Candidate(variant["name"], model, released, released.shape.context)
-                needs_calibration = model.balanced or engine == TRANSFORMERS
+                needs_calibration = candidate.needs & {BALANCING, CONVERSION, FITTING}
                 if candidate.engine == engine and (self.calibrates or not needs_calibration):
                     found[candidate] = variant
         return found
@@ -148,7 +153,7 @@ class ShrinkSuite:
         # Of a stream from the hub, only the held-out part has been read so far.
         calibrates = self.task["corpus"].startswith("hf:") or len(text.arrays["train"]) > context
         if not calibrates:
-            note("warning: the text is too short to calibrate on, so no weights are changed")
+            note("warning: the text is too short to balance or convert weights, or to fit a format")
         return replace(self, windows=windows, tests=fitting, calibrates=calibrates)
 
     def keys(self, runs: Runs) -> dict[str, Any]:
@@ -157,8 +162,8 @@ class ShrinkSuite:
         for stage, each in sorted(runs, key=lambda run: run[0] != REPORT):
             name = "model" if stage == REPORT else stage
             keys: dict[str, Any] = {"tasks": [stage]}
-            # Our kernels say nothing about the speed of an engine's format, so none is timed.
-            if (stage, each.engine) == (REPORT, TRANSFORMERS):
+            # Our kernels say nothing about the speed of a format in an engine, so none is timed.
+            if stage == REPORT and CONVERSION in each.needs:
                 timing = {"contexts": [each.context], "turns": 3, "max_turns": 6, "prefill": False}
                 name, keys = "converted", keys | {"decode": timing}
             scale = scales.setdefault(name, {**self.scale, **keys, "variants": [RELEASED]})

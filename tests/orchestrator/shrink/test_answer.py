@@ -9,6 +9,7 @@ from random import Random
 
 import pytest
 import torch
+import transformers
 
 import qkvbench
 from tests.dashboard.drawing import Drawn
@@ -57,20 +58,38 @@ def test_each_line_has_the_stored_figures_of_windows_that_did_not_choose_it(engi
         assert line["kl_low"] < line["kl"] < line["kl_high"]
         assert line["cache_bytes"] <= 128 * 2 * 2 * 2 * 64 * 2 / 2
     assert "(no timing)" in engines["vllm"]["sentence"]
-    assert set(qkvbench.decode_results(db="r.db").variant) == {"released", "mqa"}
+    assert "fitted matrices" in engines["transformers"]["notes"][-1]
 
 
-def test_the_commands_survive_a_shell_and_the_saved_model_has_the_cache_of_its_line(engines):
+def test_the_commands_survive_a_shell(engines):
     assert ["vllm", "serve", str(Path(MODEL).resolve()), *engines["vllm"]["flags"].split()] in [
         shlex.split(each) for each in engines["vllm"]["commands"]
     ] or engines["vllm"]["balanced"]
     words = {word for e in engines["llama.cpp"]["commands"] for word in shlex.split(e, True)}
     assert str(Path(TEXT).absolute()) in words
-    _, *save = shlex.split(engines["transformers"]["commands"][0])
+
+
+def test_the_printed_python_generates_with_the_cache_of_its_line(engines):
+    line, inputs = engines["transformers"], {"input_ids": torch.arange(127)[None]}
+    inputs |= {"max_new_tokens": 2, "min_new_tokens": 2, "return_dict_in_generate": True}
+    names = {"transformers": transformers, "qkvbench": qkvbench, "inputs": inputs}
+    load, generate = (each.split(": ", 1)[1] for each in line["commands"])
+    exec(f"{load}\nout = {generate}", names)
+    assert names["out"].past_key_values.measured_bytes() == line["cache_bytes"]
+
+
+@pytest.mark.usefixtures("engines")
+def test_merged_key_heads_are_timed_and_saved_with_the_cache_of_their_line(monkeypatch, tmp_path):
+    monkeypatch.setattr("orchestrator.shrink.candidates.OWN_BITS", {})
+    monkeypatch.setattr("orchestrator.shrink.candidates.EVICTING_BITS", {})
+    keys = {"engine": "transformers", "db": tmp_path / "r.db", "output": tmp_path / "s.yaml"}
+    line = qkvbench.shrink(MODEL, TEXT, in_process=True, **keys).engines["transformers"]
+    assert set(qkvbench.decode_results(db=keys["db"]).variant) == {"released", "mqa"}
+    _, *save = shlex.split(line["commands"][0])
     assert cli(*save).status == 0
     cache = reloaded(save[2])(torch.zeros(1, 128, dtype=torch.long)).past_key_values
     numbers = sum(layer.keys.numel() + layer.values.numel() for layer in cache.layers)
-    assert 2 * numbers == engines["transformers"]["cache_bytes"]
+    assert 2 * numbers == line["cache_bytes"]
 
 
 def test_every_place_gives_the_same_answer_and_none_runs_a_job(answered, engines):
@@ -151,7 +170,8 @@ def test_a_suite_of_the_user_s_own_gets_lines_that_admit_what_they_rest_on(answe
     assert cli("run", "own.yaml", "--in-process", "--db", "own.db").status == 0
     monkeypatch.setattr("orchestrator.shrink.answer.DAMAGED_KL", 0)
     page = Drawn("tradeoffs", "own.db")
-    line, _ = page.texts("answer")
+    line, own, _ = page.texts("answer")
+    assert own.startswith("transformers: with no budget, the best is int8 (")
     assert line.startswith("llama.cpp: with no budget, the best is q4_0 (")
     assert "that also chose it" in line
     assert "badly damaged" in page.texts("warning")[0]

@@ -20,11 +20,20 @@ from workers.spec.events import Score
 HARDNESS = {SCREEN: [1.1], DECIDE: [0.8, 1.1], REPORT: [0.9, 1, 1, 1.1]}
 
 
-@pytest.fixture(scope="module")
-def offers():
+def offers_of(engine):
     keys = json.loads(json.dumps(LLAMA | {"model_type": "llama", "head_dim": 64}))
     model = read_config(keys, 128, "auto").model
-    return list(ShrinkSuite(None, Question(engine="llama.cpp"), model, {}, {}).offers)
+    return list(ShrinkSuite(None, Question(engine=engine), model, {}, {}).offers)
+
+
+@pytest.fixture(scope="module")
+def offers():
+    return offers_of("llama.cpp")
+
+
+@pytest.fixture(scope="module")
+def own():
+    return offers_of("transformers")
 
 
 def rounding(candidate, keys=0.028, values=0.003):
@@ -48,6 +57,7 @@ def play(offers, kl, share=math.inf, max_kl=None):
             mean = sum(items) / len(items)
             stages[stage][each.name] = SimpleNamespace(
                 status="done" if mean else "failed",
+                error=None if mean else "the model cannot be fitted: no gradient",
                 kl=mean,
                 kl_floor=None,
                 scored_tokens=128 * len(items),
@@ -71,6 +81,37 @@ def test_the_smallest_cache_within_a_cost_is_that_of_scoring_every_pair(offers, 
     contest, made = play(offers, lambda each, *_: rounding(each), max_kl=most)
     assert contest.winner.cache_bytes == min(e.cache_bytes for e in offers if rounding(e) <= most)
     assert len(made) <= 20
+
+
+def own_loss(each, *_):
+    """A fit gains a factor, dropped tokens add their own loss, and merged heads lose most."""
+    dropped = 1 - each.layout.slots[0].rows(128) / 128
+    gain = 1 if each.layout.shared_bytes() else 3
+    return gain * rounding(each, 0.004, 0.002) + dropped**4 / 3 if each.model.cache else 2.5
+
+
+@pytest.mark.parametrize("share", [0.08, 0.125, 0.2, 0.25, 0.3, 0.5])
+def test_a_few_runs_find_the_best_of_our_own_caches(own, share):
+    contest, made = play(own, own_loss, share)
+    assert contest.winner is min((e for e in own if e.cache_bytes <= contest.budget), key=own_loss)
+    assert len(made) <= 11 < len(own) / 5
+
+
+@pytest.mark.parametrize("most", [0.0005, 0.01, 0.04, 0.15])
+def test_the_smallest_of_our_own_caches_within_a_cost_is_found(own, most):
+    contest, made = play(own, own_loss, max_kl=most)
+    smallest = min(e.cache_bytes for e in own if 1.1 * own_loss(e) <= most)
+    assert (contest.winner.cache_bytes <= smallest, own_loss(contest.winner) <= most) == (
+        True,
+        True,
+    )
+    assert len(made) <= 24
+
+
+def test_a_model_that_cannot_be_fitted_gets_a_format_that_needs_no_fit(own):
+    contest, _ = play(own, lambda e, *_: None if e.layout.shared_bytes() else own_loss(e), 0.4)
+    assert contest.winner.name == "int4-recent"
+    assert contest.refused == contest.lost != {}
 
 
 def test_a_winner_that_exceeds_the_cost_on_fresh_windows_gives_way(offers):
