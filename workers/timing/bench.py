@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from workers.cache.formats import format_named
+from workers.cache.formats import PLACEHOLDERS
 from workers.devices.hardware import TORCH_DTYPES, clock, free_memory_bytes
 from workers.model.cache import storage_bytes
 from workers.model.costs import costs
@@ -42,11 +42,13 @@ class DecodeBenchmark:
             raise MemoryError(f"weights and cache need {needed:,} bytes, but {free:,} are free")
         with torch.device(device):
             self.model = Decoder(spec, positions=context).to(TORCH_DTYPES[dtype]).eval()
+        self.model.matrices = PLACEHOLDERS
         self.device, self.cache = device, self.model.new_cache(batch, context)
 
     @property
     def weight_bytes(self) -> int:
-        return storage_bytes(self.model.parameters())
+        """Fitted formats' matrices count as weights, since all sequences share them."""
+        return storage_bytes(self.model.parameters()) + self.cache.layout.shared_bytes()
 
     @property
     def read_bytes(self) -> int:
@@ -76,18 +78,27 @@ class DecodeBenchmark:
 
     def prepare_decoding(self, plain: bool = False) -> None:
         self.start_decoding(plain)
-        for slot, tensor in zip(self.cache.layout.slots, self.cache.tensors, strict=True):
-            if slot.format:  # random bytes would be no valid scales
-                rows = torch.randn(*tensor.shape[1:3], slot.width, device=self.device)
-                tensor[:] = format_named(slot.format).pack(rows)
-            else:
-                fill_randomly(tensor)
+        for number, rules in enumerate(self.model.slot_rules):
+            held = self.cache.tiers.get(number)
+            for name, tensor in (
+                self.cache.layers[number] | (held.tensors if held else {})
+            ).items():
+                if not tensor.numel() or name == "kept.positions":
+                    continue
+                if form := rules.forms.get(name):  # random bytes would be no valid scales
+                    shape = 1, *tensor.shape[1:3], rules.special[name].width
+                    tensor[:] = form.pack(torch.randn(shape, device=self.device))
+                else:
+                    fill_randomly(tensor)
         for _ in range(WARM_UP_STEPS):
             self.time_step()
 
     def time_step(self) -> float:
         """Return the seconds of one step. It is always the last token's, so all steps are equal."""
-        self.cache.length = self.cache.capacity - 1
+        last, budgets = self.cache.capacity, [e.budget for e in self.cache.tiers.values()]
+        # A step that evicts is one of `every`, so it must not stand for them all.
+        evicts = any(each and each.every > 1 and last % each.every == 0 for each in budgets)
+        self.cache.length = last - (2 if evicts else 1)
         start = clock(self.device)
         self.decoding.step()
         return clock(self.device) - start
