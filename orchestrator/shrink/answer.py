@@ -8,9 +8,10 @@ from typing import Any, Self
 
 from sqlalchemy import select
 
+from orchestrator.analysis.budgets import more_digits
 from orchestrator.analysis.comparison import VariantResult, compare
 from orchestrator.analysis.cost_axes import decode_in_words
-from orchestrator.analysis.display import format_bytes, format_interval
+from orchestrator.analysis.display import format_bytes, format_estimate
 from orchestrator.analysis.long_context import retrieval_in_words
 from orchestrator.analysis.metrics import KL, PERPLEXITY, RETRIEVAL, Metric
 from orchestrator.analysis.number_format import counted
@@ -33,6 +34,7 @@ from orchestrator.store.details import job_record
 from orchestrator.store.reader import Reader, Run
 from orchestrator.store.tables import plans
 from orchestrator.suite.question import Question
+from orchestrator.units import BYTE_UNITS
 from workers.errors import headline, located
 from workers.spec.jobs import ReleasedWeights, ScoreJob
 
@@ -41,9 +43,11 @@ DAMAGED_RETRIEVAL = 0.8  # the share kept of the released model's right answers
 FAR_BETTER = 3  # times less KL
 
 
-def _kl(nats: float) -> str:
-    """Three digits, so that a rounded KL seldom contradicts the limit beside it."""
-    return f"{float(f'{nats:.3g}'):.10f}".rstrip("0").rstrip(".")
+def _kl(nats: float, limit: float | None = None) -> str:
+    """Write three digits, or as many more as it takes to show on which side of `limit` it is."""
+    rounded = (float(f"{nats:.{digits}g}") for digits in range(3, 18))
+    shown = next(each for each in rounded if not limit or (each > limit) == (nats > limit))
+    return f"{shown:.12f}".rstrip("0").rstrip(".")
 
 
 @dataclass(frozen=True)
@@ -107,7 +111,7 @@ class Evidence:
         """Answer for the engine that is asked about, or else for all that the suite tries."""
         with located("budget"):
             typed = question.budget.strip()
-            budget = read_budget(typed, self.whole) if typed else math.inf
+            budget = read_budget(typed, self.whole, self.candidates) if typed else math.inf
         engines = [name for name in TITLES if self.asked or self.variants_of(name)]
         if engine := question.engine or (self.asked and self.asked.engine):
             engines = [engine]
@@ -157,9 +161,16 @@ class Line:
         assert self.contest.winner
         return self.contest.winner
 
+    def _bytes(self, size: float) -> str:
+        """Write a size with enough digits that none outside the budget reads as the budget."""
+        budget = self.contest.budget
+        outside = {e.cache_bytes for e in self.contest.screened if e.cache_bytes > budget}
+        more = more_digits(budget, outside, format_bytes, BYTE_UNITS) if outside else 0
+        return format_bytes(size, more)
+
     def _sized(self, candidate: Candidate) -> str:
         size = candidate.cache_bytes
-        return f"{candidate.name} ({format_bytes(size)}, {size / self.evidence.whole:.1%})"
+        return f"{candidate.name} ({self._bytes(size)}, {size / self.evidence.whole:.1%})"
 
     def _against_best(self, other: Candidate) -> str:
         theirs, ours = self.contest.kl(other, self._best), self.contest.kl(self._best, other)
@@ -169,7 +180,7 @@ class Line:
     @property
     def _limit(self) -> str:
         budget, most = self.contest.budget, self.contest.max_kl
-        limits = [f"{format_bytes(budget)} of cache"] if budget < math.inf else []
+        limits = [f"{self._bytes(budget)} of cache"] if budget < math.inf else []
         limits += [f"a KL of {most:g}"] if most else []
         return f"within {' and '.join(limits)}" if limits else "with no budget"
 
@@ -184,7 +195,7 @@ class Line:
             kl = max(contest.kl(nearest), (last and last.kl) or 0)
             return (
                 f"no setting that was measured is {self._limit}. The nearest is "
-                f"{self._sized(nearest)}, with a KL of {_kl(kl)}."
+                f"{self._sized(nearest)}, with a KL of {_kl(kl, contest.max_kl)}."
             )
         offers = offered_variants(released, self.engine)
         if any(each["name"] != "f16" and "balance" not in each for each in offers):
@@ -195,14 +206,14 @@ class Line:
     def sentence(self) -> str:
         if not (self._cost and self._cost.quality and self._perplexity):
             return f"{TITLES[self.engine]}: {self._without_winner}"
-        kl, change = self._cost.quality, self._perplexity.change
-        cost = f"its KL is {_kl(kl.mean)}"
+        kl, change, most = self._cost.quality, self._perplexity.change, self.contest.max_kl
+        cost = f"its KL is {_kl(kl.mean, most)}"
         if kl.low is not None and kl.high is not None:
-            cost += f" (95% interval {_kl(max(0, kl.low))} to {_kl(kl.high)})"
+            cost += f" (95% interval {_kl(max(0, kl.low))} to {_kl(kl.high, most)})"
         if change:
-            interval = format_interval(change, PERPLEXITY.change_form)
-            cost += f", and it changes perplexity by {PERPLEXITY.change_in_words(change.mean)}"
-            cost += f" ({interval})" if interval else ""
+            mean, low, high = format_estimate(change, PERPLEXITY.change_form)
+            cost += f", and it changes perplexity by {PERPLEXITY.with_unit(mean)}"
+            cost += f" ({low} to {high})" if low else ""
         windows = counted(self._cost.samples, "window")
         chose = "did not choose" if self._is_confirmed else "also chose"
         speed = decode_in_words(self._cost, self._best.layout, self._best.context)

@@ -7,6 +7,8 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
+from orchestrator.analysis.budgets import printed_as
+from orchestrator.analysis.display import format_bytes
 from orchestrator.sizing.engines import ENGINES
 from orchestrator.units import BYTE_UNITS, read_amount
 from workers.errors import InputError
@@ -21,8 +23,8 @@ Variant = dict[str, Any]
 BALANCING, CONVERSION, FITTING, EXACT_TOKENS, EVICTION = range(5)
 # The bits of keys and of values that `qkvbench.Cache` is offered: alone, and beside eviction.
 OWN_BITS = {"fit": "88 77 66 65 55 54 44 43 33 32 22", "int": "88 84 44 43 33"}
-EVICTING_BITS = {"fit": "44 33 32", "int": "44"}
-KEPT_32NDS = 28, 24, 20, 18, 16, 14, 12, 10, 8, 6, 5, 4, 3, 2  # of the context
+EVICTING_BITS = {"fit": "43 33 32 22", "int": "44"}
+KEPT_32NDS = 28, 26, 24, 22, 20, 18, 16, 14, 12, 10, 8, 6, 4, 2  # of the context
 
 
 def _model_type(model: ModelSpec) -> str:
@@ -156,8 +158,12 @@ def why_none(released: ModelSpec, engine: str) -> str:
     return refusal or "the model caches no keys or values"
 
 
-def read_budget(text: str, whole: int) -> float:
-    """Return a budget in bytes. A share is of `whole`, the released model's cache at 16 bits."""
+def read_budget(text: str, whole: int, candidates: Iterable[Candidate]) -> float:
+    """Return a budget in bytes. A share is of `whole`, the released model's cache at 16 bits.
+
+    A candidate's size or share, typed as it is printed, admits that candidate.
+    """
     if not (budget := read_amount(text, {**BYTE_UNITS, "%": Fraction(whole, 100)})):
         raise InputError(f"found {text!r:.40}; write a share or a size, such as 50% or 8MiB")
-    return float(budget)
+    sizes = {each.cache_bytes for each in candidates}
+    return max([float(budget), *printed_as(text, sizes, format_bytes, BYTE_UNITS, whole)])

@@ -87,7 +87,7 @@ def _budget(suite: ShrinkSuite) -> float:
         return math.inf
     whole = suite.released.cache_layout().stored_bytes(context)
     with located("--budget"):
-        if (budget := read_budget(question.budget, whole)) >= whole:
+        if (budget := read_budget(question.budget, whole, suite.offers)) >= whole:
             raise InputError(
                 f"the cache already fits, with {format_bytes(whole)} at context {context:,}; "
                 "lower the budget, or raise --context"

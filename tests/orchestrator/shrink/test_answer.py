@@ -1,6 +1,7 @@
 """The answer of `shrink`, in the terminal, in Python, as JSON, on Trade-offs and in the report."""
 
 import json
+import re
 import shlex
 from contextlib import chdir
 from html import escape
@@ -98,7 +99,9 @@ def test_every_place_gives_the_same_answer_and_none_runs_a_job(answered, engines
     assert "Ran 0 of" in cli("run", "shrink.yaml", "--in-process", "--db", "r.db").err
     assert cli("report", "--db", "r.db", "--suite", "shrink", "--figure-format", "none").status == 0
     page, report = Drawn("tradeoffs", "r.db", suite="shrink"), Path("report.html").read_text()
-    assert page.texts("answer") == [line["sentence"] for line in engines.values()]
+    assert page.texts("detail") == [line["sentence"] for line in engines.values()]
+    for short, line in zip(page.texts("answer")[0].splitlines(), engines.values(), strict=True):
+        assert f": {line['variant']} (" in short
     for line in engines.values():
         for text in (line["sentence"], *line["warnings"], *line["notes"], *line["commands"]):
             assert text in answered[1]
@@ -108,12 +111,21 @@ def test_every_place_gives_the_same_answer_and_none_runs_a_job(answered, engines
 
 def test_the_page_filters_by_engine_and_takes_another_question(engines):
     page = Drawn("tradeoffs", "r.db", suite="shrink", task="screen", engine="vllm")
-    assert page.texts("answer") == [engines["vllm"]["sentence"]]
+    assert page.texts("detail") == [engines["vllm"]["sentence"]]
     assert all("fp8" in row["variant"] or "per_token" in row["variant"] for row in page.rows[1:])
-    assert not any("tied" in row["place"] for row in page.rows)  # one window shows no tie
+    assert not any(
+        "tied" in row["place"] or "as good" in row["place"] for row in page.rows
+    )  # one window shows no tie
     assert page.rows[0]["speed"] == "a step reads 128 KiB of cache (no timing)"
     assert "no setting that was measured" in page.set("Budget", "10%").texts("answer")[0]
     assert "max_kl" in page.set("Largest KL", "little").texts("warning")[0]
+
+
+def test_a_size_or_a_share_that_is_typed_as_printed_admits_its_setting(engines):
+    page = Drawn("tradeoffs", "r.db", suite="shrink", engine="llama.cpp", context="1001")
+    printed = re.search(r"the best is (\S+) \((.*?), (.*?)\)", page.texts("detail")[0])
+    for budget in printed[2], printed[3]:
+        assert printed[0] in page.set("Budget", budget).texts("detail")[0]
 
 
 def test_traps_are_named(engines):
@@ -170,11 +182,11 @@ def test_a_suite_of_the_user_s_own_gets_lines_that_admit_what_they_rest_on(answe
     assert cli("run", "own.yaml", "--in-process", "--db", "own.db").status == 0
     monkeypatch.setattr("orchestrator.shrink.answer.DAMAGED_KL", 0)
     page = Drawn("tradeoffs", "own.db")
-    line, own, _ = page.texts("answer")
-    assert own.startswith("transformers: with no budget, the best is int8 (")
+    _, line, *others = page.texts("detail")
+    assert any(e.startswith("transformers: with no budget, the best is int8 (") for e in others)
     assert line.startswith("llama.cpp: with no budget, the best is q4_0 (")
     assert "that also chose it" in line
-    assert "badly damaged" in page.texts("warning")[0]
+    assert "badly damaged" in " ".join(page.texts("warning"))
 
 
 @pytest.mark.usefixtures("engines")
