@@ -1,73 +1,72 @@
-"""A chart with its title, caption and data, and the style that all charts share."""
+"""A chart with its title, caption and data, laid out for a page, a phone or print."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
-import altair as alt
-from altair.utils.schemapi import disable_debug_mode
-
+from dashboard.charts.axes import Row
+from dashboard.charts.canvas import Canvas
 from dashboard.charts.palette import INK
-from dashboard.charts.text import FONT_SIZE
+from dashboard.charts.text import FONT_SIZE, wrapped
 from orchestrator.analysis.csv_text import csv_text
 
-Row = dict[str, Any]
 FONT = "Helvetica, Arial, Liberation Sans, sans-serif"
-_TEXT = {"labelColor": INK, "labelFont": FONT, "labelFontSize": FONT_SIZE}
-_TEXT |= {"titleColor": INK, "titleFont": FONT, "titleFontSize": 13}
-_TEXT |= {"labelLimit": 0, "titleLimit": 0}  # Vega must cut no text: see text.py
+NARROW, HALF_WIDTH, FULL_WIDTH = 340, 540, 890
+PADDING = 3
+POINTS_PER_PIXEL = 0.68  # in print, which makes the smallest type 7.5 points
 STYLE = {
     "font": FONT,
     "view": {"stroke": None},
-    "axis": _TEXT
-    | {"titleFontWeight": "normal", "titlePadding": 10, "maxExtent": 400}
-    | {"gridColor": "#888", "gridOpacity": 0.18, "domainColor": "#888", "tickColor": "#888"},
-    "legend": _TEXT | {"titleFontWeight": "normal"},
-    "title": {"color": INK, "fontSize": 12, "fontWeight": "normal", "anchor": "end"},
+    "title": {"color": INK, "fontSize": FONT_SIZE, "fontWeight": "normal", "anchor": "start"},
     "text": {"color": INK},
-    "rule": {"color": INK},
 }
-
-# Validating every part of a chart takes most of a page's time. The tests validate whole charts.
-disable_debug_mode()
-# Keep the data inside each layer. Streamlit passes named data through pandas, which changes types.
-alt.data_transformers.consolidate_datasets = False
 
 
 @dataclass(frozen=True)
 class Figure:
     title: str
-    chart: alt.LayerSpec
+    draw: Callable[[float], Canvas]
+    """Lays the chart out for a width in pixels."""
     rows: Sequence[Row]
     """The data that the chart shows, at full precision."""
-    caption: str
+    about: str
+    """The part of the caption that holds whichever form the chart takes."""
     notes: Sequence[str] = ()
     """The answer and warnings that a page shows around the figure. A download includes them."""
-
+    width: float = HALF_WIDTH
+    banner: str = ""
+    """A warning inside the chart, which stays with it wherever it is pasted."""
     points: float | None = None
     """The width of its files, if it is laid out for print."""
 
     def narrow(self) -> Self:
         """Return the figure as it is laid out for a phone."""
-        return self
+        return replace(self, width=NARROW)
 
     def printed(self, points: float) -> Self:
         """Return the figure as it is laid out for print, at this width in points."""
-        return replace(self, points=points)
+        return replace(self, width=int(points / POINTS_PER_PIXEL) - 2 * PADDING, points=points)
 
     @cached_property
-    def chart_spec(self) -> dict[str, Any]:
-        layers = self.chart.to_dict(validate=False, context={"top_level": False})
-        return {"$schema": alt.SCHEMA_URL} | layers
+    def canvas(self) -> Canvas:
+        return self.draw(self.width)
 
-    def spec(self, background: str = "transparent") -> dict[str, Any]:
-        """Return the Vega-Lite spec. The plot keeps the size that its labels were placed for."""
-        frame = {
-            "background": background,
-            "autosize": {"type": "pad"},
-            "padding": dict.fromkeys(("left", "top", "right", "bottom"), 6),
-        }
+    @property
+    def caption(self) -> str:
+        return " ".join([*dict.fromkeys(self.canvas.key), self.about])
+
+    @cached_property
+    def chart_spec(self) -> Row:
+        spec = {"$schema": "https://vega.github.io/schema/vega-lite/v6.json"} | self.canvas.spec()
+        if lines := wrapped(self.banner, self.width):
+            spec["title"] = lines if lines[1:] else lines[0]
+        return spec
+
+    def spec(self, background: str = "transparent") -> Row:
+        """Return the Vega-Lite spec. The plot keeps the size that it was laid out for."""
+        padding = dict.fromkeys(("left", "top", "right", "bottom"), PADDING)
+        frame = {"background": background, "autosize": {"type": "pad"}, "padding": padding}
         return self.chart_spec | frame | {"config": STYLE}
 
     def csv(self) -> str:

@@ -6,13 +6,10 @@ import os
 import re
 from collections.abc import Sequence
 from functools import cache
-from html import escape
 from pathlib import Path
 from typing import Any, Literal
-from xml.etree import ElementTree
 
-from dashboard.charts.figure import FONT, Figure
-from dashboard.charts.text import wrapped
+from dashboard.charts.figure import Figure
 
 FileFormat = Literal["svg", "pdf", "png", "csv"]
 MEDIA_TYPES: dict[FileFormat, str] = {
@@ -21,7 +18,6 @@ MEDIA_TYPES: dict[FileFormat, str] = {
     "png": "image/png",
     "csv": "text/csv",
 }
-MARGIN, LINE_HEIGHT, TITLE_HEIGHT, MIN_WIDTH = 12, 16, 34, 480
 
 
 def file_name(*parts: str) -> str:
@@ -54,41 +50,32 @@ def _renderer() -> Any:
     return vl_convert
 
 
+def _svg(spec: dict[str, Any]) -> str:
+    return str(_renderer().vegalite_to_svg(spec, allowed_base_urls=[]))
+
+
 def svg(figure: Figure, background: str = "white") -> str:
     """Return the chart alone as SVG."""
-    return str(_renderer().vegalite_to_svg(figure.spec(background), allowed_base_urls=[]))
+    return _svg(figure.spec(background))
 
 
 def _captioned_svg(figure: Figure, paragraphs: Sequence[str]) -> str:
     """Return the chart as SVG, with its title above it and the paragraphs below."""
-    chart = svg(figure)
-    size = ElementTree.fromstring(chart).attrib
-    width = max(MIN_WIDTH, int(size["width"]))
-    y, lines = TITLE_HEIGHT + int(size["height"]), []
+    canvas = figure.draw(figure.width)
     for paragraph in paragraphs:
-        y += LINE_HEIGHT // 3
-        for line in wrapped(paragraph, width):
-            y += LINE_HEIGHT
-            lines.append(f'<text x="{MARGIN}" y="{y}">{escape(line)}</text>')
-    width, height = width + 2 * MARGIN, y + MARGIN
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        f'viewBox="0 0 {width} {height}" font-family="{FONT}" font-size="12">'
-        f'<rect width="{width}" height="{height}" fill="white"/>'
-        f'<text x="{MARGIN}" y="24" font-size="16" font-weight="bold">{escape(figure.title)}</text>'
-        f'<g transform="translate({MARGIN} {TITLE_HEIGHT})">{chart}</g>\n'
-        + "\n".join(lines)
-        + "</svg>"
-    )
+        canvas.height += 6
+        canvas.paragraph(paragraph)
+    title = {"text": figure.title, "subtitle": figure.banner, "fontSize": 16, "fontWeight": 700}
+    return _svg(figure.spec("white") | canvas.spec() | {"title": title})
 
 
 def _printed_svg(figure: Figure, points: float) -> str:
-    """Return the chart as SVG that is so many points wide. The renderer takes a pixel for a point."""
-    chart = svg(figure)
-    size = ElementTree.fromstring(chart).attrib
-    height = points * int(size["height"]) / int(size["width"])
-    sized = f'width="{points}" height="{height:.1f}"'
-    return re.sub(r'width="\d+" height="\d+"', sized, chart, count=1)
+    """Return the chart as SVG that is so many points wide."""
+
+    def resized(size: re.Match[str]) -> str:
+        return f'width="{points:g}" height="{points * int(size[2]) / int(size[1]):.1f}"'
+
+    return re.sub(r'width="(\d+)" height="(\d+)"', resized, svg(figure), count=1)
 
 
 def content(figure: Figure, form: FileFormat, paragraphs: Sequence[str] = ()) -> bytes:
@@ -101,5 +88,6 @@ def content(figure: Figure, form: FileFormat, paragraphs: Sequence[str] = ()) ->
         image = _captioned_svg(figure, paragraphs) if paragraphs else svg(figure)
     if form == "svg":
         return image.encode()
-    renderer = _renderer()
-    return bytes(renderer.svg_to_pdf(image) if form == "pdf" else renderer.svg_to_png(image, 2))
+    if form == "pdf":
+        return bytes(_renderer().svg_to_pdf(image))
+    return bytes(_renderer().svg_to_png(image, ppi=432 if figure.points else 144))

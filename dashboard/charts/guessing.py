@@ -1,10 +1,6 @@
 """The dashed lines that show what accuracy a model can reach by guessing."""
 
-from collections.abc import Iterable, Mapping
-
-import altair as alt
-
-from dashboard.charts import marks
+from dashboard.charts.canvas import Point
 from orchestrator.analysis.comparison import Comparison
 from orchestrator.analysis.guessing import context_chance
 from orchestrator.analysis.metrics import ACCURACY
@@ -40,15 +36,6 @@ def in_words(comparison: Comparison) -> str:
     )
 
 
-def lines(channel: str, values: Mapping[str, float]) -> list[alt.Chart]:
-    return [layer for text, at in values.items() for layer in marks.reference(channel, at, text)]
-
-
-def line_by_pairs(data: RecallData, pairs: Iterable[int], x: alt.X, y: alt.Y) -> list[alt.Chart]:
-    """Return the line for guessing from the context, which falls as the pairs grow in number."""
-    rows = [{"x": n, "y": 100 * context_chance(data.replace(pairs=(n,)))} for n in sorted(pairs)]
-    if len(rows) == 1:
-        return marks.reference("y", rows[0]["y"], FROM_CONTEXT)
-    line = marks.source(rows).mark_line(color="#888", strokeDash=[3, 3], aria=False)
-    label = marks.source(rows[:1]).mark_text(align="left", dx=8, dy=-7, fontSize=11, aria=False)
-    return [line.encode(x, y), label.encode(x, y, alt.TextValue(FROM_CONTEXT))]
+def by_pairs(data: RecallData) -> list[Point]:
+    """Return the level of guessing from the context, which falls as the pairs grow in number."""
+    return [(n, 100 * context_chance(data.replace(pairs=(n,)))) for n in sorted(data.pairs)]

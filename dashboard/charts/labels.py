@@ -3,21 +3,21 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 from typing import Literal, Self
 
+from dashboard.charts.canvas import Point
 from dashboard.charts.text import text_width
 
-Point = tuple[float, float]
-LINE_HEIGHT = 16
-FONT_SIZE = 13
-MARK_SIZE = 14
-GAP = 11  # from the centre of a mark to a label that is level with it
+LABEL_HEIGHT = 14
+MARK_SIZE = 11
+GAP = 9  # from the centre of a mark to a label that is level with it
 CLEARLY_NEARER = 4  # how much nearer a label must be to its own mark than to any other
+BESIDE = 14  # a label that is farther from its mark than this has a line that leads to it
 # The offsets from a mark to the near end of its label, best first. Level and to the right is best.
 _OFFSETS = sorted(
-    product((GAP, -GAP, 5, -5, 2 * GAP, -2 * GAP), range(-40, 41, 4)),
-    key=lambda offset: math.hypot(offset[0], 1.5 * offset[1]) + 8 * (offset[0] < 0),
+    product((GAP, -GAP, 4, -4, 20, -20, 36, -36, 60, -60), range(-60, 61, 5)),
+    key=lambda offset: math.hypot(offset[0], 1.3 * offset[1]) + 4 * (offset[0] < 0),
 )
 
 
@@ -56,51 +56,51 @@ class Placement:
     align: Literal["left", "right"]
     """The side of the label that is at `x`."""
     box: Box
+    leader: list[Point]
+    """Points on the line from the mark to the label, if it needs one."""
 
 
 def _candidates(text: str, mark: Point) -> Iterator[Placement]:
-    width = text_width(text, FONT_SIZE)
+    width = text_width(text)
     for dx, dy in _OFFSETS:
-        x, y = mark[0] + dx, mark[1] + dy
+        x, y, length = mark[0] + dx, mark[1] + dy, math.hypot(dx, dy)
         left = x if dx > 0 else x - width
-        box = Box(left, left + width, y - LINE_HEIGHT / 2, y + LINE_HEIGHT / 2)
-        yield Placement(x, y, "left" if dx > 0 else "right", box)
+        box = Box(left, left + width, y - LABEL_HEIGHT / 2, y + LABEL_HEIGHT / 2)
+        steps = range(7, int(length) - 1, 2) if length > BESIDE else ()
+        leader = [(mark[0] + dx * step / length, mark[1] + dy * step / length) for step in steps]
+        yield Placement(x, y, "left" if dx > 0 else "right", box, leader)
 
 
 def place_labels(
-    texts: Sequence[str],
-    marks: Sequence[Point],
-    plot: Box,
-    lines: Sequence[Box] = (),
-    owners: Sequence[str] = (),
-) -> list[Placement | None]:
-    """Return a place for each mark's label, or None where the marks are too crowded for one.
+    texts: Sequence[str], marks: Sequence[Point], plot: Box, lines: Sequence[Box] = ()
+) -> list[Placement] | None:
+    """Return a place for each mark's label, or None if the marks are too crowded for that.
 
-    A label covers no mark and no other label, and is clearly nearer to its own mark than to any
-    other. It avoids the `lines` if it can. Earlier labels get the better places. Marks that have
-    the same owner, such as a variant's measured and published results, may be equally near.
+    A label covers no mark, label or leader. It is clearly nearer to its own mark than to any other,
+    or else it has a leader and stands beside no other mark. It avoids the `lines` if it can.
     """
-    groups = owners or range(len(marks))
     taken = [Box.around(mark, mark, MARK_SIZE / 2) for mark in marks]
 
-    def is_allowed(box: Box, own: int) -> bool:
-        limit = box.distance(marks[own]) + CLEARLY_NEARER
-        others = (mark for owner, mark in zip(groups, marks, strict=True) if owner != groups[own])
+    def is_allowed(at: Placement, own: int) -> bool:
+        limit = BESIDE if at.leader else at.box.distance(marks[own]) + CLEARLY_NEARER
+        others = taken[:own] + taken[own + 1 :]
         return (
-            plot.contains(box)
-            and not any(map(box.overlaps, taken))
-            and all(box.distance(mark) >= limit for mark in others)
+            plot.contains(at.box)
+            and not any(map(at.box.overlaps, taken))
+            and all(at.box.distance(mark) >= limit for n, mark in enumerate(marks) if n != own)
+            and all(box.distance(point) for point in at.leader for box in others)
         )
 
-    placements: list[Placement | None] = []
-    for index, (text, mark) in enumerate(zip(texts, marks, strict=True)):
-        chosen = None
-        for candidate in _candidates(text, mark):
-            if is_allowed(candidate.box, index):
-                chosen = chosen or candidate
-                if not any(map(candidate.box.overlaps, lines)):
-                    chosen = candidate
-                    break
-        placements.append(chosen)
-        taken += [chosen.box] if chosen else []
-    return placements
+    def cost(at: Placement) -> int:
+        return bool(at.leader) + 2 * any(map(at.box.overlaps, lines))
+
+    placed = {}
+    # The marks with the most neighbours have the least choice, so they go first.
+    crowding = [sum(1 / (1 + math.dist(one, other)) for other in marks) for one in marks]
+    for own in sorted(range(len(marks)), key=lambda n: -crowding[n]):
+        allowed = (at for at in _candidates(texts[own], marks[own]) if is_allowed(at, own))
+        if not (best := list(islice(allowed, 12))):
+            return None
+        placed[own] = chosen = min(best, key=cost)
+        taken += [chosen.box, *(Box.around(point, point, 1.5) for point in chosen.leader)]
+    return [placed[own] for own in range(len(marks))]

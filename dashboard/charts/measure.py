@@ -1,11 +1,9 @@
 """Quality as a chart shows it: as measured, or as the paired change against the baseline."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from dashboard.charts.figure import Row
+from dashboard.charts.axes import Axis, Row
 from dashboard.charts.text import shortened
 from orchestrator.analysis.comparison import Comparison, VariantResult
 from orchestrator.analysis.display import capitalised
@@ -40,11 +38,15 @@ class Measure:
         return result.difference.pairs if self.paired and result.difference else result.samples
 
     @property
-    def title(self) -> str:
-        if not self.paired:
-            return f"Test {self.metric.title}"
-        unit, baseline = self.metric.change_unit, shortened(self.baseline, 130)
-        return f"{capitalised(self.metric.noun)} against {baseline} ({unit})"
+    def axis(self) -> Axis:
+        """KL spans many powers of ten, so its axis is logarithmic."""
+        metric, baseline = self.metric, shortened(self.baseline, 130)
+        change = f"{capitalised(metric.noun)} against {baseline} ({metric.change_unit})"
+        return Axis(
+            change if self.paired else f"Test {metric.title}",
+            "log" if metric.column.startswith("kl") else "linear",
+            negligible=metric.margin if self.paired or metric.scale != "exponential" else 0,
+        )
 
     @property
     def conditions(self) -> str:
@@ -55,10 +57,7 @@ class Measure:
             over = "the seeds of each variant"
         elif self.paired:
             over += f", and are paired {unit} by {unit} against {self.baseline}"
-        return (
-            f"Bars are 95% intervals over {over}. "
-            "An arrowhead marks an interval that continues beyond the plot."
-        )
+        return f"Bars are 95% intervals over {over}."
 
     def amount(self, value: float) -> str:
         metric = self.metric
@@ -72,30 +71,3 @@ class Measure:
         if row["low"] is None:
             return text
         return f"{text} ({self.amount(row['low'])} to {self.amount(row['high'])})"
-
-
-def far_behind(rows: Sequence[Row]) -> list[Row]:
-    """Return the rows whose means are so high that an axis with them would flatten the others.
-
-    They are above the others by more than ten times the range that the others cover, with their
-    intervals. The others are at least three, and at least half of the rows.
-    """
-    ordered = sorted(rows, key=lambda row: row["mean"])
-    for kept in range(max(3, math.ceil(len(rows) / 2)), len(rows)):
-        low, high = axis_ends(ordered[:kept])
-        if ordered[kept]["mean"] - high > 10 * (high - low):
-            return ordered[kept:]
-    return []
-
-
-def axis_ends(rows: Sequence[Row], others: Sequence[float] = ()) -> tuple[float, float]:
-    """Return the ends of an axis that covers the rows' intervals and the other values.
-
-    A very wide interval is cut, because it would squeeze the means together.
-    """
-    means = [*(row["mean"] for row in rows), *others]
-    ends = means + [row[end] for row in rows for end in ("low", "high") if row[end] is not None]
-    room = 1.5 * (max(means) - min(means)) or math.inf
-    low, high = max(min(ends), min(means) - room), min(max(ends), max(means) + room)
-    margin = 0.06 * (high - low) or max(1.0, 0.01 * abs(high))
-    return low - margin, high + margin

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
-import altair as alt
-
-from dashboard.charts import marks
-from dashboard.charts.figure import Figure, Row
-from dashboard.charts.measure import Measure, axis_ends
-from dashboard.charts.palette import BLUE, VERMILION, Palette
+from dashboard.charts import tables
+from dashboard.charts.axes import Axis, Row
+from dashboard.charts.figure import FULL_WIDTH, Figure
+from dashboard.charts.measure import Measure
+from dashboard.charts.palette import BLUE, GREY, VERMILION, Palette
+from dashboard.charts.series import Series
 from dashboard.charts.text import short_names, shortened
 from orchestrator.analysis.comparison import Comparison, VariantResult
 from orchestrator.analysis.display import format_count, listed, lost_notes
@@ -69,7 +70,7 @@ def _record(result: VariantResult, measure: Measure) -> Row:
     run = result.run
     labels = {"variant": run.variant, "task": run.task, "scale": run.scale, "device": run.device}
     seeds = len(result.finished) if run.model else measure.samples(result)
-    facts = {"mean_is": measure.title, "seeds": seeds, "verdict": result.verdict}
+    facts = {"mean_is": measure.axis.name, "seeds": seeds, "verdict": result.verdict}
     return labels | estimate_columns(measure.of(result)) | facts
 
 
@@ -95,7 +96,7 @@ def heat_map(comparisons: Sequence[Comparison], data: Iterable[str]) -> Figure:
                 text, tip = f"{text} *", f"{tip}; {result.lost}"
             cells.append(
                 {"row": row["variant"], "column": f"{task}\t{metric.noun} ({metric.change_unit})"}
-                | {"text": text, "tip": tip, "colour": SHADES.get(verdict, "#888")}
+                | {"text": text, "tip": tip, "colour": SHADES.get(verdict, GREY)}
                 | {"strength": 0.2 + 0.8 * abs(row["mean"]) / largest if verdict in SHADES else 0}
             )
         rows += own
@@ -107,10 +108,9 @@ def heat_map(comparisons: Sequence[Comparison], data: Iterable[str]) -> Figure:
         "at the 95% level. A gap is a variant that was not run there. A task that does not have "
         f"the chosen metric shows its main one. {_conditions(comparisons, data)}"
     )
-    chart = marks.grid_chart(
-        cells, f"Task, scale, and metric of the change against {shortened(baseline)}"
-    )
-    return Figure("Variants by tasks", chart, rows, caption)
+    heading = f"Change against {shortened(baseline)}, by task, scale and metric"
+    draw = partial(tables.grid, cells, heading)
+    return Figure("Variants by tasks", draw, rows, caption, width=FULL_WIDTH)
 
 
 def trend(
@@ -121,42 +121,23 @@ def trend(
     paired = any(Measure.of_comparison(each, paired).paired for each in ordered)
     measure = replace(Measure.of_comparison(ordered[0], paired), paired=paired)
     names = _distinct_names(ordered, [each.setting.scale for each in ordered])
-    variants = list(dict.fromkeys(name for each in ordered for name in each.variants))
     rows, drawn = list[Row](), list[Row]()
     for place, (name, comparison) in enumerate(zip(names, ordered, strict=True)):
         for result in filter(measure.of, comparison.results):
             rows.append(row := _record(result, measure))
-            offset = 0.4 * ((variants.index(row["variant"]) + 0.5) / len(variants) - 0.5)
             tip = f"{row['variant']} at {name}: {measure.in_words(row)}"
-            point = {"x": place + offset, "y": row["mean"], "tip": tip}
-            drawn.append(row | palette.of(row["variant"]) | point)
+            drawn.append(row | {"x": place, "y": row["mean"], "tip": tip})
     if len({row["scale"] for row in rows}) < 2:
         return None
-    low, high = axis_ends(rows)
-    x = alt.X("x:Q", scale=marks.exact_scale(-0.4, len(names) - 0.6), axis=None)
-    y = alt.Y("y:Q", scale=marks.exact_scale(low, high), axis=marks.plain_axis(measure.title))
-    slanted = len(names) > 4
-    short = short_names(names, 130 if slanted else marks.HALF_WIDTH / len(names))
-    scales = [
-        {"scale": f"{short[name]}\t({format_count(each.parameters)})"}
-        for name, each in zip(names, ordered, strict=True)
-    ]
-    labels = alt.X(
-        "scale:N",
-        scale=alt.Scale(type="point", domain=[row["scale"] for row in scales], padding=0.4),
-        axis=alt.Axis(
-            title="Scale (the baseline's parameters)",
-            labelAngle=-40 * slanted,
-            labelExpr="split(datum.value, '\\t')",
-        ),
-    )
-    bars = marks.intervals(drawn, x, y, "y", (low, high), opacity=0.45, strokeWidth=1.5)
-    lines = marks.line_chart(drawn, palette, x, y, bars)
-    ticks = marks.source(scales).mark_point(opacity=0, aria=False).encode(x=labels)
-    separate_x = {"scale": {"x": "independent"}}
-    chart = marks.layered([lines, ticks], lines.width, lines.height, resolve=separate_x)
+    short = short_names(names, 170)
+    scales: dict[float, str] = {
+        place: f"{short[name]} ({format_count(each.parameters)})"
+        for place, (name, each) in enumerate(zip(names, ordered, strict=True))
+    }
+    x, levels = Axis("Scale (the baseline's parameters)", marked=scales), {"": 0} if paired else {}
+    series = Series(drawn, palette, x, measure.axis, levels, is_categorical=True)
     own = "Each scale has its own training settings and layer style."
     if any(each.setting.model for each in ordered):
         own = "Compare models with different tokenizers in bits per byte, not in perplexity."
     caption = f"{own} {measure.conditions} {_conditions(ordered, [data])}"
-    return Figure("Trend over scales", chart, rows, caption)
+    return Figure("Trend over scales", series.draw, rows, caption)

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 INK = "currentColor"  # the colour of the text, which follows the light or dark theme
-# Okabe and Ito's colours, which colour-blind readers can tell apart. `INK` is their black.
-COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9")
+GREY = "#888"
+# The first six and `INK` are Okabe and Ito's, which colour-blind readers can tell apart.
+COLOURS = tuple("#0072B2 #E69F00 #009E73 #D55E00 #CC79A7 #56B4E9 #8A63D2 #8FA31E #9C6B3F".split())
 BLUE, VERMILION = COLOURS[0], COLOURS[3]
 SHAPES = (
     *"square diamond triangle-up triangle-down cross triangle-right triangle-left circle".split(),
@@ -25,7 +26,7 @@ FIXED = tuple(
 
 
 class Palette:
-    """The style of each variant. Six colours and eleven shapes give 66 different styles."""
+    """The style of each variant. Nine colours and eleven shapes give 99 different styles."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         """Names that are not in `FIXED` get the next styles, in the order given."""

@@ -5,66 +5,53 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-import altair as alt
-
-from dashboard.charts import guessing, marks
-from dashboard.charts.figure import Figure, Row
-from dashboard.charts.measure import Measure, axis_ends
+from dashboard.charts import guessing, tables
+from dashboard.charts.axes import Axis, Row
+from dashboard.charts.figure import Figure
+from dashboard.charts.measure import Measure
 from dashboard.charts.palette import Palette
-from dashboard.charts.text import short_names, shortened
+from dashboard.charts.series import Series
+from dashboard.charts.text import shortened
 from orchestrator.analysis.comparison import Comparison
+from orchestrator.analysis.metrics import LOSS
 from orchestrator.analysis.statistics import estimate_columns, paired_difference
 from workers.spec.events import Breakdown
 
 
 def samples(comparison: Comparison, paired: bool, palette: Palette, data: str) -> Figure | None:
     """Return each variant's mean and interval, with its seeds if it has any, or None."""
-    labels = short_names(comparison.variants, 150)
     measure, metric = Measure.of_comparison(comparison, paired), comparison.metric
     has_seeds = measure.unit == "seed"
     rows, means = list[Row](), list[Row]()
     for result in comparison.results:
-        name, base = result.run.variant, result.baseline_values
+        name, base, dots = result.run.variant, result.baseline_values, []
         for seed, value in result.values.items() if has_seeds else ():
-            if not measure.paired:
-                rows.append({"variant": name, "seed": seed, "value": metric.shown(value)})
-            elif seed in base:
-                change = metric.shown_change(value - base[seed])
-                rows.append({"variant": name, "seed": seed, "value": change})
+            if measure.paired and seed not in base:
+                continue
+            x = metric.shown_change(value - base[seed]) if measure.paired else metric.shown(value)
+            rows.append({"variant": name, "seed": seed, "value": x})
+            tip = f"{name}, seed {seed}: {measure.amount(x)}"
+            dots.append(palette.of(name) | {"x": x, "tip": tip})
         if estimate := measure.of(result):
-            means.append(palette.of(name) | {"label": labels[name]} | estimate_columns(estimate))
+            mean = estimate_columns(estimate)
+            rows += [] if has_seeds else [{"variant": name} | mean]
+            texts = {
+                "text": measure.amount(mean["mean"]),
+                "tip": f"{name}: {measure.in_words(mean)}",
+            }
+            means.append(palette.of(name) | mean | texts | {"y": mean["mean"], "dots": dots})
     if not means:
         return None
-    levels = guessing.nearby_levels(comparison, measure.paired)
-    low, high = axis_ends(means, [*(row["value"] for row in rows), *levels.values()])
-    x = alt.X("x:Q", scale=marks.exact_scale(low, high), axis=marks.plain_axis(measure.title))
-    y = marks.names_y(labels.values())
-    dots = [
-        palette.of(row["variant"])
-        | {"x": row["value"], "label": labels[row["variant"]]}
-        | {"tip": f"{row['variant']}, seed {row['seed']}: {measure.amount(row['value'])}"}
-        for row in rows
-    ]
-    ticks = marks.source([row | {"x": row["mean"]} for row in means]).encode(x=x, y=y)
-    layers = [ticks.mark_tick(thickness=2, size=20, aria=False).encode(color=marks.COLOUR)]
-    layers += marks.intervals(means, x, y, "x", (low, high), strokeWidth=9, opacity=0.22)
-    layers += marks.reference("x", 0) if measure.paired else guessing.lines("x", levels)
-    if dots:
-        layers.append(marks.points(marks.source(dots).encode(x=x, y=y), size=55, opacity=0.8))
-    height = max(marks.HEIGHT, 22 * len(comparison.variants))
-    marked = (
-        "Each mark is one seed, and the tick is their mean." if dots else "The tick is the mean."
-    )
+    levels = {"": 0.0} if measure.paired else guessing.nearby_levels(comparison, paired=False)
+    marked = "Each mark is one seed, and the tick is their mean. " if has_seeds else ""
     caption = (
-        f"{marked} {measure.conditions} "
+        f"{marked}{measure.conditions} "
         f"Data: {data}. {comparison.conditions}{guessing.in_words(comparison)}"
     )
-    chart = marks.layered(layers, marks.HALF_WIDTH + 40, height)
-    rows = rows or [{key: row[key] for key in ("variant", "mean", "low", "high")} for row in means]
     return Figure(
         "Every seed" if has_seeds else "Means and intervals",
-        chart,
-        [row | {"value_is": measure.title} for row in rows],
+        lambda width: tables.in_rows(means, measure.axis, width, levels),
+        [row | {"value_is": measure.axis.name} for row in rows],
         caption,
     )
 
@@ -106,32 +93,32 @@ def _breakdown(
     drawn = [
         {"variant": row["variant"], "x": (row["low"] + row["high"]) / 2, "y": row[column]}
         | {"tip": f"{row['variant']}, {row['low']} to {row['high']}: {row[column]:z.4g} {unit}"}
+        | {"text": format(row[column], "z.3f" if kind.is_loss else ".3g")}
         for row in rows
     ]
     run, longest = comparison.setting, max(row["high"] for row in rows)
     trained, label = run.train_context or run.context, "context" if run.model else "trained"
     if kind.is_loss:
-        bins = {row["low"] for row in rows}
         octaves = [2**n for n in range(longest.bit_length())]
-        x = marks.log_across(kind.x_title, octaves if kind.first else bins)
-        y = marks.y_axis(
-            f"Loss against {shortened(baseline, 130)} (nats)" if paired else "Test loss (nats)"
-        )
-        extras = marks.reference("x", trained, label) if longest > trained else []
+        x = Axis.at(kind.x_title, octaves if kind.first else {row["low"] for row in rows})
+        against = f"Loss against {shortened(baseline, 130)} (nats)"
+        y = Axis(against if paired else "Test loss (nats)", negligible=LOSS.margin)
+        limits = {label: trained} if longest > trained else {}
+        series = Series(drawn, palette, x, y, {"": 0} if paired else {}, limits)
     else:
-        x, y = marks.x_axis(kind.x_title), marks.y_axis("Test accuracy (%)", zero=True)
-        levels, recall, extras = guessing.levels(comparison), comparison.setting.recall, []
-        if recall and kind is BREAKDOWN_KINDS["accuracy_by_pairs"]:
+        x, y = Axis(kind.x_title, unit="whole"), Axis("Test accuracy (%)", from_zero=True)
+        levels, guides = guessing.levels(comparison), {}
+        if run.recall and kind is BREAKDOWN_KINDS["accuracy_by_pairs"] and run.recall.pairs[1:]:
             del levels[guessing.FROM_CONTEXT]
-            extras = guessing.line_by_pairs(recall, recall.pairs, x, y)
-        extras += guessing.lines("y", levels)
+            guides = {guessing.FROM_CONTEXT: guessing.by_pairs(run.recall)}
+        series = Series(drawn, palette, x, y, levels, guides=guides)
     what = f"Means over the {run.unit}s" if run.model else "Means over seeds"
     if paired:
         what += f" of differences from {baseline}{'' if run.model else ' at the same seed'}"
-    caption = f"{what}, drawn at the middle of each bin. Data: {data}. {comparison.conditions}"
+    caption = f"{what}, at the middle of each bin. Data: {data}. {comparison.conditions}"
     if not kind.is_loss:
         caption += guessing.in_words(comparison)
-    return Figure(kind.title, marks.line_chart(drawn, palette, x, y, extras), rows, caption)
+    return Figure(kind.title, series.draw, rows, caption)
 
 
 def breakdowns(

@@ -6,17 +6,21 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 
-import altair as alt
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageColor
 
-from dashboard.charts import marks
-from dashboard.charts.figure import Figure, Row
-from dashboard.charts.palette import BLUE, Palette
+from dashboard.charts import tables
+from dashboard.charts.axes import Axis, Row
+from dashboard.charts.canvas import Canvas
+from dashboard.charts.figure import FULL_WIDTH, Figure
+from dashboard.charts.palette import BLUE, GREY, Palette
+from dashboard.charts.series import Series
 from dashboard.charts.text import shortened
 from orchestrator.analysis.display import format_interval, listed
+from orchestrator.analysis.metrics import LOSS
 from orchestrator.analysis.number_format import format_number
 from orchestrator.analysis.statistics import Estimate
 from orchestrator.store.reader import Run
@@ -27,7 +31,7 @@ CURVE_TITLES = {
     "validation_loss": "Validation loss (nats)",
     "gradient_norm": "Gradient norm",
 }
-STEPS_TITLE = "Optimiser steps (count)"
+STEPS = Axis("Optimiser steps", unit="whole")
 OVERFITTING = (
     "Measured on a fixed sample of the validation split. A curve that turns upwards while the "
     "training loss falls shows overfitting. "
@@ -39,7 +43,7 @@ MEASURES = {
     **{f"rank_{a}": f"effective rank\t{a.upper()}" for a in "qkv"},
 }
 MAP_RAMP = "#f7fbff", "#08306b"
-MAP_PIXELS, MAPS_ACROSS = 224, 4
+MAP_PIXELS = 224
 
 
 def run_conditions(runs: Sequence[Run], data: str) -> str:
@@ -73,7 +77,8 @@ def curves(
     """Return a chart of `column`, a key of `CURVE_TITLES`, or None if no run has measured it."""
     rows, drawn, started = [], list[Row](), []
     for place, run in enumerate(runs):
-        curve = [p for p in by_run.get(run.run_id, ()) if getattr(p, column) is not None]
+        own = (point for point in by_run.get(run.run_id, ()) if point.step >= 0)
+        curve = [point for point in own if getattr(point, column) is not None]
         started += [run] if curve else []
         labels = {"variant": run.variant, "seed": run.seed, "peak_lr": run.lr}
         rows += [labels | vars(point) for point in curve]
@@ -89,8 +94,7 @@ def curves(
     if not drawn:
         return None
     title = CURVE_TITLES[column]
-    y = marks.auto_log_y_axis(title, [row["y"] for row in drawn])
-    chart = marks.line_chart(drawn, palette, marks.x_axis(STEPS_TITLE), y)
+    chart = Series(drawn, palette, STEPS, Axis(title, "auto")).draw
     note = OVERFITTING if column == "validation_loss" else ""
     if column == "loss" and started[0].model:
         note = "A recovery's loss is its KL divergence from the released model. "
@@ -143,9 +147,8 @@ def difference_from_baseline(
             drawn.append(
                 {"variant": row["variant"], "x": row["step"], "y": row["mean"], "tip": tip}
             )
-    y = marks.y_axis("Difference in validation loss (nats)")
-    zero = marks.reference("y", 0, shortened(baseline, 130))
-    chart = marks.line_chart(drawn, palette, marks.x_axis(STEPS_TITLE), y, zero)
+    y = Axis(f"Validation loss against {shortened(baseline, 130)} (nats)", negligible=LOSS.margin)
+    chart = Series(drawn, palette, STEPS, y, {"": 0}).draw
     caption = (
         f"Each variant's validation loss minus that of {baseline} over the second half of "
         "training, averaged over the seeds that both have finished on the same kind of device. "
@@ -167,7 +170,7 @@ def _similarity_cell(each: Similarity) -> Row:
         "column": name,
         "text": f"{trained} ({untrained})",
         "tip": f"layer {each.layer}, {name.expandtabs(1)}: {trained}, untrained {untrained}",
-        "colour": "#888" if is_rank else BLUE,
+        "colour": GREY if is_rank else BLUE,
         "strength": 0 if is_rank else min(1, abs(each.trained or 0)),
     }
 
@@ -176,13 +179,14 @@ def similarity(run: Run, measured: Sequence[Similarity], data: str) -> Figure:
     cells = [
         _similarity_cell(each) for name in MEASURES for each in measured if each.measure == name
     ]
-    chart = marks.grid_chart(cells, "Trained (and untrained)", "Layer")
+    chart = partial(tables.grid, cells, "Trained (and untrained), by layer")
     caption = (
         f"{run.variant}. CKA compares two projections' outputs on validation data, and ignores "
         "rotations; the cosine compares their weights. A shared projection gives 1. "
         f"{run_conditions([run], data)}"
     )
-    return Figure("Similarity of Q, K and V", chart, list(map(asdict, measured)), caption)
+    rows = list(map(asdict, measured))
+    return Figure("Similarity of Q, K and V", chart, rows, caption, width=FULL_WIDTH)
 
 
 def _image_url(weights: NDArray[np.float32]) -> str:
@@ -195,30 +199,21 @@ def _image_url(weights: NDArray[np.float32]) -> str:
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
+def _maps(weights: NDArray[np.float32], width: float) -> Canvas:
+    canvas, across = Canvas(width), max(2, int(width // (100 if len(weights) > 8 else 200)))
+    step = width / across
+    for head, own in enumerate(weights):
+        x, y = head % across * step, head // across * (step + 12) + 18
+        canvas.text(f"head {head}", (x, y - 9))
+        image = {"image": _image_url(own), "tip": f"head {head}"}
+        canvas.add("images", image, (x, y), (x + step - 10, y + step - 10))
+        canvas.height = y + step - 10
+    return canvas
+
+
 def attention(run: Run, found: AttentionMap, data: str) -> Figure:
     shape = found.heads, found.queries, found.keys
     weights = np.frombuffer(found.weights, "<f2").reshape(shape).astype(np.float32)
-    across = 2 * MAPS_ACROSS if found.heads > 8 else MAPS_ACROSS
-    side = MAP_PIXELS * MAPS_ACROSS // across
-    tiles = [
-        {"left": head % across * (side + 12), "top": head // across * (side + 26) + 18}
-        | {"image": _image_url(weights[head]), "tip": f"head {head}"}
-        for head in range(found.heads)
-    ]
-    base = marks.source(tiles).encode(x=alt.X("left:Q", scale=None), y=alt.Y("top:Q", scale=None))
-    ramp = alt.Color(
-        "weight:Q",
-        scale=alt.Scale(type="sqrt", domain=[0, 1], range=MAP_RAMP, interpolate="rgb"),
-        legend=alt.Legend(title="Weight", gradientLength=side - 12, gradientOpacity=1),
-    )
-    images = base.mark_image(width=side, height=side, align="left", baseline="top")
-    layers = [
-        images.encode(url=alt.Url("image:N"), **marks.TIP),
-        base.mark_text(align="left", dy=-9, fontSize=12, aria=False).encode(text=alt.Text("tip:N")),
-        marks.source([{"weight": 0}]).mark_rect(opacity=0, aria=False).encode(color=ramp),
-    ]
-    width = min(found.heads, across) * (side + 12)
-    chart = marks.layered(layers, width, -(-found.heads // across) * (side + 26))
     rows = [
         {"head": head, "query": query, "key": key, "weight": weight}
         for (head, query, key), weight in zip(
@@ -227,6 +222,7 @@ def attention(run: Run, found: AttentionMap, data: str) -> Figure:
     ]
     caption = (
         f"{run.variant}, layer {found.layer}: the first {found.queries} queries (downwards) on the "
-        f"first {found.keys} keys (across) of one validation example. {run_conditions([run], data)}"
+        f"first {found.keys} keys (across) of one validation example. The shade goes from white "
+        f"at 0 to dark blue at 1, with the square root of the weight. {run_conditions([run], data)}"
     )
-    return Figure("Attention maps", chart, rows, caption)
+    return Figure("Attention maps", partial(_maps, weights), rows, caption, width=FULL_WIDTH)

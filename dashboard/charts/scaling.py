@@ -1,16 +1,19 @@
 """The chart of each variant's fitted gap to the baseline against the model's size."""
 
-import altair as alt
-
-from dashboard.charts import marks
-from dashboard.charts.figure import Figure, Row
+from dashboard.charts.axes import Axis, Row
+from dashboard.charts.figure import Figure
 from dashboard.charts.measure import Measure
 from dashboard.charts.palette import Palette
+from dashboard.charts.series import Series
 from orchestrator.analysis.display import format_count, lost_notes
 from orchestrator.analysis.scaling import Scaling, Trend
 from orchestrator.analysis.statistics import Estimate, estimate_columns
 
 BAND_POINTS = 12  # in each stretch of a line
+STRETCHES: dict[str, Row] = {
+    "fitted": {"line": -2, "bare": True, "band": True},
+    "extrapolated": {"line": -1, "bare": True, "band": True, "dashed": True},
+}
 
 
 def _row(trend: Trend, kind: str, size: float, change: Estimate) -> Row:
@@ -44,35 +47,17 @@ def fitted_gaps(scaling: Scaling, size: float | None, palette: Palette, data: st
     measure = Measure(first.metric, first.setting.baseline, paired=True)
     rows = [row for trend in scaling.trends for row in _rows(trend, size)]
     drawn: list[Row] = []
-    for row in rows:
-        name, at, mean = row["variant"], row["parameters"], row["mean"]
-        tip = f"{name}, {row['kind']} at {format_count(at)}: {measure.amount(mean)}"
-        drawn.append(row | palette.of(name) | {"x": at, "y": mean, "tip": tip})
-    ticks = marks.log_ticks([row["x"] for row in drawn], 4)
-    x, y = marks.log_across("The baseline's parameters", ticks, "~s"), marks.y_axis(measure.title)
-    by_variant = alt.Detail("variant:N")
-
-    def of_kind(kind: str) -> alt.Chart | None:
-        own = [row for row in drawn if row["kind"] == kind]
-        return marks.source(own).encode(x=x, y=y) if own else None
-
-    layers = marks.reference("y", 0)
-    for kind, dashes, opacity in (("fitted", [1, 0], 0.16), ("extrapolated", [4, 4], 0.07)):
-        if chart := of_kind(kind):
-            band = chart.mark_area(opacity=opacity, aria=False)
-            line = chart.mark_line(strokeWidth=1.6, strokeDash=dashes, aria=False)
-            low = alt.Y("low:Q", scale=y["scale"], axis=y["axis"])
-            layers.append(
-                band.encode(y=low, y2=alt.Y2("high:Q"), color=marks.COLOUR, detail=by_variant)
-            )
-            layers.append(line.encode(color=marks.COLOUR, detail=by_variant))
-    for kind in ("measured", "estimated"):
-        if chart := of_kind(kind):
-            layers.append(marks.points(chart, filled=kind == "measured"))
+    for number, row in enumerate(rows):
+        name, at, mean, kind = row["variant"], row["parameters"], row["mean"], row["kind"]
+        tip = f"{name}, {kind} at {format_count(at)}: {measure.amount(mean)}"
+        # Each measured or estimated gap is a line of its own, so that nothing joins them.
+        style = STRETCHES.get(kind, {"line": number, "low": None, "hollow": kind == "estimated"})
+        drawn.append(row | style | {"x": at, "y": mean, "tip": tip})
+    x = Axis("The baseline's parameters", "log")
+    series = Series(drawn, palette, x, measure.axis, {"": 0})
     caption = (
         "Filled marks are measured, a hollow one is an estimate, and a dashed line is an "
         f"extrapolation. {scaling.method} {data}"
     )
     caption = " ".join([caption, *lost_notes(scaling.comparisons)])
-    plot = marks.with_legend(layers, rows, palette)
-    return Figure("The gap at other sizes", plot, rows, caption, scaling.sentences(size))
+    return Figure("The gap at other sizes", series.draw, rows, caption, scaling.sentences(size))

@@ -1,13 +1,13 @@
 """Charts of a model's cache under each variant. The sizes are computed, not measured."""
 
 from collections.abc import Sequence
+from functools import partial
 
-import altair as alt
-
-from dashboard.charts import marks
-from dashboard.charts.figure import Figure, Row
+from dashboard.charts import tables
+from dashboard.charts.axes import Axis, Row
+from dashboard.charts.figure import Figure
 from dashboard.charts.palette import Palette
-from dashboard.charts.text import short_names
+from dashboard.charts.series import Series
 from orchestrator.analysis.display import format_bytes
 from orchestrator.sizing import Architecture, Scenario, size_model
 
@@ -26,33 +26,14 @@ def cache_sizes(
 ) -> Figure:
     sizes = {each.name: size_model(each, scenario).cache_bytes for each in models}
     rows = [{"variant": name, "cache_bytes": size} for name, size in sizes.items()]
-    labels = short_names(sizes, 160)
     drawn = [
-        palette.of(name)
-        | {"label": labels[name]}
-        | {"x": size, "text": format_bytes(size), "tip": f"{name}: {format_bytes(size)}"}
+        palette.of(name) | {"y": size, "text": text, "tip": f"{name}: {text}"}
         for name, size in sizes.items()
+        if (text := format_bytes(size))
     ]
-    largest = max(1, *sizes.values())
-    step = 2 ** max(0, largest.bit_length() - 3)
-    ticks = marks.bytes_axis(f"Cache of one sequence at context {scenario.context:,}", None)
-    ticks["values"] = list(range(0, largest + 1, step))
-    ticks["labelOverlap"] = True
-    base = marks.source(drawn).encode(
-        x=alt.X("x:Q", scale=alt.Scale(domain=[0, 1.2 * largest], nice=False), axis=ticks),
-        y=marks.names_y(labels.values()),
-    )
-    layers = [
-        base.mark_bar(height=7, opacity=0.45, aria=False).encode(color=marks.COLOUR),
-        marks.points(base),
-        base.mark_text(align="left", dx=10, fontSize=12, aria=False).encode(
-            text=alt.Text("text:N")
-        ),
-    ]
-    chart = marks.layered(
-        layers, marks.HALF_WIDTH, max(marks.HEIGHT, 16 * len(models)), title=COMPUTED
-    )
-    return Figure("Cache by variant", chart, rows, _caption(title, scenario))
+    name = f"Cache of one sequence at context {scenario.context:,}"
+    draw = partial(tables.in_rows, drawn, Axis(name, from_zero=True, unit="bytes"))
+    return Figure("Cache by variant", draw, rows, _caption(title, scenario), banner=COMPUTED)
 
 
 def cache_growth(
@@ -71,14 +52,11 @@ def cache_growth(
             rows.append({"variant": model.name, "context": context, "cache_bytes": size})
             drawn.append(
                 {"variant": model.name, "x": context, "y": size}
-                | {"bare": context not in (scenario.context, octaves[0])}
+                | {"bare": context != scenario.context}
                 | {"tip": f"{model.name} at {context:,}: {format_bytes(size)}"}
             )
-    sizes, extras = [row["y"] for row in drawn], []
-    if (room := (scenario.memory or 0) - (scenario.weights or 0)) > 0:
-        sizes, extras = [*sizes, room], marks.reference("y", room, "memory for the cache")
-    x = marks.log_across("Context (tokens)", octaves)
-    y = marks.bytes_y("Cache of one sequence", sizes)
-    chart = marks.line_chart(drawn, palette, x, y, extras, title=COMPUTED)
-    caption = f"{_caption(title, scenario)} Variants with the same cache share a line."
-    return Figure("Cache against context", chart, rows, caption)
+    room = (scenario.memory or 0) - (scenario.weights or 0)
+    levels = {"memory for the cache": room} if room > 0 else {}
+    x, y = Axis.at("Context (tokens)", octaves), Axis("Cache of one sequence", "log", unit="bytes")
+    draw = Series(drawn, palette, x, y, levels).draw
+    return Figure("Cache against context", draw, rows, _caption(title, scenario), banner=COMPUTED)

@@ -1,7 +1,6 @@
 """Measuring, shortening and wrapping the text on a chart. Widths are in pixels.
 
 Text is only ever cut between grapheme clusters, which are what a reader sees as one character.
-Vega's own truncation can split an emoji in two, so `figure.STYLE` turns it off.
 """
 
 import unicodedata
@@ -10,7 +9,7 @@ from itertools import accumulate, count
 
 import regex
 
-FONT_SIZE = 12
+FONT_SIZE, SMALL, LINE_HEIGHT = 12, 11, 15
 # Upper bounds on the widths of Helvetica's characters, regular or bold, in ems.
 _EMS = (
     dict.fromkeys("ijlI.,'|/\\ ", 0.28)

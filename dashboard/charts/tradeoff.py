@@ -1,118 +1,28 @@
 """The chart of quality against a cost, with intervals, labels, the Pareto front and the budget."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
-import altair as alt
-
-from dashboard.charts import guessing, marks
-from dashboard.charts.figure import Figure, Row
-from dashboard.charts.labels import FONT_SIZE, GAP, LINE_HEIGHT, Box, Point, place_labels
-from dashboard.charts.marks import FULL_WIDTH
-from dashboard.charts.measure import Measure, axis_ends, far_behind
-from dashboard.charts.palette import Palette
-from dashboard.charts.text import short_names, text_width
+from dashboard.charts import guessing, tables
+from dashboard.charts.axes import OFF_SCALE, Axis, Row
+from dashboard.charts.canvas import DASHED, Canvas, Point
+from dashboard.charts.figure import FULL_WIDTH, Figure
+from dashboard.charts.labels import MARK_SIZE, Box, place_labels
+from dashboard.charts.measure import Measure
+from dashboard.charts.palette import GREY, Palette
+from dashboard.charts.text import LINE_HEIGHT, SMALL, short_names, text_width
 from orchestrator.analysis.cost_axes import Cost
-from orchestrator.analysis.display import capitalised, lost_notes
+from orchestrator.analysis.display import capitalised, listed, lost_notes
 from orchestrator.analysis.published import SOURCE, Published
 from orchestrator.analysis.statistics import estimate_columns
 from orchestrator.analysis.tradeoff import TradeOff
 
-DODGE = 14  # pixels between variants that have the same cost
+EQUAL = 1.05  # costs within this factor of one another count as equal in choosing the form
+SHIFTS = sorted(range(-20, 21), key=abs)  # pixels from its cost to where a mark may stand
 OVER_BUDGET_OPACITY = 0.5
-FADED = alt.Opacity("opacity:Q", scale=None)
-FONTS: dict[str, dict[str, Any]] = {
-    "plain": {"fontSize": FONT_SIZE},
-    "best": {"fontSize": FONT_SIZE, "fontWeight": 700},
-    "published": {"fontStyle": "italic", "fontSize": FONT_SIZE - 2},
-}
-
-
-@dataclass(frozen=True)
-class PixelScale:
-    """Converts between values and pixels. On a log scale, `low` and `high` are exponents of two."""
-
-    low: float
-    high: float
-    pixels: float
-    log: bool = False
-
-    def pixel(self, value: float) -> float:
-        place = math.log2(value) if self.log else value
-        return (place - self.low) / (self.high - self.low) * self.pixels
-
-    def value(self, pixel: float) -> float:
-        place = self.low + pixel / self.pixels * (self.high - self.low)
-        return 2**place if self.log else place
-
-    @property
-    def scale(self) -> alt.Scale:
-        domain = [self.value(0), self.value(self.pixels)]
-        if self.log:
-            return alt.Scale(type="log", domain=domain, nice=False)
-        return marks.exact_scale(*domain)
-
-
-class KlScale(PixelScale):
-    """KL spans many powers of ten, and the released model's is 0, so this is linear only near 0."""
-
-    LINEAR_BELOW = 1e-4
-
-    @classmethod
-    def up_to(cls, most: float, pixels: float) -> "KlScale":
-        high = math.log1p(10 ** math.ceil(math.log10(max(most / cls.LINEAR_BELOW, 1))))
-        return cls(-0.05 * high, 1.05 * high, pixels)
-
-    def pixel(self, value: float) -> float:
-        return super().pixel(math.copysign(math.log1p(abs(value) / self.LINEAR_BELOW), value))
-
-    def value(self, pixel: float) -> float:
-        place = super().value(pixel)
-        return math.copysign(math.expm1(abs(place)) * self.LINEAR_BELOW, place)
-
-    @property
-    def scale(self) -> alt.Scale:
-        domain = [self.value(0), self.value(self.pixels)]
-        return alt.Scale(type="symlog", constant=self.LINEAR_BELOW, domain=domain, nice=False)
-
-
-def _cost_scale(tradeoff: TradeOff, costs: Sequence[float], label_width: float) -> PixelScale:
-    """Return the x scale. It has room for labels, and for the budget unless that is far away."""
-    log = tradeoff.axis.cost is Cost.CACHE and min(costs) > 0
-    places = [math.log2(cost) if log else cost for cost in costs]
-    least = 1.0 if log else 0.02 * max(places) or 1.0
-    if tradeoff.budget:
-        limit = math.log2(tradeoff.budget) if log else tradeoff.budget
-        near = max(max(places) - min(places), least)
-        if min(places) - near <= limit <= max(places) + near:
-            places.append(limit)
-    left, right = max(70, label_width + 4 * GAP), label_width + 2 * GAP
-    per_pixel = max(max(places) - min(places), least) / (FULL_WIDTH - left - right)
-    low = min(places) - left * per_pixel
-    return PixelScale(low, low + FULL_WIDTH * per_pixel, FULL_WIDTH, log)
-
-
-def _dodged(rows: Sequence[Row], scale: PixelScale, budget: float | None) -> dict[str, float]:
-    """Return each variant's x in pixels, moving variants of equal cost apart.
-
-    The first is exactly at the cost, and the others are to its left. They use at most half of the
-    gap there, so that none passes another cost or the budget.
-    """
-    sharing = defaultdict(list)
-    for row in rows:
-        sharing[row["cost"]].append(row["variant"])
-    stops = [scale.pixel(cost) for cost in (*sharing, *filter(None, [budget]))]
-    pixels: dict[str, float] = {}
-    for cost, names in sharing.items():
-        exact = scale.pixel(cost)
-        gap = min(exact - stop for stop in (-50, *stops) if stop < exact)
-        step = min(DODGE, gap / 2 / max(1, len(names) - 1))
-        pixels |= {name: exact - step * place for place, name in enumerate(names)}
-    return pixels
+BEST_FONT, PUBLISHED_FONT = {"fontWeight": 700}, {"fontStyle": "italic", "size": SMALL}
 
 
 def _rows(tradeoff: TradeOff, measure: Measure, published: Published | None) -> list[Row]:
@@ -138,12 +48,11 @@ def _steps(front: Sequence[Point], sign: int) -> list[Point]:
 
 def _points(tradeoff: TradeOff, measure: Measure, rows: Sequence[Row]) -> list[Row]:
     """Return a point for each of our results, followed by the published ones."""
-    labels = short_names(row["variant"] for row in rows)
     ours: list[Row] = [
         row
-        | {"y": row["mean"], "label": labels[row["variant"]], "hollow": False}
+        | {"y": row["mean"], "label": row["variant"], "hollow": False}
         | {"tip": f"{row['variant']}: {tradeoff.axis.amount(row['cost'])}; {measure.in_words(row)}"}
-        | {"font": "best" if row["variant"] == tradeoff.best else "plain"}
+        | {"font": BEST_FONT if row["variant"] == tradeoff.best else {}}
         | {"opacity": 1.0 if row["within_budget"] else OVER_BUDGET_OPACITY}
         for row in rows
     ]
@@ -151,120 +60,150 @@ def _points(tradeoff: TradeOff, measure: Measure, rows: Sequence[Row]) -> list[R
         row
         | {"y": row["published"], "label": f"{row['label']} (paper)", "hollow": True}
         | {"tip": f"{row['variant']}, published: {measure.amount(row['published'])}"}
-        | {"low": None, "high": None, "on_front": False, "font": "published"}
+        | {"low": None, "high": None, "on_front": False, "font": PUBLISHED_FONT}
         for row in ours
         if row.get("published") is not None
     ]
 
 
-def _fitted(
-    points: Sequence[Row], measure: Measure, levels: Sequence[float], height: float
-) -> tuple[list[Row], PixelScale]:
-    """Return the points and the y scale, with those that are far behind moved to its upper edge.
-
-    A failed conversion can have ten times the perplexity of variants that differ by a per cent.
-    Accuracy and BLEU are bounded, so they are always drawn where they are.
-    """
-    ours = [row for row in points if not row["hollow"]]
-    if measure.metric.column.startswith("kl") and min(row["y"] for row in ours) >= 0:
-        return list(points), KlScale.up_to(max(row["high"] or row["y"] for row in ours), height)
-    far = [] if measure.metric.higher_is_better else far_behind(ours)
-    near = [row for row in points if row not in far]
-    others = [*(row["y"] for row in near), *levels]
-    low, high = axis_ends([row for row in ours if row not in far], others)
-    margin = (high - low) * 2 * LINE_HEIGHT / height if far else 0
-    edge = high + 0.2 * margin
-    moved = [
-        row
-        | {"y": edge, "low": edge, "high": row["mean"]}
-        | {"label": f"{row['label']} at {measure.amount(row['mean'])}"}
-        for row in far
-    ]
-    return near + moved, PixelScale(low, high + margin, height)
+def _bar(row: Row, at: float, y: Axis) -> list[Box]:
+    """Return the box of a row's interval at the pixel `at`, unless its own mark covers it."""
+    if (
+        row["low"] is None
+        or (low := y.pixel(row["low"])) - (high := y.pixel(row["high"])) < MARK_SIZE
+    ):
+        return []
+    return [Box(at - 1.5, at + 1.5, high, low)]
 
 
-def _label_layers(
-    points: Sequence[Row],
-    across: PixelScale,
-    up: PixelScale,
-    steps: Sequence[Point],
-    x: alt.X,
-    y: alt.Y,
-) -> list[alt.Chart]:
-    """Return a label beside each point that has room for one, and a legend of the others."""
-    points = sorted(points, key=lambda row: row["font"] != "best")
-    centres = [(across.pixel(row["x"]), up.pixel(row["y"])) for row in points]
-    lines = [Box.around(*ends, 1) for ends in pairwise(steps)] + [
-        Box.around((left, up.pixel(row["low"])), (left, up.pixel(row["high"])), 1)
-        for row, (left, _) in zip(points, centres, strict=True)
-        if row["low"] is not None
-    ]
-    plot = Box(0, across.pixels, 0, up.pixels)
-    texts, variants = ([row[key] for row in points] for key in ("label", "variant"))
-    placements = place_labels(texts, centres, plot, lines, variants)
-    crowded, leaders, groups = [], [], defaultdict(list)
-    for row, centre, at in zip(points, centres, placements, strict=True):
-        if at is None:
-            crowded.append(row)
-            continue
-        label_x, label_y = across.value(at.x), up.value(at.y)
-        groups[row["font"], at.align].append(row | {"x": label_x, "y": label_y})
-        if math.dist(centre, (at.x, at.y)) > 1.5 * GAP:
-            leaders.append(row | {"label_x": label_x, "label_y": label_y})
-    layers = [
-        marks.source(rows)
-        .mark_text(align=align, **FONTS[font])
-        .encode(x, y, alt.Text("label:N"), FADED, alt.DescriptionValue("label"))
-        for (font, align), rows in groups.items()
-    ]
-    if leaders:
-        rules = marks.source(leaders).mark_rule(strokeWidth=0.8, opacity=0.7, aria=False)
-        layers.append(rules.encode(x, y, alt.X2("label_x:Q"), alt.Y2("label_y:Q"), marks.COLOUR))
-    return layers + (marks.legend(crowded, across.pixels) if crowded else [])
+@dataclass(frozen=True)
+class _Chart:
+    tradeoff: TradeOff
+    measure: Measure
+    points: Sequence[Row]
 
+    @property
+    def _levels(self) -> dict[str, float]:
+        return guessing.nearby_levels(self.tradeoff.comparison, self.measure.paired)
 
-def _chart(
-    tradeoff: TradeOff, measure: Measure, rows: Sequence[Row], palette: Palette
-) -> alt.LayerSpec:
-    axis, points = tradeoff.axis, _points(tradeoff, measure, rows)
-    height = max(290, 21 * len(points) + LINE_HEIGHT)
-    levels = guessing.nearby_levels(tradeoff.comparison, measure.paired)
-    points, up = _fitted(points, measure, [*levels.values()], height)
-    widest = max(text_width(row["label"], FONT_SIZE) for row in points)
-    across = _cost_scale(tradeoff, [row["cost"] for row in rows], widest)
-    pixels = _dodged(rows, across, tradeoff.budget)
-    points = [
-        row | palette.of(row["variant"]) | {"x": across.value(pixels[row["variant"]])}
-        for row in points
-    ]
+    @property
+    def _budget(self) -> str:
+        return f"budget: {self.tradeoff.axis.amount(self.tradeoff.budget or 0)}"
 
-    counted = alt.Axis(title=axis.title, format=",~r" if axis.cost.is_speed else "~s")
-    octaves = (across.low, across.high) if across.log else None
-    ticks = marks.bytes_axis(axis.title, octaves, 12) if axis.cost is Cost.CACHE else counted
-    x = alt.X("x:Q", scale=across.scale, axis=ticks)
-    marked = alt.Axis(title=measure.title, tickCount=8)
-    if isinstance(up, KlScale):
-        powers = [0, *(10.0**n for n in range(-4, 3))]
-        marked = alt.Axis(title=f"{measure.title}, log scale", values=powers, format="~r")
-    y = alt.Y("y:Q", scale=up.scale, axis=marked)
+    def draw(self, width: float) -> Canvas:
+        """Return a scatter plot, unless the costs are alike or the marks too crowded to name."""
+        costs = sorted(row["cost"] for row in self.points if not row["hollow"])
+        distinct = 1 + sum(higher > EQUAL * lower for lower, higher in pairwise(costs))
+        is_spread = distinct > 2 or distinct == len(costs) == 2
+        return (self._scatter(width) if is_spread else None) or self._in_rows(width)
 
-    front = [(across.pixel(row["cost"]), up.pixel(row["y"])) for row in points if row["on_front"]]
-    steps = _steps(front, axis.sign)
-    corners = [{"x": across.value(a), "y": up.value(b), "n": n} for n, (a, b) in enumerate(steps)]
-    dashed = marks.source(corners).mark_line(color="#888", strokeDash=[6, 4], aria=False)
-    layers = [dashed.encode(x, y, alt.Order("n:Q")), *guessing.lines("y", levels)]
-    layers += marks.intervals(
-        points, x, y, "y", (up.value(0), up.value(height)), strokeWidth=2, opacity=0.45
-    )
-    if tradeoff.budget and 0 <= across.pixel(tradeoff.budget) <= FULL_WIDTH:
-        text = f"budget: {axis.amount(tradeoff.budget)}"
-        rule, label = marks.reference("x", tradeoff.budget, text)
-        layers += [rule, label.mark_text(y=0, dy=-8, fontSize=12, aria=False)]
-    layers += _label_layers(points, across, up, steps, x, y)
-    for hollow in (True, False):
-        if own := [row for row in points if row["hollow"] == hollow]:
-            layers.append(marks.points(marks.source(own), not hollow, 130).encode(x, y, FADED))
-    return marks.layered(layers, FULL_WIDTH, height)
+    def _in_rows(self, width: float) -> Canvas:
+        axis, measure = self.tradeoff.axis, self.measure
+        variants = [row["variant"] for row in self.points]
+        rows = [
+            row
+            | {"text": axis.amount(row["cost"]).removesuffix(f" {axis.cost}")}
+            | {"amount": measure.amount(row["y"])}
+            for row in self.points
+        ]
+        rows.sort(key=lambda row: (axis.sign * row["cost"], variants.index(row["variant"])))
+        if outside := [row for row in rows if not row["within_budget"]]:
+            outside[0]["divider"] = f"outside the {self._budget}"
+        levels = {"": 0.0} if measure.paired else self._levels
+        canvas = tables.in_rows(rows, measure.axis, width, levels, axis.title)
+        canvas.key.insert(0, f"{'Right' if measure.metric.higher_is_better else 'Left'} is better.")
+        return canvas
+
+    def _cost_axis(self) -> Axis:
+        """Return the x axis, which covers the budget too unless that is far away."""
+        cost, budget = self.tradeoff.axis, self.tradeoff.budget
+        axis = Axis(
+            cost.title, "auto", cost.cost.is_speed, "real" if cost.cost.is_speed else "whole"
+        )
+        if cost.cost is Cost.CACHE:
+            axis = Axis(cost.title, "log", unit="bytes")
+        costs = [row["cost"] for row in self.points]
+        is_near = budget and min(costs) / 2 <= budget <= 2 * max(costs)
+        return axis.covering([*costs, budget] if budget and is_near else costs)
+
+    def _centres(self, x: Axis, y: Axis) -> list[Point] | None:
+        """Return each mark's pixel, or None if there is no room for all.
+
+        A mark stands at its cost unless it, or its interval, would hide another. It never crosses
+        the budget.
+        """
+        budget, centres, bars = self.tradeoff.budget, list[Point](), list[Box]()
+        for row in self.points:
+            exact, height = x.pixel(row["cost"]), y.pixel(row["y"])
+            inward = self.tradeoff.axis.sign * (-1 if row["within_budget"] else 1)
+            places = (
+                at
+                for at in (exact + shift for shift in SHIFTS)
+                if x.start <= at <= x.stop and (not budget or (at - x.pixel(budget)) * inward >= 0)
+                if all(math.dist((at, height), other) >= MARK_SIZE - 1 for other in centres)
+                if not any(bar.overlaps(other) for bar in _bar(row, at, y) for other in bars)
+            )
+            if (at := next(places, None)) is None:
+                return None
+            centres.append((at, height))
+            bars += _bar(row, at, y)
+        return centres
+
+    def _scatter(self, width: float) -> Canvas | None:
+        tradeoff, measure, points, canvas = self.tradeoff, self.measure, self.points, Canvas(width)
+        x, y = self._cost_axis(), measure.axis.fitted(points, self._levels.values())
+        has_budget = tradeoff.budget is not None and not x.beyond(tradeoff.budget)
+        top = LINE_HEIGHT + 2 if has_budget else 4
+        bottom = top + min(370, max(220, 0.36 * width, 24 * len(points)))
+        room = [2 * OFF_SCALE * any(y.beyond(row["y"]) == s for row in points) for s in (-1, 1)]
+        y = y.on(bottom - room[0], top + room[1])
+        x = x.on(canvas.upright_title(y), width - 12)
+        if not (centres := self._centres(x, y)):
+            return None
+        exact = (x.pixel(row["cost"]) for row in points)
+        moved = [
+            row["label"] for row, a, b in zip(points, centres, exact, strict=True) if a[0] != b
+        ]
+        if 3 * len(moved) > len(points):
+            return None
+        front = [(x.pixel(row["cost"]), y.pixel(row["y"])) for row in points if row["on_front"]]
+        steps = _steps(front, tradeoff.axis.sign)
+        lines = [*pairwise(steps)]
+        if tradeoff.budget is not None and has_budget:
+            at, half = x.pixel(tradeoff.budget), text_width(self._budget, SMALL) / 2
+            lines.append(((at, top), (at, bottom)))
+            canvas.reference(lines[-1])
+            canvas.text(self._budget, (min(max(at, half), width - half), top - 9), "center")
+        for number, (words, value) in enumerate(self._levels.items()):
+            canvas.reference(y.level(value, x), words, at_end=number % 2 == 1)
+            lines.append(((x.start, y.pixel(value) - 14), (x.stop, y.pixel(value))))
+        avoided = [Box.around(*ends, 1) for ends in lines]
+        avoided += [b for row, at in zip(points, centres, strict=True) for b in _bar(row, at[0], y)]
+        names = short_names((row["label"] for row in points), min(200, width / 3))
+        texts = [
+            names[row["label"]] + (f" at {measure.amount(row['y'])}" if y.beyond(row["y"]) else "")
+            for row in points
+        ]
+        plot = Box(x.start + 2, width, top, bottom)
+        if not (placements := place_labels(texts, centres, plot, avoided)):
+            return None
+        canvas.upright(y, x.start, x.stop)
+        canvas.across(x, top, bottom)
+        canvas.paragraph(x.title, x.start, "center")
+        canvas.line(steps, GREY, weight=1.2, dash=DASHED)
+        corner = f"{'Upper' if measure.metric.higher_is_better else 'Lower'} "
+        corner += "right" if tradeoff.axis.sign < 0 else "left"
+        canvas.key.append(f"{corner} is better.")
+        canvas.key += ["The dashed steps are the Pareto front."] if steps[1:] else []
+        for row, centre, text, at in zip(points, centres, texts, placements, strict=True):
+            canvas.interval(row, y, centre[0])
+            canvas.mark(row, centre, 100)
+            canvas.label(row, text, (at.x, at.y), at.align)
+            if at.leader:
+                canvas.rule(at.leader[0], at.leader[-1], row["colour"], weight=0.8)
+        if moved:
+            canvas.key.append(f"Moved sideways so as to hide no other: {listed(moved)}.")
+        return canvas
 
 
 def tradeoff_figure(
@@ -279,12 +218,9 @@ def tradeoff_figure(
     published = published if measure.paired else None
     if not (rows := _rows(tradeoff, measure, published)):
         return None
-    corner = f"{'Upper' if measure.metric.higher_is_better else 'Lower'} "
-    corner += "right" if axis.sign < 0 else "left"
     caption = (
-        f"{corner} is better. The dashed steps are the Pareto front, and variants of equal cost "
-        f"are drawn side by side. Data: {data}. {tradeoff.comparison.conditions} {axis.conditions} "
-        f"{measure.conditions}{guessing.in_words(tradeoff.comparison)}"
+        f"{measure.conditions} Data: {data}. {tradeoff.comparison.conditions} {axis.conditions}"
+        f"{guessing.in_words(tradeoff.comparison)}"
     )
     if published:
         absent = [
@@ -296,8 +232,10 @@ def tradeoff_figure(
         caption += f" Also published: {', '.join(absent)}." if absent else ""
     caption = " ".join([caption, *lost_notes([tradeoff.comparison])])
     title = f"{capitalised(measure.metric.noun)} against {axis.cost}"
-    units = {"cost_is": axis.title, "mean_is": measure.title}
-    chart = _chart(tradeoff, measure, rows, palette)
+    units = {"cost_is": axis.title, "mean_is": measure.axis.name}
+    points = [row | palette.of(row["variant"]) for row in _points(tradeoff, measure, rows)]
+    banner = ""
     if published and published.changes.keys() & tradeoff.placed:
-        chart.title = f"Hollow marks ({published.name}): published by {SOURCE}, not measured here"
-    return Figure(title, chart, [row | units for row in rows], caption)
+        banner = f"Hollow marks ({published.name}): published by {SOURCE}, not measured here"
+    draw, rows = _Chart(tradeoff, measure, points).draw, [row | units for row in rows]
+    return Figure(title, draw, rows, caption, width=FULL_WIDTH, banner=banner)

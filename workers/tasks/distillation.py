@@ -24,13 +24,13 @@ class DistillationTask(LanguageTask):
         context = released.spec.shape.context
         kept = context * math.ceil(VALIDATION_TOKENS / context)
         super().__init__(data, {**arrays, "validation": arrays["validation"][:kept]}, context, seed)
-        self._released = released
+        self.released = released
 
     def compile(self) -> None:
         pass
 
     def loss(self, model: Decoder, batch: Batch) -> Tensor:
-        tokens, released = batch[0], self._released
+        tokens, released = batch[0], self.released
         with torch.no_grad():
             theirs = released.hidden(tokens, released.steps(tokens)).flatten(0, 1)
         ours = model.hidden(tokens, model.steps(tokens)).flatten(0, 1)

@@ -5,7 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from workers.scoring.scorer import Scorer
 from workers.spec.events import CurvePoint
+from workers.tasks.distillation import DistillationTask
 from workers.training.trainer import Trainer
 
 POINTS = 200
@@ -35,9 +37,16 @@ class Curve:
         return step % self._interval == 0 or step == self._job.recipe.steps
 
     def add_start(self, validation_loss: float) -> list[CurvePoint]:
-        """Add step 0, once the first step has measured the loss of the model as it was."""
-        loss, norm = self.unplotted[0].tolist()
-        if math.isfinite(loss + norm + validation_loss):
+        """Add a recovery's step 0, once the first step has measured the loss of the conversion.
+
+        Step -1 is the model before it was converted, whose KL from itself is zero.
+        """
+        trainer, (loss, norm) = self._trainer, self.unplotted[0].tolist()
+        assert isinstance(trainer.task, DistillationTask)
+        scorer = Scorer(trainer.task.released, trainer.task, self._job.dtype, trainer.micro_batch)
+        released = trainer.evaluated(lambda _: scorer.mean_loss(self.sample))
+        if math.isfinite(loss + norm + validation_loss + released):
+            self.points.append(CurvePoint(-1, 0.0, 0.0, 0.0, released))
             self.points.append(CurvePoint(0, loss, norm, 0.0, validation_loss))
         return self.points
 
