@@ -13,10 +13,7 @@ from dashboard.charts.recovery import recovery
 from dashboard.charts.run import CURVE_TITLES, curves, difference_from_baseline
 from dashboard.charts.sweep import sweep
 from orchestrator.analysis.comparison import Comparison
-from orchestrator.analysis.display import format_interval, interval_form, quality_columns
 from orchestrator.analysis.published import Published, published_for
-from orchestrator.analysis.speed_ratio import format_ratio
-from orchestrator.analysis.tradeoff import TradeOff
 from orchestrator.store import details, example
 from orchestrator.store.catalog import Catalog, PlannedSuite, TimedRound, read_catalog
 from orchestrator.store.reader import DecodeResult, Reader, Run, ServingResult
@@ -113,29 +110,3 @@ class Gallery:
             speed.memory(at_batch, True, self.palette),
         )
         return list(filter(None, figures))
-
-
-def tradeoff_rows(tradeoff: TradeOff) -> list[dict[str, str]]:
-    """Return the comparison's table, with the chosen cost in place of the usual cost columns."""
-    comparison, axis, rows = tradeoff.comparison, tradeoff.axis, []
-    for result in comparison.results:
-        name, metric, row = result.run.variant, comparison.metric, quality_columns(result, {})
-        places = {
-            "best": name == tradeoff.best,
-            "tied with the best": name in tradeoff.ties,
-            "outside the budget": name in axis.values and not tradeoff.fits(name),
-            "front": name in tradeoff.front,
-        }
-        form = interval_form(result.quality, metric, metric.form)
-        cost = axis.amount(axis.values[name]) if name in axis.values else ""
-        rows.append(
-            {"variant": name, axis.cost.value: cost.removesuffix(f" {axis.cost}")}
-            | ({"speed ratio": format_ratio(axis.ratios.get(name))} if axis.ratios else {})
-            | {column: texts.get(name, "") for column, texts in axis.details.items()}
-            | {metric.label: row[metric.label]}
-            | {"its 95% interval": format_interval(result.quality, form)}
-            | row
-            | {"lr": f"{result.run.lr:g}" if result.samples and result.run.lr else ""}
-            | {"place": ", ".join(place for place, holds in places.items() if holds)}
-        )
-    return rows

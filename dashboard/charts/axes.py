@@ -8,7 +8,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Any, Literal, Self
 
-from dashboard.charts.text import SMALL, text_width
+from dashboard.charts.text import MINUS, SMALL, text_width
 from orchestrator.analysis.display import format_bytes
 
 Row = dict[str, Any]
@@ -24,7 +24,7 @@ def _number(value: float, largest: float) -> str:
     for size, suffix in ((1e3, "k"), (1e6, "M"), (1e9, "G"), (1e12, "T")):
         if 1e4 <= largest < 1e15 and abs(value) >= size:
             text = f"{value / size:.7g}{suffix}"
-    return text
+    return text.replace("-", MINUS)
 
 
 @dataclass(frozen=True)

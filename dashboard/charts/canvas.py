@@ -5,7 +5,6 @@ Users' names appear only in the rows of the spec, where they are never read as e
 """
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -98,7 +97,6 @@ class Canvas:
         """Write text that is centred on the height of `at`."""
         font = {"fontSize": size, "fontWeight": 400, "fontStyle": "normal", "angle": 0}
         layer = "labels" if "role" in style else "texts"
-        words = re.sub(r"(?<![^( ])-(?=\d)", "\N{MINUS SIGN}", words)
         self.add(layer, {"words": words, "align": align} | font | style, at)
 
     def label(self, row: Row, words: str, at: Point, align: str = "left") -> None:

@@ -13,10 +13,11 @@ LABEL_HEIGHT = 14
 MARK_SIZE = 11
 GAP = 9  # from the centre of a mark to a label that is level with it
 CLEARLY_NEARER = 4  # how much nearer a label must be to its own mark than to any other
+REACH = 60  # from a mark to the farthest place for its label, across or upwards
 BESIDE = 14  # a label that is farther from its mark than this has a line that leads to it
 # The offsets from a mark to the near end of its label, best first. Level and to the right is best.
 _OFFSETS = sorted(
-    product((GAP, -GAP, 4, -4, 20, -20, 36, -36, 60, -60), range(-60, 61, 5)),
+    product((GAP, -GAP, 4, -4, 20, -20, 36, -36, REACH, -REACH), range(-REACH, REACH + 1, 5)),
     key=lambda offset: math.hypot(offset[0], 1.3 * offset[1]) + 4 * (offset[0] < 0),
 )
 
@@ -66,7 +67,7 @@ def _candidates(text: str, mark: Point) -> Iterator[Placement]:
         x, y, length = mark[0] + dx, mark[1] + dy, math.hypot(dx, dy)
         left = x if dx > 0 else x - width
         box = Box(left, left + width, y - LABEL_HEIGHT / 2, y + LABEL_HEIGHT / 2)
-        steps = range(7, int(length) - 1, 2) if length > BESIDE else ()
+        steps = range(7, int(length), 4) if length > BESIDE else ()
         leader = [(mark[0] + dx * step / length, mark[1] + dy * step / length) for step in steps]
         yield Placement(x, y, "left" if dx > 0 else "right", box, leader)
 
@@ -81,15 +82,19 @@ def place_labels(
     """
     taken = [Box.around(mark, mark, MARK_SIZE / 2) for mark in marks]
 
-    def is_allowed(at: Placement, own: int) -> bool:
-        limit = BESIDE if at.leader else at.box.distance(marks[own]) + CLEARLY_NEARER
-        others = taken[:own] + taken[own + 1 :]
-        return (
-            plot.contains(at.box)
-            and not any(map(at.box.overlaps, taken))
-            and all(at.box.distance(mark) >= limit for n, mark in enumerate(marks) if n != own)
-            and all(box.distance(point) for point in at.leader for box in others)
-        )
+    def allowed(own: int) -> Iterator[Placement]:
+        reach = Box.around(marks[own], marks[own], REACH + BESIDE + text_width(texts[own]))
+        boxes = [box for n, box in enumerate(taken) if n != own and box.overlaps(reach)]
+        others = [*marks[:own], *marks[own + 1 :]]
+        for at in _candidates(texts[own], marks[own]):
+            limit = BESIDE if at.leader else at.box.distance(marks[own]) + CLEARLY_NEARER
+            if (
+                plot.contains(at.box)
+                and not any(map(at.box.overlaps, [taken[own], *boxes]))
+                and all(at.box.distance(mark) >= limit for mark in others)
+                and all(box.distance(point) for point in at.leader for box in boxes)
+            ):
+                yield at
 
     def cost(at: Placement) -> int:
         return bool(at.leader) + 2 * any(map(at.box.overlaps, lines))
@@ -98,9 +103,8 @@ def place_labels(
     # The marks with the most neighbours have the least choice, so they go first.
     crowding = [sum(1 / (1 + math.dist(one, other)) for other in marks) for one in marks]
     for own in sorted(range(len(marks)), key=lambda n: -crowding[n]):
-        allowed = (at for at in _candidates(texts[own], marks[own]) if is_allowed(at, own))
-        if not (best := list(islice(allowed, 12))):
+        if not (best := list(islice(allowed(own), 12))):
             return None
         placed[own] = chosen = min(best, key=cost)
-        taken += [chosen.box, *(Box.around(point, point, 1.5) for point in chosen.leader)]
+        taken += [chosen.box, *(Box.around(point, point, 2) for point in chosen.leader)]
     return [placed[own] for own in range(len(marks))]

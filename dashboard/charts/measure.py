@@ -6,7 +6,7 @@ from typing import Self
 from dashboard.charts.axes import Axis, Row
 from dashboard.charts.text import shortened
 from orchestrator.analysis.comparison import Comparison, VariantResult
-from orchestrator.analysis.display import capitalised
+from orchestrator.analysis.display import capitalised, format_estimate
 from orchestrator.analysis.metrics import Metric
 from orchestrator.analysis.number_format import format_number
 from orchestrator.analysis.samples import what_varies
@@ -63,11 +63,13 @@ class Measure:
         metric = self.metric
         return metric.change_in_words(value) if self.paired else format_number(value, metric.form)
 
+    def figures(self, row: Row) -> list[str]:
+        """Return the mean and any interval of a row that has the `estimate_columns`, as text."""
+        estimate, metric = Estimate(row["mean"], row["low"], row["high"]), self.metric
+        texts = format_estimate(estimate, metric.change_form if self.paired else metric.form)
+        return [metric.with_unit(text) if self.paired else text for text in texts if text]
+
     def in_words(self, row: Row) -> str:
-        """Describe the mean and interval of a row that has the `estimate_columns`."""
-        text = (
-            f"{self.metric.noun if self.paired else self.metric.label} {self.amount(row['mean'])}"
-        )
-        if row["low"] is None:
-            return text
-        return f"{text} ({self.amount(row['low'])} to {self.amount(row['high'])})"
+        mean, *ends = self.figures(row)
+        interval = f" ({' to '.join(ends)})" if ends else ""
+        return f"{self.metric.noun if self.paired else self.metric.label} {mean}{interval}"

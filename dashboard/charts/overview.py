@@ -12,8 +12,7 @@ from dashboard.charts.palette import BLUE, GREY, VERMILION, Palette
 from dashboard.charts.series import Series
 from dashboard.charts.text import short_names, shortened
 from orchestrator.analysis.comparison import Comparison, VariantResult
-from orchestrator.analysis.display import format_count, listed, lost_notes
-from orchestrator.analysis.number_format import format_number
+from orchestrator.analysis.display import format_count, format_estimate, listed, lost_notes
 from orchestrator.analysis.samples import count_in_words, what_varies
 from orchestrator.analysis.statistics import estimate_columns
 
@@ -89,7 +88,7 @@ def heat_map(comparisons: Sequence[Comparison], data: Iterable[str]) -> Figure:
             tip += f": {verdict}"
             text = verdict
             if row["mean"] is not None and verdict != "baseline":
-                change = format_number(row["mean"], metric.change_form)
+                change, *_ = format_estimate(result.change, metric.change_form)
                 text = change if verdict in SHADES else f"({change})"
                 tip += f", {measure.in_words(row)}"
             if result.lost and result.samples:

@@ -36,7 +36,7 @@ def samples(comparison: Comparison, paired: bool, palette: Palette, data: str) -
             mean = estimate_columns(estimate)
             rows += [] if has_seeds else [{"variant": name} | mean]
             texts = {
-                "text": measure.amount(mean["mean"]),
+                "text": measure.figures(mean)[0],
                 "tip": f"{name}: {measure.in_words(mean)}",
             }
             means.append(palette.of(name) | mean | texts | {"y": mean["mean"], "dots": dots})

@@ -79,8 +79,9 @@ class Series:
         columns = sorted({row["x"] for row in self.rows})
         if len(columns) == 1 and len(self.rows) == len(self._variants):
             rows = [{"text": f"{row['y']:z.4g}"} | row for (row,) in self._variants.values()]
-            name = f"{self.y.name} at {self.x.name.partition(' (')[0].lower()} {self.x.label(*columns)}"
-            y = replace(self.y, name=name, kind="linear" if self.y.from_zero else self.y.kind)
+            at = f"{self.x.name.partition(' (')[0].lower()} {self.x.label(columns[0])}"
+            kind = "linear" if self.y.from_zero else self.y.kind
+            y = replace(self.y, name=f"{self.y.name} at {at}", kind=kind)
             return tables.in_rows(rows, y, width, self.levels)
         sides = [-0.3, len(self.x.marked) - 0.7] if self.is_categorical else []
         x = self.x.covering([*columns, *self.limits.values(), *sides])

@@ -10,9 +10,9 @@ from dashboard.charts.axes import Axis, Row
 from dashboard.charts.figure import FULL_WIDTH, Figure
 from dashboard.charts.palette import BLUE, GREY, Palette
 from dashboard.charts.series import Series
-from orchestrator.analysis.comparison import speed_notes
 from orchestrator.analysis.display import format_bytes
 from orchestrator.analysis.speed_ratio import cell_record
+from orchestrator.analysis.timed_cells import speed_notes
 from orchestrator.store.reader import DecodeResult, ServingResult
 
 NOISY = "~"

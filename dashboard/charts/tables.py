@@ -7,7 +7,7 @@ from itertools import cycle
 from dashboard.charts.axes import OFF_SCALE, Axis, Row
 from dashboard.charts.canvas import Canvas
 from dashboard.charts.palette import GREY
-from dashboard.charts.text import FONT_SIZE, SMALL, short_names, text_width
+from dashboard.charts.text import FONT_SIZE, MINUS, SMALL, short_names, text_width
 
 NAMES_SHARE = 0.36  # of a chart's width, at most
 
@@ -54,7 +54,7 @@ def in_rows(
         if shaded:
             canvas.add("bars", {"colour": GREY, "opacity": 0.07}, (0, y - step), (width, y))
         canvas.label(row, labels[row.get("label", row["variant"])], (left - 8, middle), "right")
-        canvas.text(row["text"], (width - 2, middle), "right")
+        canvas.text(row["text"].replace("-", MINUS), (width - 2, middle), "right")
         if axis.from_zero and axis.kind == "linear":
             bar = {"colour": row["colour"], "opacity": 0.45}
             canvas.add("bars", bar, (axis.start, middle - 4), (x, middle + 4))
@@ -106,6 +106,6 @@ def grid(cells: Sequence[Row], heading: str, width: float) -> Canvas:
             x, y = lefts[cell["column"]], tops[cell["row"]]
             shade = {"opacity": 0.07 + 0.5 * cell["strength"]}
             canvas.add("tiles", cell | shade, (x + 1, y + 1), (x + step - 1, y + height - 1))
-            canvas.text(cell["text"], (x + step / 2, y + height / 2), "center")
+            canvas.text(cell["text"].replace("-", MINUS), (x + step / 2, y + height / 2), "center")
         canvas.height = top + height * len(tops) + 2
     return canvas

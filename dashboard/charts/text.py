@@ -10,11 +10,13 @@ from itertools import accumulate, count
 import regex
 
 FONT_SIZE, SMALL, LINE_HEIGHT = 12, 11, 15
+MINUS = "\N{MINUS SIGN}"
 # Upper bounds on the widths of Helvetica's characters, regular or bold, in ems.
 _EMS = (
     dict.fromkeys("ijlI.,'|/\\ ", 0.28)
     | dict.fromkeys("ftr()-[]{}:;!`*", 0.39)
     | dict.fromkeys("aceksvxyzJ0123456789_$#", 0.56)
+    | {MINUS: 0.59}
     | dict.fromkeys("mwMW%@…", 1.02)
 )
 

@@ -91,3 +91,9 @@ def marks(spec):
         if layer["encoding"].get("description", {}).get("field") == "tip"
         for row in json.loads(layer["data"]["values"])
     ]
+
+
+def words(spec):
+    """Return the texts that a chart draws."""
+    rows = (row for layer in layers(spec) for row in json.loads(layer["data"]["values"]))
+    return [row["words"] for row in rows if "words" in row]

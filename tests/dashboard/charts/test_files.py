@@ -6,11 +6,11 @@ import sys
 
 SCRIPT = """
 import hashlib, os, re
-from dashboard.charts import files, marks
+from dashboard.charts import files, tables
 from dashboard.charts.figure import Figure
 
 cell = {"row": "gqa 🚀 中文", "column": "a", "text": "1", "tip": "", "colour": "red", "strength": 1}
-figure, before = Figure("🚀", marks.grid_chart([cell], "x"), [], ""), dict(os.environ)
+figure, before = Figure("🚀", lambda width: tables.grid([cell], "x", width), [], ""), {**os.environ}
 svg, png, pdf = (files.content(figure, form, ["αЖ 🚀"]) for form in ("svg", "png", "pdf"))
 assert "gqa 🚀 中文" in svg.decode() and os.environ == before
 fonts = {name.decode() for name in re.findall(rb"/FontName /[A-Z]+\\+([A-Za-z]+)", pdf)}

@@ -1,11 +1,13 @@
-import json
 import math
 from itertools import product
 from statistics import fmean
 
 import pytest
 
-from tests.dashboard.drawing import Drawn, layers
+from dashboard.charts import quality
+from dashboard.gallery import Gallery
+from orchestrator.analysis.comparison import compare
+from tests.dashboard.drawing import Drawn, words
 from tests.dashboard.stores import (
     TASK,
     VARIANTS,
@@ -14,6 +16,7 @@ from tests.dashboard.stores import (
     searched_store,
     unfinish,
 )
+from workers.spec.events import Breakdown
 
 SWEEP = "Learning-rate sweep"
 
@@ -97,20 +100,31 @@ def test_recall_charts_show_guessing_from_the_context_beside_chance(real):
         draws = list(product(range(8), repeat=pairs))
         return 100 * fmean(max(map(each.count, each)) for each in draws) / pairs
 
-    def lines(spec, channel):
-        found = (row for layer in layers(spec) for row in json.loads(layer["data"]["values"]))
-        return {row["text"]: row[channel] for row in found if "text" in row}
+    def dashed(figure, channel):
+        """The values of the dashed lines, as a reader takes them from two marks."""
+        drawn, pixel = figure.canvas.layers, f"p{channel}"
+        one, *_, other = sorted(drawn["marks"], key=lambda row: row[channel])
+        slope = (other[channel] - one[channel]) / (other[pixel] - one[pixel])
+        pixels = dict.fromkeys(row[pixel] for row in drawn["lines"] if "variant" not in row)
+        return [one[channel] + slope * (at - one[pixel]) for at in pixels]
 
+    gallery = Gallery.open(str(real))
+    (suite,) = gallery.catalog.suites.values()
+    (comparison,) = compare(gallery.runs(suite, task=TASK), [], None, None)
+    spread = {  # so that no variant hides another
+        run.run_id: [
+            Breakdown(name, at, at, 0.1 + 0.2 * place, 1)
+            for name in ("accuracy_by_distance", "accuracy_by_pairs")
+            for at in (2, 4)
+        ]
+        for place, result in enumerate(comparison.results)
+        for run in result.finished
+    }
+    by_distance, by_pairs = quality.breakdowns(comparison, spread, False, gallery.palette, "")
     overall = (2 * commonest_share(2) + 4 * commonest_share(4)) / 6
-    levels = pytest.approx({"chance": 12.5, "guessing from the context": overall})
-    charts = Drawn("compare", real, task=TASK, quality="value").charts
-    assert lines(charts["Recall by distance"], "y") == levels
-    assert lines(charts["Every seed"], "x") == levels
-    (tradeoff,) = Drawn("tradeoffs", real, task=TASK, quality="value").charts.values()
-    assert lines(tradeoff, "y") == levels
-    (curve,) = (
-        json.loads(layer["data"]["values"])
-        for layer in layers(charts["Recall by pairs"])
-        if layer["mark"].get("color") == "#888"
-    )
-    assert curve == [{"x": n, "y": pytest.approx(commonest_share(n))} for n in (2, 4)]
+    assert dashed(by_distance, "y")[:2] == pytest.approx([12.5, overall], abs=0.1)
+    expected = [commonest_share(2), commonest_share(4), 12.5]
+    assert dashed(by_pairs, "y")[:3] == pytest.approx(expected, abs=0.1)
+    for page in ("compare", "tradeoffs"):
+        *_, chart = list(Drawn(page, real, task=TASK, quality="value").charts.values())[:2]
+        assert {"chance", "guessing from the context"} <= set(words(chart))

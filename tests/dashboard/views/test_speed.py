@@ -12,10 +12,8 @@ def test_noisy_and_overhead_bound_cells_are_marked(copy):
     )
     page = Drawn("speed", copy, batch="1", variant="mqa")
     speeds = page.marks("Throughput against context")
-    assert [(row["x"], row["hollow"], row["sign"]) for row in speeds] == [
-        (64, False, "~"),
-        (32, True, "~"),
-    ]
+    flags = {(row["x"], row["hollow"], row["sign"], row["text"][0] == "(") for row in speeds}
+    assert flags == {(64, False, "~", False), (32, True, "~", True)}
     cells = [row["text"] for row in page.marks("Fraction of the roofline")]
     assert cells == ["(0.25) ~", "(0.25)", "0.25 ~", "0.25"]
 
