@@ -17,10 +17,10 @@ from dashboard.charts.speed import roofline, serving
 from dashboard.charts.tradeoff import tradeoff_figure
 from dashboard.gallery import Gallery
 from dashboard.report.style import STYLE
-from orchestrator.analysis.comparison import Comparison, compare, metric_name, require_baseline
+from orchestrator.analysis.comparison import Comparison, compare, require_baseline
 from orchestrator.analysis.cost_axes import Cost, cache_axis, model_axis
 from orchestrator.analysis.display import cell_row, comparison_notes, timing_caption
-from orchestrator.analysis.metrics import KL
+from orchestrator.analysis.metrics import KL, metric_name
 from orchestrator.analysis.scaling import scaling_of
 from orchestrator.analysis.timed_cells import headline_size
 from orchestrator.analysis.tradeoff import TradeOff

@@ -321,20 +321,6 @@ def require_baseline(name: str, variants: Iterable[str]) -> None:
         raise InputError(f'baseline: "{name}" is not among the trained variants; {way_out}')
 
 
-def metric_name(typed: str, runs: Iterable[Run]) -> str:
-    """Return the name of a metric that some of these runs have, as typed in any letter case."""
-    tasks = defaultdict(list)
-    for run in runs:
-        tasks[run.suite, run.task, run.scale].append(run)
-    offered = [metric for own in tasks.values() for metric in offered_metrics(own)]
-    for metric in offered:
-        if typed.strip().lower() in (metric.name.lower(), metric.noun.lower()):
-            return metric.name
-    names = ", ".join(dict.fromkeys(metric.name for metric in offered))
-    way_out = f"choose from {names}" if names else "leave it out"
-    raise InputError(f'--metric: no task here measures "{typed}"; {way_out}')
-
-
 def compare(
     runs: Sequence[Run],
     cells: Sequence[DecodeResult],

@@ -31,6 +31,7 @@ from orchestrator.store.tables import OPEN, drivers, in_chunks, insert_rows, job
 from orchestrator.store.text import storable
 from workers.errors import InputError
 from workers.spec.events import (
+    FAILURES,
     Ceilings,
     CurvePoint,
     Event,
@@ -88,6 +89,7 @@ class Writer:
             jobs.update()
             .where(jobs.c.id == bindparam("job"), jobs.c.status.in_(OPEN), self._available)
             .values(**self._lease, driver=self.name, attempt=jobs.c.attempt + 1, progress=None)
+            .values(error=None)
             .returning(jobs.c.attempt, jobs.c.seconds, jobs.c.kind)
         )
 
@@ -161,11 +163,16 @@ class Writer:
     def reopen(self, ids: Collection[str], statuses: Collection[Status]) -> None:
         """Make those of these jobs that have one of the statuses pending again."""
         ended = jobs.update().where(jobs.c.status.in_(statuses))
-        reopened = ended.values(status="pending", progress=None, seconds=None)
+        blank = dict.fromkeys(("progress", "seconds", "error", "started_at", "finished_at"))
+        reopened, cells = ended.values(status="pending", **blank), tables.timed_cells
+        failed_cells = cells.update().where(cells.c.status.in_(FAILURES))
         with self._transaction() as connection:
             exclude_others(connection, LEASE_SECONDS)
             changes = (reopened.where(jobs.c.id.in_(some)) for some in in_chunks(ids))
             changed = [i for each in changes for i in connection.scalars(each.returning(jobs.c.id))]
+            for some in in_chunks(changed):
+                own = failed_cells.where(cells.c.round_id.in_(some))
+                connection.execute(own.values(status=None, error=None))
             refresh(connection, settings_of(connection, changed))
 
     def renew(self) -> None:

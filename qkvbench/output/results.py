@@ -8,7 +8,6 @@ from typing import NoReturn
 from orchestrator.analysis.comparison import (
     Comparison,
     compare,
-    metric_name,
     require_baseline,
 )
 from orchestrator.analysis.display import (
@@ -21,6 +20,7 @@ from orchestrator.analysis.display import (
     untimed_notes,
     without_empty_columns,
 )
+from orchestrator.analysis.metrics import metric_name
 from orchestrator.analysis.speed_ratio import cell_record
 from orchestrator.analysis.timed_cells import cells_of
 from orchestrator.latex.floats import Table, latex_tables
