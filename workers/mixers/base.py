@@ -8,6 +8,8 @@ from workers.kernels.step import Step
 
 
 class Mixer(nn.Module):
+    """The module that mixes a layer's tokens. `forward(x, step)` serves training and decoding."""
+
     replayable: bool = False
     """Whether a decode step may be recorded once and replayed with the fast kernels.
 

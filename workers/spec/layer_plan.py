@@ -6,9 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from workers.spec.cache import Slot
-from workers.spec.method import CacheFormats as CacheFormats
 from workers.spec.method import in_formats as in_formats
-from workers.spec.method import runs_in_words as runs_in_words
 from workers.spec.mixer import MixerSpec
 
 

@@ -23,6 +23,8 @@ STYLE_POSITIONS: dict[Style, PositionCode] = {
 
 
 class Shape(Spec):
+    """A model's sizes and style, which are the same for every variant at a scale."""
+
     layers: Depth
     width: Size
     heads: Size

@@ -13,7 +13,7 @@ from workers.conversion.scales import find_factors
 from workers.errors import InputError
 from workers.released.layout import short_name
 from workers.spec.events import Notice
-from workers.spec.layer_plan import CacheFormats
+from workers.spec.method import CacheFormats
 
 TEXT = torch.randint(3, 30, (12, 48), generator=torch.Generator().manual_seed(1))
 WINDOWS, TOKENS = TEXT[:4].split(1), TEXT[4:]
