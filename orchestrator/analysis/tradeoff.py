@@ -8,6 +8,7 @@ from orchestrator.analysis.comparison import Comparison, VariantResult
 from orchestrator.analysis.cost_axes import Cost, CostAxis
 from orchestrator.analysis.difference import Difference, too_few
 from orchestrator.analysis.display import (
+    SHARED,
     capitalised,
     format_estimate,
     format_interval,
@@ -227,6 +228,11 @@ class TradeOff:
         absent = [n for n in self.comparison.variants if n not in self.placed and self.fits(n)]
         if absent and self.placed:
             found.append(f"Left out, having no result: {listed(absent)}.")
+        if shared := self.best and self.axis.details.get(SHARED, {}).get(self.best):
+            found.append(
+                f"Beside that cache, {self.best} needs {shared} of fitted matrices, once for all "
+                "sequences."
+            )
         if level := self.best and self.placed[self.best].guessing:
             found.append(
                 f"Even {self.best} is not significantly above {level}. "

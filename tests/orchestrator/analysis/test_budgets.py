@@ -7,10 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.synthetic_store import SyntheticSuite, make_store
 from orchestrator.analysis.comparison import compare
-from orchestrator.analysis.cost_axes import Cost, CostAxis
+from orchestrator.analysis.cost_axes import Cost, CostAxis, cache_axis
 from orchestrator.analysis.tradeoff import TradeOff
+from orchestrator.store.reader import Reader
+from orchestrator.suite.settings import Scale
+from tests.dashboard.stores import change
 from tests.orchestrator.analysis.test_comparison import runs
+from workers.spec.variants import Catalogue
 
 NAMES = "mha", "a", "b"
 (COMPARISON,) = compare([run for n, name in enumerate(NAMES) for run in runs(name, [2 + n])], [])
@@ -93,3 +98,28 @@ def test_one_seed_ties_nothing():
     assert found.sentence.endswith(
         "a and b are not tested against it, since an interval needs two seeds in common."
     )
+
+
+def test_a_compression_is_judged_by_its_peak_and_shared_matrices_are_named(tmp_path):
+    variants = {
+        "mha": "mha",
+        "a": {"name": "a", "cache": "fit4"},
+        "b": {"name": "b", "keep": 16, "evict": "snapkv", "every": 128},
+    }
+    db = make_store(str(tmp_path / "r.db"), SyntheticSuite("s", ("mha", "mqa", "swa"), seeds=2))
+    shape = Scale.parse({"layers": 1, "width": 64, "heads": 1, "context": 128}).shape(256)
+    for old, (name, entry) in zip(("mha", "mqa", "swa"), variants.items(), strict=True):
+        layout = Catalogue().resolve(entry, shape).model.cache_layout().model_dump_json()
+        change(
+            db,
+            f"""UPDATE planned_runs SET variant = '{name}' WHERE variant = '{old}';
+            UPDATE runs SET cache_layout = '{layout}'
+                WHERE id IN (SELECT run_id FROM planned_runs WHERE variant = '{name}')""",
+        )
+    reader = Reader(db)
+    (comparison,) = compare(reader.runs("s"), [])
+    found = TradeOff.within(comparison, cache_axis(reader, comparison, None, "bfloat16"), "50%")
+    whole, fitted, compressed = found.rows
+    assert value(compressed["after compression"]) < value(whole["cache"]) / 2
+    assert found.affordable == ["a"]  # b holds all 128 tokens before it keeps 16
+    assert f"a needs {fitted['shared matrices']} of fitted matrices" in found.warnings[0]
