@@ -31,7 +31,7 @@ from orchestrator.units import BYTE_UNITS, COUNT_UNITS, METRIC_PREFIXES, Units, 
 from workers.cache.formats import FORMATS
 from workers.errors import InputError
 from workers.spec.cache import CacheLayout
-from workers.spec.layer_plan import in_formats
+from workers.spec.method import in_formats
 
 
 class Cost(StrEnum):

@@ -77,10 +77,6 @@ def format_interval(estimate: Estimate | None, form: str) -> str:
     return low and f"{low} to {high}"
 
 
-def interval_form(_estimate: Estimate | None, _metric: object, form: str) -> str:
-    return form
-
-
 def without_empty_columns(rows: Sequence[dict[str, str]]) -> list[dict[str, str]]:
     used = {name for row in rows for name, text in row.items() if text}
     return [{name: text for name, text in row.items() if name in used} for row in rows]

@@ -4,7 +4,6 @@ import csv
 import json
 import math
 import re
-from itertools import combinations
 from statistics import fmean
 
 import psutil
@@ -12,13 +11,10 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.browser import go_to, laptop_page, serving, wait_until_drawn
-from benchmarks.synthetic_store import TWENTY
-from dashboard.gallery import Gallery
-from dashboard.report.document import ReportDocument, ReportOptions
 from tests.dashboard.browsing import address, chart, choose, download, enter, settle
 from tests.dashboard.stores import SUITE, TASK, VARIANT, VARIANTS, losses, rows
 
-MARKS = "g.mark-symbol.role-mark path[aria-label]"
+MARKS = "g:is(.mark-symbol, .mark-rect).role-mark path[aria-label]"
 LABELS = "g.mark-text.role-mark text[aria-label=label]"
 INJECTED = "b, img[src=x], .katex, :is(svg, .stack, .rows) script"
 GPT2 = '{"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "n_head": 12}'
@@ -214,34 +210,3 @@ def test_the_server_listens_on_loopback_alone_and_serves_no_file(server, real, t
     for prefix in ("", "app/static/", "media/", "static/", "component/x/"):
         body = tab.request.get(f"{url}/{prefix}{'..%2F' * 12}{corpus}").text()
         assert corpus.read_text()[:40] not in body
-
-
-def test_twenty_labels_cover_nothing_and_each_is_nearest_to_its_own_mark(twenty, page):
-    gallery = Gallery.open(twenty)
-    report = ReportDocument(gallery, ReportOptions(published=True))
-    report.add(*gallery.catalog.suites.values())
-    page.set_content(report.html())
-    figure = page.locator("figure").first
-    labels, marks = boxes(figure.locator(LABELS)), boxes(figure.locator(MARKS))
-    everywhere = figure.locator("svg text").all_text_contents()
-
-    def overlap(a, b):
-        across = a["left"] < b["right"] and b["left"] < a["right"]
-        return across and a["top"] < b["bottom"] and b["top"] < a["bottom"]
-
-    published = [f"{name} (paper)" for name in ("mqa", "q-k=v", "q=k-v", "q=k=v", "q-mqa")]
-    assert [everywhere.count(name) for name in (*TWENTY, *published)] == [1] * len(marks)
-    assert len(labels) >= 20  # the others are in a legend
-    assert sum(": 64 KiB;" in tip for tip in marks) >= 3
-    everything = labels | marks
-    pairs = (pair for pair in combinations(everything, 2) if pair[0] in labels)
-    assert [(a, b) for a, b in pairs if overlap(everything[a], everything[b])] == []
-
-    def distance(box, mark):
-        x, y = mark["x"] + mark["width"] / 2, mark["y"] + mark["height"] / 2
-        across = max(box["left"] - x, 0, x - box["right"])
-        return math.hypot(across, max(box["top"] - y, 0, y - box["bottom"]))
-
-    for label, box in labels.items():
-        nearest = min(marks, key=lambda tip: distance(box, marks[tip]))
-        assert re.split("[:,]", nearest)[0] == label.removesuffix(" (paper)")

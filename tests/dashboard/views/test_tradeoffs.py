@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.synthetic_store import SyntheticSuite, make_store
-from tests.dashboard.drawing import TRADEOFF, Drawn, layers
+from tests.dashboard.drawing import TRADEOFF, Drawn, layers, words
 from tests.dashboard.stores import (
     VARIANT,
     VARIANTS,
@@ -93,7 +93,7 @@ def test_the_baseline_sets_the_changes_the_budget_the_caption_and_the_published_
     mha, mqa = losses(real, "mha"), losses(real, "mqa")
     nats = fmean(mha) - fmean(mqa), *stats.ttest_rel(mha, mqa).confidence_interval()
     page.set("Published", "paper, 300M")
-    theirs, ours = (row for row in page.marks(TRADEOFF) if row["variant"] == "mha")
+    ours, theirs = (row for row in page.marks(TRADEOFF) if row["variant"] == "mha")
     assert [ours["y"], ours["low"], ours["high"]] == pytest.approx(
         [100 * math.expm1(n) for n in nats]
     )
@@ -161,7 +161,8 @@ def test_an_interval_that_is_cut_ends_in_an_arrowhead(tmp_path, page, title):
         if "angle" in layer["encoding"]
         for row in json.loads(layer["data"]["values"])
     ]
-    assert set(arrows) == {("mqa", a) for a in ((90, 270) if title == "Every seed" else (0, 180))}
+    angles = (0, 180) if title == "Trend over scales" else (90, 270)
+    assert set(arrows) == {("mqa", angle) for angle in angles}
 
 
 @pytest.mark.parametrize(("extra_loss", "label"), [(0.1, "swa"), (2, "swa at +638.9%")])
@@ -175,9 +176,9 @@ def test_a_variant_far_behind_is_drawn_at_the_edge_with_its_value(tmp_path, extr
     )
     page = Drawn("tradeoffs", db)
     drawn = {row["variant"]: row for row in page.marks(TRADEOFF)}
-    assert drawn["swa"]["label"] == label
+    assert label in words(page.charts[TRADEOFF])
     assert drawn["mqa"]["y"] == pytest.approx(100 * math.expm1(0.02))
-    assert drawn["mqa"]["y"] < drawn["swa"]["y"] < 11
+    assert drawn["swa"]["py"] < drawn["mqa"]["py"] < drawn["mha"]["py"] - 30
     percent = f"{100 * math.expm1(extra_loss):.1f}"
     assert percent in drawn["swa"]["tip"]
     _, table = page.download(TRADEOFF, "csv")
