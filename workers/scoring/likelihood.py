@@ -24,8 +24,7 @@ def log_likelihoods(
         by_input[(*prompt, *continuation)[:-1]].append(index)
     waiting, found = sorted(by_input, key=len, reverse=True), {}
     while waiting:
-        # Where the cache makes room for a whole block, padding would push real tokens out of it.
-        size = 1 if backend.block else max(1, PASS_TOKENS // len(waiting[0]))
+        size = max(1, PASS_TOKENS // len(waiting[0]))
         batch, waiting = waiting[:size], waiting[size:]
         tokens = pad_sequence(list(map(torch.tensor, batch)), batch_first=True)
         for inputs, features in zip(batch, backend.read(tokens), strict=True):
