@@ -5,12 +5,14 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import groupby
 
+from orchestrator.analysis.display import format_bytes
 from orchestrator.plan.hardware import HardwareProbe
 from orchestrator.plan.repetition import only_repeated
 from orchestrator.plan.runs import PlannedRun, Training, plan_released_runs, plan_training
 from orchestrator.plan.search import Result, VariantSearch, add_seeds
 from orchestrator.plan.timings import PlannedTiming, plan_timings
 from orchestrator.resolution.entries import Entry, Resolution
+from orchestrator.store.reader import round_names
 from orchestrator.suite.settings import SeedSearch, Suite
 from workers.errors import located
 from workers.spec.events import FAILURES, RESULTS, Status
@@ -65,23 +67,6 @@ class Plan:
         known = [run for run in self.expected_runs if run.is_known]
         return only_repeated(known, self.suite.repeats)
 
-    @cached_property
-    def distinct_trainings(self) -> list[tuple[Training, int, int]]:
-        """Each training with its least and its most jobs, once for variants that share weights."""
-        same: dict[object, list[Training]] = {}
-        for each in sorted(self.trainings, key=lambda each: bool(each.entry.model.cache)):
-            source = each.entry.setting.source
-            unknown_data = source and source.unknown and each.entry.setting.task
-            same.setdefault((each.comparison, each.job().weights_id, unknown_data), []).append(each)
-        return [
-            (
-                group[0],
-                max(self.searches[each].least_jobs for each in group),
-                max(self.searches[each].most_jobs for each in group),
-            )
-            for group in same.values()
-        ]
-
     @property
     def entries(self) -> list[Entry]:
         return self.resolution.entries
@@ -105,7 +90,14 @@ class Plan:
 
     def labels(self) -> dict[str, str]:
         """Return a description of each job, by its id."""
-        labels = {t.job.id: f"timing at {t.entries[0].setting.scale}" for t in self.timings}
+        keys = {
+            t.job.id: (t.entries[0].setting.scale, t.entries[0].setting.shape.vocab)
+            for t in self.timings
+        }
+        names, labels = round_names(keys.values()), {}
+        for job in (each.job for each in self.timings):
+            memory = f", in {format_bytes(job.memory)}" if job.memory else ""
+            labels[job.id] = f"timing at {names[keys[job.id]]}{memory}"
         return labels | {run.job.id: run.label for run in self.runs}
 
 
