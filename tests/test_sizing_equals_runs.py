@@ -29,7 +29,8 @@ CONFIGS = {
 SHAPE = Shape(
     layers=8, width=48, heads=4, head_dim=16, ffn=8, context=CONTEXT, vocab=8, style="llama"
 )
-FORMATS = [None, *(name for name, form in formats.FORMATS.items() if not form.engine)]
+OURS = [name for name, form in formats.FORMATS.items() if not form.engine]
+FORMATS = [None, "fit3", *(name for name in OURS if not name.startswith("fit"))]
 METHODS = [
     {"cache": "int4", "recent": 3, "sinks": 2},
     {"cache": ["int8", "int4", "none"], "recent": 3},

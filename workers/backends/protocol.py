@@ -19,8 +19,6 @@ class Backend(Protocol):
     """The part of `module` that looks up the tokens."""
     device: torch.device
     vocab: int
-    block: int | None = None
-    """The most tokens in one pass, if what the cache keeps depends on the order of the tokens."""
     kernel: str | None = None
     """The kernels of the last generation, if they are ours."""
 
