@@ -128,8 +128,8 @@ def _result_row(result: VariantResult) -> dict[str, str]:
         "variant": run.variant,
         "front": "*" if result.on_front else "",
         "cache": format_bytes(run.cache_bytes) if run.has_cache else "",
-        **cache_columns(run.cache_bytes, run.kept_cache_bytes, run.shared_cache_bytes),
         "of it, source": format_bytes(run.source_cache_bytes or None),
+        **cache_columns(run.cache_bytes, run.kept_cache_bytes, run.shared_cache_bytes),
         "parameters": "" if run.has_cache else f"{run.parameters:,}",
         "MACs": "" if run.has_cache else f"{run.macs:,}",
     } | quality_columns(result, speeds)
