@@ -1,7 +1,11 @@
 """qkvbench compares attention designs on quality, cache size and decode speed.
 
-This package exports the functions that run suites and read results, and the names that a plug-in
-uses. They load on first use, so that the command line starts without torch.
+    qkvbench.plan("quick").totals   # what a suite will cost
+    qkvbench.run("quick")           # run the jobs that the store lacks
+    qkvbench.compare("quick")       # each variant against the baseline, with intervals
+
+The functions are the commands, and the classes are for plug-ins and for `transformers`.
+docs/python.md describes them. Each loads on first use, so the command line starts without torch.
 """
 
 from importlib import import_module
@@ -12,6 +16,7 @@ if TYPE_CHECKING:
         compare,
         decode_results,
         downstream_results,
+        latex,
         load,
         plan,
         prune,
@@ -25,6 +30,7 @@ if TYPE_CHECKING:
         submit,
         trend,
     )
+    from qkvbench.cache import Cache
     from workers.cache.eviction import Eviction, HeldRows, Queries
     from workers.cache.formats import CacheFormat
     from workers.errors import InputError
@@ -36,6 +42,7 @@ if TYPE_CHECKING:
     from workers.spec.shape import Shape
 
 __all__ = [
+    "Cache",
     "CacheFormat",
     "Eviction",
     "HeldRows",
@@ -51,6 +58,7 @@ __all__ = [
     "compare",
     "decode_results",
     "downstream_results",
+    "latex",
     "load",
     "merge_heads",
     "plan",
@@ -68,6 +76,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "Cache": "qkvbench.cache",
     "CacheFormat": "workers.cache.formats",
     **dict.fromkeys(("Eviction", "HeldRows", "Queries"), "workers.cache.eviction"),
     "InputError": "workers.errors",

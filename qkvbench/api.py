@@ -12,6 +12,8 @@ from sqlalchemy import Select, column, literal_column, select, table
 
 from orchestrator.analysis.scaling import read_size
 from orchestrator.driver.options import Options
+from orchestrator.latex.floats import latex_tables
+from orchestrator.latex.tables import comparison_table
 from orchestrator.models.cleanup import Cleaner
 from orchestrator.store.connection import open_for_reading
 from orchestrator.store.query import run_query
@@ -20,7 +22,7 @@ from orchestrator.suite.loading import load_suite
 from qkvbench.defaults import DEFAULT_BUDGET, DEFAULT_SHRINK_SUITE, DEFAULT_STORE, DEFAULT_SUITE
 from qkvbench.output.cleanup import file_records, open_cleaner
 from qkvbench.output.formats import say
-from qkvbench.output.results import read_comparisons, result_records
+from qkvbench.output.results import Choice, result_records
 from qkvbench.output.trends import read_scalings, trend_records
 from workers.data.paths import expand_home
 from workers.errors import InputError, suggest
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from workers.scoring.generation import LanguageModel
 
 Location = str | os.PathLike[str]
+NO_RUNS = "there are no training runs to compare; `decode_results` has the timings"
 # SQLite stores these as numbers.
 FLAGS = ("selected", "device_shared", "noisy", "provisional", "higher_is_better")
 
@@ -204,17 +207,40 @@ def results(suite: str | None = None, *, db: Location | None = None) -> pd.DataF
 
 
 def compare(
-    suite: str | None = None, *, baseline: str | None = None, db: Location | None = None
+    suite: str | None = None,
+    *,
+    baseline: str | None = None,
+    metric: str | None = None,
+    db: Location | None = None,
 ) -> pd.DataFrame:
     """Return a row for each variant of each comparison, as `qkvbench results --format json` does.
 
     Changes are paired against `baseline`, or against the suite's own baseline if that is None.
+    A task that lacks `metric`, such as "kl", keeps its headline metric.
     """
-    reader = Reader(_db(db))
-    comparisons = read_comparisons(reader, _suites(reader, suite), baseline)
-    if not (records := result_records(comparisons)):
-        raise InputError("there are no training runs to compare; `decode_results` has the timings")
+    reader, choice = Reader(_db(db)), Choice(metric=metric, baseline=baseline)
+    if not (records := result_records(choice.comparisons(reader, _suites(reader, suite)))):
+        raise InputError(NO_RUNS)
     return pd.DataFrame(records)
+
+
+def latex(
+    suite: str | None = None,
+    *,
+    task: str | None = None,
+    scale: str | None = None,
+    metric: str | None = None,
+    baseline: str | None = None,
+    columns: str | Sequence[str] = (),
+    db: Location | None = None,
+) -> str:
+    """Return each comparison as a LaTeX table that fits one column of a two-column paper."""
+    reader, choice = Reader(_db(db)), Choice(task, scale, metric, baseline)
+    chosen = columns.split(",") if isinstance(columns, str) else columns
+    found = choice.comparisons(reader, choice.suites(reader, suite)).values()
+    if not (tables := [comparison_table(each, chosen) for own in found for each in own]):
+        raise InputError(NO_RUNS)
+    return latex_tables(tables, chosen)
 
 
 def trend(

@@ -11,7 +11,7 @@ variants:
   # - {name: mix, layers: [kda, mla]}
 baseline: mha             # the others are compared with it, seed by seed
 seeds: [0, 1, 2, 3, 4, 5] # or {within: 1, max: 12}: add seeds until each interval is within ±1%
-# match: parameters       # resize each variant's FFN to the baseline's parameter count
+# match: parameters       # the baseline's parameter count for all; also cache, or a list of both
 # plugins: [my_mixer.py]  # variants of your own
 
 scales:                   # or presets: [paper-300m, paper-1.2b]
