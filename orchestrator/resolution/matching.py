@@ -110,6 +110,8 @@ def largest_within(target: int, bytes_of: Callable[[int], int]) -> int:
         top = next(filter(is_beyond, SIZES), SIZES[-1] + 1)
         return bisect_left(range(top), True, 1, key=is_beyond)
 
+    if first_beyond(bytes_at(first_beyond(0))) > SIZES[-1]:
+        raise InputError("match: its cache is the same at every size, so write a number")
     if (beyond := first_beyond(target)) > SIZES[-1]:
         return first_beyond(bytes_at(allowed(SIZES[-1])) - 1)
     return allowed(beyond - 1) or beyond

@@ -119,7 +119,7 @@ def test_the_search_agrees_with_trying_every_size():
     draw = random.Random(0)
     for _ in range(300):
         low, step, block = draw.randint(1, 300), draw.choice([1, 2, 32]), draw.choice([1, 8])
-        high, level = draw.choice([4 * low + 64, 2**24]), draw.randint(low, 1500)
+        high, level = draw.choice([4 * low + 64, 2**24]), draw.randint(low + 64, 1500)
 
         def bytes_of(size, low=low, high=high, step=step, block=block, level=level):
             if not low <= size <= high or size % step:
@@ -132,6 +132,21 @@ def test_the_search_agrees_with_trying_every_size():
         size = largest_within(target, bytes_of)
         assert bytes_of(size) == bytes_of(best)
         assert size <= best
+
+
+@pytest.mark.parametrize(
+    ("variant", "token_bytes"),
+    [
+        ("{name: x, evict: keydiff}", 4 * (64 + 4)),  # a head's key and value, and its position
+        ("{name: x, evict: keydiff, keep: match, cache: fp8}", 4 * (32 + 4)),
+    ],
+)
+def test_an_eviction_keeps_the_most_tokens_that_fit_with_their_positions(
+    tmp_path, variant, token_bytes
+):
+    scale = "{a: {layers: 2, width: 64, heads: 4, context: 512}}"
+    resolution = resolved(tmp_path, f"mqa, {variant}", scales=scale)
+    assert chosen(resolution) == [f"keep: {512 * 64 // token_bytes}"]
 
 
 def test_a_plugin_names_its_own_setting(tmp_path):
@@ -164,6 +179,7 @@ def test_a_released_models_window_is_sized_to_a_format(tmp_path, backend):
         ("mha, {name: x, layers: [swa, mla]}", {}, "both latent and window are free"),
         ("mha, {name: mla, latnet: 3}", {}, 'did you mean "latent"'),
         ("mha, {name: x, window: match, sinks: 4, kv_heads: 3}", {}, "does not divide 4 heads"),
+        ("mqa, {name: x, evict: h2o, every: 999}", {}, "its cache is the same at every size"),
         ("mha, mla", {"match": "[cache, size]"}, "must be 'cache' or 'parameters'"),
         (
             "mha, mla",
