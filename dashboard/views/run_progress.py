@@ -12,6 +12,8 @@ from dashboard import markup
 from dashboard.gallery import Gallery
 from dashboard.widgets import elements
 from dashboard.widgets.selections import Selections
+from orchestrator.analysis.display import format_bytes
+from orchestrator.analysis.number_format import counted
 from orchestrator.store.activity import (
     FAILED_OR_DIVERGED,
     LOST,
@@ -31,7 +33,7 @@ from workers.spec.base import digest
 REFRESH_SECONDS = 3
 MAX_RUNNING, MAX_GROUPS, MAX_LINKS = 12, 20, 24
 RUN_ANCHOR = "run"
-HOW_TO_RESUME = "Its driver stopped unexpectedly. Run the suite again to continue from there."
+HOW_TO_RESUME = "Run the suite again to continue from there."
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,13 @@ class _Snapshot:
     @property
     def without_progress(self) -> object:
         """Whenever this changes, the rest of the page is out of date."""
-        states = {job.id: job.state for job in self.activity.running}
-        return self.catalog, self.activity.counts, states, self.other_running_plans
+        now = self.activity
+        states = {job.id: (job.state, job.attempt) for job in now.running}
+        return self.catalog, now.counts, now.is_stopped, states, self.other_running_plans
+
+
+def _label(job: JobState) -> str:
+    return f"{job.label}, in {format_bytes(job.memory)}" if job.memory else job.label
 
 
 def _percentage(job: JobState) -> str:
@@ -62,18 +69,19 @@ def _percentage(job: JobState) -> str:
     return f"{math.floor(100 * job.progress * 10**digits + 1e-9) / 10**digits:.{digits}f}%"
 
 
+def _running_row(job: JobState) -> dict[str, str]:
+    attempt = f", attempt {job.attempt}" if job.attempt > 1 else ""
+    return {"job": _label(job), "status": job.state + attempt, "progress": _percentage(job)}
+
+
 def _show_running(gallery: Gallery, suite: PlannedSuite, jobs: Sequence[JobState]) -> None:
     shown = sorted(jobs, key=lambda job: job.progress is None)[:MAX_RUNNING]
     left, right = st.columns(2, gap="large")
     with left:
         elements.write("heading", "Running now")
-        elements.table(
-            [{"job": job.label, "status": job.state, "progress": _percentage(job)} for job in shown]
-        )
+        elements.table([_running_row(job) for job in shown])
         if len(jobs) > len(shown):
             elements.write("caption", f"And {len(jobs) - len(shown):,} more.")
-        if any(job.state == LOST for job in jobs):
-            elements.write("warning", HOW_TO_RESUME)
     training = {job.id: job.run for job in shown if job.run and job.progress and job.state != LOST}
     if first := next(iter(training.values()), None):  # losses of different tasks share no axis
         runs = gallery.runs(suite, task=first.task, scale=first.scale)
@@ -90,6 +98,10 @@ def _show_activity(gallery: Gallery, suite: PlannedSuite, activity: Activity) ->
     counts = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in activity.counts.items())
     summary = f"{activity.ended:,} of {activity.total:,} jobs have ended: {counts}."
     st.progress(activity.ended / activity.total, summary)
+    if activity.is_stopped:
+        why = "Its driver stopped unexpectedly" if LOST in activity.counts else "The suite stopped"
+        left = counted(activity.total - activity.ended, "job")
+        elements.write("warning", f"{why}, with {left} left. {HOW_TO_RESUME}")
     if activity.running:
         _show_running(gallery, suite, activity.running)
 
@@ -105,7 +117,7 @@ def _show_failure(group: FailureGroup, address: Mapping[str, str]) -> None:
     links = [
         _link(job.label, {**address, **asdict(job.run)}, RUN_ANCHOR)
         if job.run
-        else escape(job.label)
+        else escape(_label(job))
         for job in group.jobs[:MAX_LINKS]
     ]
     if count > MAX_LINKS:
@@ -134,7 +146,7 @@ def _show_failures(
         elements.write("caption", "There are more than these. The SQL page lists them all.")
 
 
-def show(gallery: Gallery, suite: PlannedSuite, selections: Selections) -> None:
+def show(gallery: Gallery, suite: PlannedSuite, selections: Selections) -> Activity:
     """Draw the suite's progress, and redraw the whole page whenever a job changes its state."""
     drawn = _Snapshot.read(gallery.reader, suite, gallery.catalog)
     unused, example = [drawn], {"example": selections.get("example")}
@@ -158,3 +170,4 @@ def show(gallery: Gallery, suite: PlannedSuite, selections: Selections) -> None:
     with st.container():
         if groups := read_failures(gallery.reader, suite.plan_id, drawn.activity):
             _show_failures(groups, drawn.activity, example | {"suite": suite.name})
+    return drawn.activity

@@ -1,10 +1,11 @@
 """The part of the Runs page that shows a search for learning rates or for enough seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from dashboard.widgets import elements
-from orchestrator.analysis.comparison import Comparison, VariantResult, compare
+from orchestrator.analysis.comparison import VariantResult, compare
 from orchestrator.analysis.statistics import paired_half_width
+from orchestrator.store.catalog import PlannedSuite
 from orchestrator.store.reader import Run
 from orchestrator.suite.settings import SeedSearch
 from workers.spec.events import FAILURES, RESULTS
@@ -14,7 +15,7 @@ def _planned_seeds(result: VariantResult) -> set[int]:
     return {run.seed for run in result.runs if run.selected}
 
 
-def _state(result: VariantResult, baseline: VariantResult | None) -> str:
+def _state(result: VariantResult, baseline: VariantResult | None, is_stopped: bool) -> str:
     """Return where a variant's search stands. Only whole rounds of seeds are judged."""
     difference, within, seeds = result.difference, result.within, _planned_seeds(result)
     needed = list(result.runs)
@@ -22,6 +23,8 @@ def _state(result: VariantResult, baseline: VariantResult | None) -> str:
         needed += [run for run in baseline.runs if run.seed in seeds]
     if any(run.status in FAILURES for run in needed):
         return "held up by a failed run"
+    if is_stopped and any(run.status not in RESULTS for run in needed):
+        return "stopped"
     if result.run.provisional:
         return "choosing the learning rate"
     if any(run.status not in RESULTS for run in needed):
@@ -45,32 +48,43 @@ def _state(result: VariantResult, baseline: VariantResult | None) -> str:
     return f"too wide at the limit of seeds; would need about {difference.pairs_needed:,}"
 
 
-def _row(result: VariantResult, comparison: Comparison) -> dict[str, str]:
-    tried = sorted({run.lr for run in result.runs})
+def _rates(rates: Collection[float]) -> str:
+    return ", ".join(f"{lr:g}" for lr in sorted(rates))
+
+
+def _row(result: VariantResult, first_seeds: int, state: str) -> dict[str, str]:
+    """Only a learning rate that has a result was tried. The other seeds wait for the best one."""
+    planned = {run.lr for run in result.runs}
+    tried = {run.lr for run in result.runs if run.status in RESULTS}
     width = result.difference.half_width if result.difference else None
-    has_chosen = any(run.status == "done" for run in result.runs)
+    best = f"{result.run.lr:g}{' so far' if result.run.provisional else ''}"
+    is_sweep, seeds = len(planned) > 1, max(first_seeds, len(_planned_seeds(result)))
     return {
         "variant": result.run.variant,
-        "best learning rate": f"{result.run.lr:g}" if len(tried) > 1 and has_chosen else "",
-        "learning rates tried": f"{tried[0]:g} to {tried[-1]:g}" if len(tried) > 1 else "",
-        "seeds finished": f"{result.samples} of {len(_planned_seeds(result))}",
+        "best learning rate": best if is_sweep and result.finished else "",
+        "learning rates tried": _rates(tried) if is_sweep else "",
+        "still to try": _rates(planned - tried) if is_sweep else "",
+        "seeds finished": f"{len(result.finished)} of {seeds}",
         "95% interval": "" if width is None else f"±{result.metric.size_in_words(width)}",
-        "state": _state(result, comparison.baseline),
+        "state": state,
         "note": "" if result.run.provisional else "; ".join(result.learning_rate_notes),
     }
 
 
-def show(runs: Sequence[Run]) -> None:
+def show(runs: Sequence[Run], suite: PlannedSuite, is_stopped: bool) -> None:
     """Draw a table of the search, if there is one. `runs` are those of one task and scale."""
     search = runs[0].search
     if not (search.lr or search.within):
         return
     comparisons = compare(runs, [])
     metric, baseline = comparisons[0].metric, runs[0].baseline
+    seeds = [0] if runs[0].model else suite.settings.get("seeds", [0])
+    first_seeds = SeedSearch.parse(seeds).first_round if isinstance(seeds, dict) else len(seeds)
     elements.write("heading", "Search")
     elements.table(
         [
-            _row(result, each) | {"device": each.setting.device if comparisons[1:] else ""}
+            _row(result, first_seeds, _state(result, each.baseline, is_stopped))
+            | {"device": each.setting.device if comparisons[1:] else ""}
             for each in comparisons
             for result in each.results
         ]

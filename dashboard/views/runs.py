@@ -77,7 +77,6 @@ def _show_training(
 ) -> None:
     at_seed = [run for run in at_lr if run.seed == seed]
     with st.container():
-        run_search.show(runs)
         drawn = {run.variant for run in at_seed}
         if absent := list(dict.fromkeys(r.variant for r in runs if r.variant not in drawn)):
             elements.write("notice", f"No run at this seed and learning rate: {listed(absent)}.")
@@ -88,7 +87,7 @@ def _show_training(
 def show(gallery: Gallery, selections: Selections) -> None:
     with st.container(width=320):
         suite = setting.choose_suite(gallery, selections)
-    run_progress.show(gallery, suite, selections)
+    activity = run_progress.show(gallery, suite, selections)
     if not suite.trained:
         return
     st.divider()
@@ -100,6 +99,8 @@ def show(gallery: Gallery, selections: Selections) -> None:
             seed = selections.one("Seed", "seed", sorted({run.seed for run in trained}))
             at_lr = _choose_learning_rate(trained, selections)
     if trained:
+        with st.container():
+            run_search.show(trained, suite, activity.is_stopped)
         _show_training(gallery, suite, trained, at_lr, seed)
     st.subheader("One run", anchor=run_progress.RUN_ANCHOR)
     run_record.show(gallery, suite, _choose_run(runs, at_lr, seed, selections), selections)

@@ -8,8 +8,17 @@ from time import time
 
 from sqlalchemy import func, select, union
 
-from orchestrator.store.reader import Reader
-from orchestrator.store.tables import jobs, planned_runs, planned_timings, runs, timed_cells
+from orchestrator.store.reader import Reader, round_names
+from orchestrator.store.tables import (
+    drivers,
+    jobs,
+    planned_runs,
+    planned_timings,
+    plans,
+    rounds,
+    runs,
+    timed_cells,
+)
 
 LOST = "lost its driver"
 FAILED_OR_DIVERGED = ("failed", "out_of_memory", "diverged")
@@ -42,6 +51,9 @@ class JobState:
     error: str = ""
     run: RunLabels | None = None
     """None for a timing."""
+    attempt: int = 0
+    memory: int | None = None
+    """The bytes of a timing at equal memory."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,13 @@ class Activity:
     counts: dict[str, int]
     """The number of jobs with each status. `LOST` is counted apart from `running`."""
     running: list[JobState]
+    has_driver: bool
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether jobs are left that nothing is going to run."""
+        at_work = self.has_driver or "running" in self.counts  # perhaps for another suite
+        return self.ended < self.total and not at_work
 
     @property
     def total(self) -> int:
@@ -83,8 +102,13 @@ def describe_state(
     return "scoring" if progress == 1 and work == "training" else work
 
 
+def _round_names(reader: Reader, plan_id: int) -> dict[tuple[str, int], str]:
+    planned = select(planned_timings.c["scale", "vocab"]).filter_by(plan_id=plan_id)
+    return round_names(map(tuple, reader.rows(planned)))
+
+
 def _jobs_with(reader: Reader, plan_id: int, status: str, limit: int | None) -> list[JobState]:
-    columns = jobs.c.id, jobs.c.lease_until, jobs.c.progress, jobs.c.error
+    columns = jobs.c["id", "lease_until", "progress", "error", "attempt"]
     planned, timed = planned_runs.c, planned_timings.c
     training = reader.rows(
         select(*columns, planned.variant, planned.task, planned.scale, runs.c.seed, runs.c.lr)
@@ -94,43 +118,43 @@ def _jobs_with(reader: Reader, plan_id: int, status: str, limit: int | None) -> 
         .limit(limit)
     )
     timing = reader.rows(
-        select(*columns, timed.scale)
-        .select_from(planned_timings.join(jobs, jobs.c.id == timed.round_id))
+        select(*columns, timed.scale, timed.vocab, rounds.c.memory)
+        .select_from(planned_timings.join(rounds).join(jobs))
         .where(timed.plan_id == plan_id, jobs.c.status == status)
-        .distinct()
-        .order_by(timed.scale, jobs.c.id)
+        .order_by(timed.position)
     )
     labelled = [(row, RunLabels(*row[len(columns) :])) for row in training]
+    names = _round_names(reader, plan_id) if timing else {}
     found: dict[str, JobState] = {}  # two names for one model share their jobs
     for row, run in (*labelled, *((row, None) for row in timing)):
-        label = str(run) if run else f"timing at {row.scale}"
+        label = str(run) if run else f"timing at {names[row.scale, row.vocab]}"
         work = "timing" if run is None else "training" if run.lr else "scoring"
         state = describe_state(status, row.lease_until, row.progress, work)
-        found.setdefault(row.id, JobState(row.id, label, state, row.progress, row.error or "", run))
+        facts = row.progress, row.error or "", run, row.attempt, None if run else row.memory
+        found.setdefault(row.id, JobState(row.id, label, state, *facts))
     return list(found.values())
 
 
 def _failed_cells(reader: Reader, plan_id: int) -> list[JobState]:
-    """Return the timings of one context and batch that failed, which does not fail their job."""
+    """Return the timings of one model, context and batch that failed. Their id is their job's."""
     cell, timed = timed_cells.c, planned_timings.c
     same_model = (cell.round_id == timed.round_id) & (cell.model_id == timed.model_id)
-    labels = timed.variant, timed.scale, cell.context, cell.batch
     rows = reader.rows(
-        select(*labels, cell.round_id, cell.status, cell.error)
-        .select_from(planned_timings.join(timed_cells, same_model))
+        select(*timed["variant", "scale", "vocab"], rounds.c.memory)
+        .add_columns(*cell["round_id", "model_id", "context", "batch", "status", "error"])
+        .select_from(planned_timings.join(rounds).join(timed_cells, same_model))
         .where(timed.plan_id == plan_id, cell.status.in_(FAILED_OR_DIVERGED))
         .order_by(timed.position, cell.context, cell.batch)
         .limit(MAX_FAILURES)
     )
-    return [
-        JobState(
-            round_id,
-            f"timing of {variant} at {scale}, context {context:,}, batch {batch}",
-            describe_state(status, None, None),
-            error=error or "",
-        )
-        for variant, scale, context, batch, round_id, status, error in rows
-    ]
+    names, found = _round_names(reader, plan_id) if rows else {}, dict[object, JobState]()
+    for row in rows:
+        size = f"context {row.context:,}, batch {row.batch}"
+        label = f"timing of {row.variant} at {names[row.scale, row.vocab]}, {size}"
+        state = describe_state(row.status, None, None)
+        job = JobState(row.round_id, label, state, error=row.error or "", memory=row.memory)
+        found.setdefault((row.round_id, row.model_id, size), job)
+    return list(found.values())
 
 
 def read_activity(reader: Reader, plan_id: int) -> Activity:
@@ -143,19 +167,26 @@ def read_activity(reader: Reader, plan_id: int) -> Activity:
     running = _jobs_with(reader, plan_id, "running", None) if "running" in counts else []
     if lost := sum(job.state == LOST for job in running):
         counts |= {"running": counts["running"] - lost, LOST: lost}
-    return Activity({status: n for status, n in counts.items() if n > 0}, running)
+    alive = select(drivers.c.name).join(plans, plans.c.suite == drivers.c.suite)
+    has_driver = bool(
+        reader.rows(alive.where(plans.c.id == plan_id, drivers.c.lease_until > time()))
+    )
+    return Activity({status: n for status, n in counts.items() if n > 0}, running, has_driver)
 
 
 def read_failures(reader: Reader, plan_id: int, activity: Activity) -> list[FailureGroup]:
     """Return the plan's failed jobs in groups, and after them those that diverged."""
+    cells = _failed_cells(reader, plan_id)
+    explained = {(cell.id, cell.error) for cell in cells}  # a timing fails with its cell's error
     ended = [
         job
         for status in FAILED_OR_DIVERGED
         if status in activity.counts
         for job in _jobs_with(reader, plan_id, status, MAX_FAILURES)
+        if (job.id, job.error) not in explained
     ]
     groups = defaultdict(list)
-    for job in sorted(ended + _failed_cells(reader, plan_id), key=lambda j: j.state == "diverged"):
+    for job in sorted(ended + cells, key=lambda j: j.state == "diverged"):
         groups[f"{job.state}: {_NUMBER.sub('', job.error).strip()}"].append(job)
     return [FailureGroup(pattern, members) for pattern, members in groups.items()]
 

@@ -1,6 +1,7 @@
 """A driver whose jobs report what a test tells them to, through the real planner and writer."""
 
 from contextlib import contextmanager
+from itertools import product
 
 from orchestrator.driver.options import Options
 from orchestrator.driver.rounds import Rounds
@@ -9,7 +10,9 @@ from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store.writer import JobUpdate, open_for_writing
 from orchestrator.suite.loading import load_suite
 from tests.suites import write_suite
-from workers.spec.events import CurvePoint, Finished, RunResult, Started
+from workers.model.costs import timed_batch
+from workers.spec.base import digest
+from workers.spec.events import CurvePoint, Finished, RunResult, Started, TimedCell
 from workers.spec.jobs import Hardware, Placement
 
 DEVICE_NAMES = {"cpu": "Some CPU", "cuda": "Some GPU"}
@@ -32,6 +35,7 @@ class ScriptedDriver:
         for run in self.rounds.plan.runs:
             name = run.entry.variant, run.job.seed
             self.ids[name] = self.ids[*name, run.job.lr] = run.job.id
+        self.ids |= {("timing", each.job.memory): each.job.id for each in self.rounds.plan.timings}
 
     def claim(self, job):
         self.attempts[job] = self.writer.claim(self.ids[job])
@@ -64,6 +68,18 @@ class ScriptedDriver:
     def fail(self, job, error, status="failed"):
         self.start(job)
         self.report(job, Finished(status, error=error))
+
+    def fail_timing(self, memory, error):
+        """Fail a round as a worker does: its first model's cells, and then the job."""
+        job = "timing", memory
+        (timed,) = (each.job for each in self.rounds.plan.timings if each.job.id == self.ids[job])
+        model = timed.models[0]
+        self.start(job)
+        cells = [
+            TimedCell(digest(model), n, timed_batch(timed, model, n, batch), "failed", error=error)
+            for n, batch in product(timed.contexts, timed.batches)
+        ]
+        self.report(job, *cells, Finished("failed", error=error))
 
 
 @contextmanager

@@ -74,12 +74,13 @@ def test_a_retried_job_waits_for_a_worker_again(driver, db):
     driver.start(("mha", 0))
     driver.report(("mha", 0), progress=0.5)
     driver.claim(("mha", 0))
-    assert table(Drawn("runs", db), "job")[0]["status"] == "waiting for a worker"
+    assert table(Drawn("runs", db), "job")[0]["status"] == "waiting for a worker, attempt 2"
 
 
 def test_a_job_whose_lease_has_passed_has_lost_its_driver(driver, db):
     driver.plan()
     driver.start(("mha", 0))
+    change(db, "UPDATE drivers SET lease_until = 1")
     page = Drawn("runs", change(db, "UPDATE jobs SET lease_until = 1, driver = NULL"))
     assert page.texts("warning")[0].startswith("Its driver stopped")
     assert record(page)["status"] == "lost its driver"
@@ -234,11 +235,25 @@ def test_a_search_for_learning_rates_shows_what_it_tried_and_what_holds_it_up(dr
         driver.run(("mqa", 0, lr), 3 - lr)
     driver.fail(("swa", 0, 0.001), "no")
     driver.next_round()
+    tried = "0.0005, 0.001, 0.002"
     assert [list(row.values()) for row in table(Drawn("runs", db), "seeds finished")] == [
-        ["mha", "0.001", "0.0005 to 0.002", "1 of 2", "waiting for runs to finish"],
-        ["mqa", "0.002", "0.0005 to 0.004", "1 of 1", "choosing the learning rate"],
-        ["swa", "", "0.0005 to 0.002", "0 of 1", "held up by a failed run"],
+        ["mha", "0.001", tried, "", "1 of 2", "waiting for runs to finish"],
+        ["mqa", "0.002 so far", tried, "0.004", "1 of 2", "choosing the learning rate"],
+        ["swa", "", "", tried, "0 of 2", "held up by a failed run"],
     ]
+
+
+def test_a_suite_with_jobs_left_and_no_driver_says_that_it_has_stopped(new_store, tmp_path):
+    db = new_store()
+    with scripted_driver(tmp_path, db) as driver:
+        driver.plan(variants="[mha]", train="{lr: auto}")
+        driver.run(("mha", 0, 0.001))
+        assert Drawn("runs", db).texts("warning") == []  # between two jobs
+        driver.start(("mha", 0, 0.002))
+        driver.rounds.close()
+    page = Drawn("runs", db)
+    assert page.texts("warning")[0].startswith("The suite stopped, with 2 jobs left. Run the")
+    assert search_column(page, "state") == {"mha": "stopped"}
 
 
 def test_runs_from_two_kinds_of_device_are_named_and_never_paired(new_store, tmp_path):
