@@ -67,11 +67,6 @@ class TieredRows:
         return min(self.length - since, self.budget.survivors) + since
 
     @property
-    def room(self) -> int | None:
-        """How many more tokens come before the next eviction."""
-        return self.budget.every - self.length % self.budget.every if self.budget else None
-
-    @property
     def front(self) -> int:
         """How many of the first tokens a window stores for good."""
         return max(self.tiers.sinks, self.tiers.exact_sinks)
@@ -105,8 +100,3 @@ class TieredRows:
         part.tensors = {name: tensor[sequences] for name, tensor in self.tensors.items()}
         part.batch = len(next(iter(part.tensors.values())))
         return part
-
-    def clear(self) -> None:
-        self.length = 0
-        for tensor in self.tensors.values():
-            tensor.zero_()
