@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from workers.backends.attention import SDPA
+from workers.backends.products import SDPA
 from workers.backends.tracing import Trace, empty_cache, sample_tokens
 from workers.backends.wrapping import Forward, Intercepted, wrapped
 from workers.conversion.calibration import Watch
