@@ -11,9 +11,11 @@ import pytest
 import yaml
 from scipy import stats
 
+import qkvbench
 from tests.dashboard.drawing import Drawn
 from tests.dashboard.stores import change
 from tests.dashboard.views.scripted_driver import scripted_driver
+from workers.spec.events import FAILURES
 
 DIFFERENCE = "Validation loss against the baseline"
 TRACEBACK = 'Traceback (most recent call last):\n  File "{}", line 3\nValueError: <b>*no*</b>\n'
@@ -254,6 +256,37 @@ def test_a_suite_with_jobs_left_and_no_driver_says_that_it_has_stopped(new_store
     page = Drawn("runs", db)
     assert page.texts("warning")[0].startswith("The suite stopped, with 2 jobs left. Run the")
     assert search_column(page, "state") == {"mha": "stopped"}
+
+
+def test_each_failed_timing_is_listed_once_under_its_own_name_until_it_is_retried(
+    new_store, tmp_path
+):
+    db, decode = new_store(), "{contexts: 64, max_batch: 1, memory: [1GiB, 2GiB]}"
+    with scripted_driver(tmp_path, db) as driver:
+        driver.plan(variants="[mha]", seeds="0", decode=decode)
+        for memory in (None, 2**30, 2**31):
+            driver.fail_timing(memory, "ValueError: no clock")
+        driver.fail(("mha", 0), "ValueError: no data")
+        page, cell = Drawn("runs", db), "timing of mha at tiny, context 64, batch 1"
+        assert page.texts("warning")[1] == "3 failed: ValueError: no clock"
+        listed = re.search(f"{cell}[^<]*", page.html)[0].split(" · ")
+        assert listed == [cell, f"{cell}, in 1 GiB", f"{cell}, in 2 GiB"]
+        assert len(set(driver.rounds.plan.labels().values())) == 4  # as `run` reports them
+
+        driver.writer.reopen(driver.rounds.plan.job_ids, FAILURES)
+        assert "ValueError" not in page.again().html
+        assert (record(page)["status"], record(page).get("took")) == ("pending", None)
+    for view in (qkvbench.results, qkvbench.decode_results, qkvbench.serving_results):
+        assert set(view(db=db).status) == {"pending"}
+        assert view(db=db).error.isna().all()
+
+
+def test_a_job_that_was_cancelled_with_an_error_loses_it_when_it_is_claimed(driver, db):
+    driver.plan()
+    driver.fail(("mha", 0), "its storage failed", "cancelled")
+    assert "its storage failed" in Drawn("runs", db).html
+    driver.claim(("mha", 0))
+    assert "its storage failed" not in Drawn("runs", db).html
 
 
 def test_runs_from_two_kinds_of_device_are_named_and_never_paired(new_store, tmp_path):
