@@ -44,6 +44,7 @@ def _summary(run: Run, record: JobRecord) -> dict[str, str]:
         "status": describe_state(run.status, record.lease_until, record.progress, work),
     }
     row |= {"model": run.model, "backend": run.backend} if run.model else {}
+    row |= {"matched": run.matched} if run.matched else {}
     row |= {"seed": str(run.seed), "learning rate": f"{run.lr:g}"} if run.train_tokens else {}
     for metric in offered_metrics([run])[:MAX_METRICS]:
         value = run.value(metric.column)

@@ -61,12 +61,12 @@ def _row(result: VariantResult, first_seeds: int, state: str) -> dict[str, str]:
     is_sweep, seeds = len(planned) > 1, max(first_seeds, len(_planned_seeds(result)))
     return {
         "variant": result.run.variant,
+        "state": state,
+        "seeds finished": f"{len(result.finished)} of {seeds}",
         "best learning rate": best if is_sweep and result.finished else "",
         "learning rates tried": _rates(tried) if is_sweep else "",
         "still to try": _rates(planned - tried) if is_sweep else "",
-        "seeds finished": f"{len(result.finished)} of {seeds}",
         "95% interval": "" if width is None else f"±{result.metric.size_in_words(width)}",
-        "state": state,
         "note": "" if result.run.provisional else "; ".join(result.learning_rate_notes),
     }
 

@@ -239,9 +239,9 @@ def test_a_search_for_learning_rates_shows_what_it_tried_and_what_holds_it_up(dr
     driver.next_round()
     tried = "0.0005, 0.001, 0.002"
     assert [list(row.values()) for row in table(Drawn("runs", db), "seeds finished")] == [
-        ["mha", "0.001", tried, "", "1 of 2", "waiting for runs to finish"],
-        ["mqa", "0.002 so far", tried, "0.004", "1 of 2", "choosing the learning rate"],
-        ["swa", "", "", tried, "0 of 2", "held up by a failed run"],
+        ["mha", "waiting for runs to finish", "1 of 2", "0.001", tried, ""],
+        ["mqa", "choosing the learning rate", "1 of 2", "0.002 so far", tried, "0.004"],
+        ["swa", "held up by a failed run", "0 of 2", "", "", tried],
     ]
 
 
