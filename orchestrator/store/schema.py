@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError
 
 from orchestrator.store.comparisons import refresh
 from orchestrator.store.connection import REVISIONS, VERSION_TABLE, Store, cause
-from orchestrator.store.tables import metadata, origin
+from orchestrator.store.tables import compared, metadata, origin
 from orchestrator.store.views import define_views
 from workers.errors import InputError
 
@@ -61,6 +61,7 @@ def _upgrade(connection: Connection) -> None:
         command.stamp(migration_config(connection), "head")
     if not connection.scalar(select(origin.c.id)):
         connection.execute(origin.insert().values(id=secrets.token_hex(8)))
+    compared.create(connection, checkfirst=True)  # like the views, it holds nothing of its own
     define_views(connection)
     refresh(connection)
 

@@ -212,6 +212,7 @@ planned_timings = Table(
 LABELS = (planned_runs.c.run_id, planned_timings.c.round_id)
 
 # The rows of the view `comparisons`, which comparisons.py derives from the tables above.
+# It is made after the migrations, so one that adds a column must first check that it exists.
 compared = Table(
     "compared",
     metadata,

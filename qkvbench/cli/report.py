@@ -8,11 +8,10 @@ from typing import Annotated
 import typer
 
 from qkvbench.cli.options import Db, Example
-from qkvbench.cli.reading import require_known
 from qkvbench.defaults import DEFAULT_STORE
 from qkvbench.output.formats import say
 from workers.data.paths import expand_home
-from workers.errors import InputError, located
+from workers.errors import InputError, located, suggest
 
 POINTS = {
     "pt": Fraction(1),
@@ -114,13 +113,13 @@ def report(
     points = None if figure_width is None else _read_width(figure_width)
     with located("--at"):
         size = None if at is None else read_size(at)
-    require_known("--dtype", [dtype.lower()], CACHE_ELEMENT_BYTES)
+    if not (cache_dtype := next((n for n in CACHE_ELEMENT_BYTES if n == dtype.lower()), None)):
+        raise InputError(f'--dtype: there is no "{dtype}"; {suggest(dtype, CACHE_ELEMENT_BYTES)}')
     gallery = Gallery.of_example() if example else Gallery.open(db)
     require_matches(gallery.reader, suite or (), task or (), scale or ())
     suites = [
         gallery.catalog.suites[name] for name in dict.fromkeys(suite or gallery.catalog.suites)
     ]
-    cache_dtype = next(name for name in CACHE_ELEMENT_BYTES if name == dtype.lower())
     document = ReportDocument(
         gallery,
         ReportOptions(

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from qkvbench.cli.options import Baseline, Db, Example, Form, OneSuite
-from qkvbench.cli.reading import chosen_store, chosen_suites
+from qkvbench.cli.reading import chosen_store
 from qkvbench.defaults import DEFAULT_STORE
 from qkvbench.output.formats import Format, print_records, printable, say
 from workers.errors import located
@@ -24,12 +24,13 @@ def trend(
     """Estimate each variant's gap to the baseline at another size, from three or more scales."""
     from orchestrator.analysis.scaling import read_size
     from orchestrator.store.reader import Reader
+    from qkvbench.output.results import Choice
     from qkvbench.output.trends import read_scalings, trend_lines, trend_records
 
     with located("--at"):
         size = read_size(at)
     reader = Reader(chosen_store(db, example))
-    scalings = read_scalings(reader, chosen_suites(reader, suite), baseline)
+    scalings = read_scalings(reader, Choice().suites(reader, suite), baseline)
     if form is Format.TABLE:
         print(*(printable(line) for each in scalings for line in trend_lines(each, size)), sep="\n")
     else:
