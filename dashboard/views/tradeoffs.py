@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from decimal import Decimal
 
 import streamlit as st
 
@@ -126,7 +127,8 @@ def _headline(line: Line) -> str:
     if not found["variant"]:
         return line.sentence
     size = f"{format_bytes(found['cache_bytes'])}, {found['cache_share']:.1%}"
-    return f"{TITLES[line.engine]}: {found['variant']} ({size}), with a KL of {found['kl']:.3g}."
+    kl = Decimal(f"{found['kl']:.3g}")
+    return f"{TITLES[line.engine]}: {found['variant']} ({size}), with a KL of {kl:f}."
 
 
 def _show_lines(lines: Sequence[Line]) -> None:

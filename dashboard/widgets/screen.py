@@ -2,6 +2,8 @@
 
 import streamlit as st
 
+from dashboard.widgets import history
+
 _SCRIPT = """export default ({data, setStateValue}) => {
   const query = matchMedia("(max-width: 900px)");
   query.onchange = () => {
@@ -20,7 +22,7 @@ def _narrow() -> bool | None:
 
 def measure() -> bool:
     """Have the browser report its width, now and as it changes. Return whether it has yet."""
-    report = st.components.v2.component("screen", js=_SCRIPT)
+    report = st.components.v2.component("screen", js=history.SCRIPT + _SCRIPT)
     report(key="screen", data={"narrow": _narrow()}, on_narrow_change=lambda: None)
     return _narrow() is not None
 
