@@ -58,7 +58,8 @@ def _timed_cells(cell: DecodeResult) -> Cells:
 
 def _cells(result: VariantResult, metrics: Sequence[Metric]) -> Cells:
     run, metric = result.run, result.metric
-    change, interval = _with_interval(result.difference and result.change, metric.change_form)
+    paired = result.change if result.difference else None
+    change, interval = _with_interval(paired, metric.change_form)
     delta = f"Δ {metric.change_unit}".replace(" %", "%")
     kept = run.kept_cache_bytes if run.kept_cache_bytes < run.cache_bytes else None
     qualities: Cells = {}

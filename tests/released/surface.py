@@ -15,7 +15,7 @@ from tests.dashboard.drawing import Drawn
 from tests.suites import cli
 
 VIEWS = ("results", "results_history", "decode_results", "decode_results_history")
-VIEWS += ("serving_results", "serving_results_history", "downstream_results")
+VIEWS += ("serving_results", "serving_results_history", "downstream_results", "comparisons")
 PAGES = ("tradeoffs", "compare", "speed", "runs", "sizing", "sql")
 DOCUMENTED_MEMBERS = {
     "Mixer": "replayable forward initialise begin_step",
