@@ -135,7 +135,7 @@ class Table:
             yield _float(
                 "table" if points == COLUMN_POINTS else "table*",
                 _caption(self.caption, label) if part is parts[0] else continued,
-                rf"\smallskip\fontsize{{{FONT_POINTS}}}{{{FONT_POINTS + 3}}}\selectfont"
+                rf"\medskip\fontsize{{{FONT_POINTS}}}{{{FONT_POINTS + 3}}}\selectfont"
                 rf"\setlength{{\tabcolsep}}{{{gap / 2:.1f}pt}}",
                 rf"\begin{{tabular}}{{@{{}}{side}{''.join(each.side for each in columns)}@{{}}}}",
                 *(r"\hline", head, r"\hline", *(rows[n] for n in part), r"\hline"),

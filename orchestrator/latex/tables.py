@@ -45,7 +45,7 @@ def _speeds(cell: DecodeResult | None) -> Cells:
     return {
         "speed": ("tokens/s", format_speed(cell.tokens_per_second if cell else None)),
         "speed_ratio": ("speed ratio", ratio),
-        "speed_interval": ("95% CI of ratio", ends and f"[{ends[1:-1].replace(' to', ',')}]"),
+        "speed_interval": ("CI of ratio", ends and f"[{ends[1:-1].replace(' to', ',')}]"),
     }
 
 
@@ -75,7 +75,7 @@ def _cells(result: VariantResult, metrics: Sequence[Metric]) -> Cells:
         "macs": ("MACs", format_count(run.macs, 1)),
         **qualities,
         "change": (delta, change),
-        "interval": (f"95% CI of {delta}", interval),
+        "interval": (f"CI of {delta}", interval),
         "verdict": ("verdict", result.verdict),
         "front": ("Pareto front", "*" if result.on_front else ""),
         "seeds": (f"{run.unit}s", f"{result.samples:,}"),
