@@ -105,7 +105,7 @@ class Gallery:
         at_context = [cell for cell in cells if cell.context == context]
         figures = (
             speed.throughput(at_batch, "context", self.palette),
-            speed.throughput(at_context, "batch", self.palette),
+            speed.throughput(at_context, "batch", self.palette) if at_context != at_batch else None,
             speed.memory(at_batch, False, self.palette),
             speed.memory(at_batch, True, self.palette),
         )

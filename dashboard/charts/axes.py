@@ -79,7 +79,7 @@ class Axis:
             return self
         is_log = self.kind == "log" or (self.kind == "auto" and 0 < 10 * min(values) < max(values))
         axis = replace(self, kind="log" if is_log else "linear", linear_below=0)
-        if is_log and min(values) <= 0:
+        if is_log and min(values) < LEAST_LOG:
             least = max(LEAST_LOG, min((abs(each) for each in values if each), default=1))
             axis = replace(axis, linear_below=10.0 ** math.floor(math.log10(least)))
             ends = [end for end in ends if end > 0 or min(values) < 0]
@@ -168,7 +168,7 @@ class Axis:
     def label(self, value: float, largest: float = 0) -> str:
         if value in self.marked:
             return self.marked[value]
-        return format_bytes(value) if self.unit == "bytes" else _number(value, largest or value)
+        return format_bytes(value) if self.unit == "bytes" else _number(value, largest)
 
     def label_pixel(self, value: float, label: str) -> float:
         """Return the middle of a label under a level axis. It overhangs the ends only a little."""

@@ -107,6 +107,8 @@ def _breakdown(
         series = Series(drawn, palette, x, y, {"": 0} if paired else {}, limits)
     else:
         x, y = Axis(kind.x_title, unit="whole"), Axis("Test accuracy (%)", from_zero=True)
+        if kind is BREAKDOWN_KINDS["accuracy_by_context"]:
+            x = Axis.at(kind.x_title, {row["x"] for row in drawn}, ",.0f")
         levels, guides = guessing.levels(comparison), {}
         if run.recall and kind is BREAKDOWN_KINDS["accuracy_by_pairs"] and run.recall.pairs[1:]:
             del levels[guessing.FROM_CONTEXT]

@@ -102,9 +102,9 @@ class Series:
             for row in rows:
                 if is_few or len(rows) == 1 or "ring" in row:
                     at, height = _point(row, x, y)
-                    ends = [y.pixel(row[end], 0) for end in ("low", "high") if row.get("low")]
+                    ends = [y.pixel(row[end], 0) for end in ("low", "high") if row.get(end)]
                     spans.append((name, Box.around((at, height), (at, height), MARK_GAP / 2)))
-                    spans += [(name, Box.around((at, ends[0]), (at, ends[1]), 1))] if ends else []
+                    spans += [(name, Box.around((at, ends[0]), (at, ends[-1]), 1))] if ends else []
             for stretch in _stretches(rows):
                 xs, ys = zip(*(_point(row, x, y) for row in stretch), strict=True)
                 names.append(name)
@@ -124,14 +124,10 @@ class Series:
         return replace(x, name=f"{x.name}: {names}", marked={n: f"{n + 1}" for n in x.marked})
 
     def _references(self, canvas: Canvas, x: Axis, y: Axis, labelled: bool) -> None:
-        lines = [
-            *(
-                (words, [(x.pixel(a), y.pixel(b)) for a, b in at])
-                for words, at in self.guides.items()
-            ),
-            *((words, y.level(at, x)) for words, at in self.levels.items()),
-        ]
-        for number, (words, points) in enumerate(lines):  # close ones are named at opposite ends
+        lines = {
+            words: [(x.pixel(a), y.pixel(b)) for a, b in at] for words, at in self.guides.items()
+        } | {words: y.level(at, x) for words, at in self.levels.items()}
+        for number, (words, points) in enumerate(lines.items()):
             canvas.reference(points, words if labelled else "", at_end=number % 2 == 1)
         for words, at in self.limits.items():
             canvas.reference(x.level(at, y), words if labelled else "", at_end=True)
@@ -146,9 +142,8 @@ class Series:
             band = {"colour": first["colour"], "opacity": 0.16, "path": len(canvas.layers["bands"])}
             for row, (at, _) in zip(stretch, points, strict=True):
                 if row.get("band"):
-                    canvas.add(
-                        "bands", band, *((at, y.pixel(row[end], 0)) for end in ("low", "high"))
-                    )
+                    low, high = y.pixel(row["low"], 0), y.pixel(row["high"], 0)
+                    canvas.add("bands", band, (at, low), (at, high))
                 else:
                     canvas.interval(row, y, at, 1.5)
         for row in (row for row in rows if not row.get("bare")):
@@ -158,12 +153,9 @@ class Series:
             if row.get("ring"):
                 canvas.add("rings", {"colour": row["colour"]}, at)
             if sign := row.get("sign"):
-                align = (
-                    "center" if len(sign) < 3 else "right" if x.share(row["x"]) > 0.5 else "left"
-                )
-                canvas.text(
-                    sign, (at[0], at[1] + (12 if at[1] < y.stop + OFF_SCALE else -12)), align
-                )
+                inwards = "right" if x.share(row["x"]) > 0.5 else "left"
+                height = at[1] + (12 if at[1] < y.stop + OFF_SCALE else -12)
+                canvas.text(sign, (at[0], height), inwards if sign[2:] else "center")
 
     def _lines(self, x: Axis, y: Axis, width: float, is_few: bool) -> Canvas | None:
         """Return one plot with each line named at its end, or None if a variant would be hidden."""
@@ -218,10 +210,8 @@ class Series:
         most = max(1, int((width - left) // (least + PANEL_GAP)))
         across = math.ceil(len(variants) / math.ceil(len(variants) / most))
         step = (width - left + PANEL_GAP / 2) / across
-        labels, x = (
-            short_names(variants, step - PANEL_GAP / 2),
-            self._named(x.on(0, step - PANEL_GAP)),
-        )
+        labels = short_names(variants, step - PANEL_GAP / 2)
+        x = self._named(x.on(0, step - PANEL_GAP))
         for is_far, scale in scales.items():
             names, top = [name for name in variants if (name in far) == is_far], 0.0
             if is_far and names:
@@ -236,8 +226,6 @@ class Series:
                 self._references(canvas, own_x, own_y, labelled=False)
                 for stretch in behind if name != first else ():
                     canvas.line((_point(row, own_x, own_y) for row in stretch), GREY, opacity=0.45)
-                self._plot(
-                    canvas, variants[name], own_x, own_y, 30 if len(variants[name]) < 8 else 16
-                )
+                self._plot(canvas, variants[name], own_x, own_y, 16 if variants[name][8:] else 32)
         canvas.paragraph(x.title, 0, "center")
         return canvas

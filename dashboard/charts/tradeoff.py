@@ -52,6 +52,7 @@ def _points(tradeoff: TradeOff, measure: Measure, rows: Sequence[Row]) -> list[R
         row
         | {"y": row["mean"], "label": row["variant"], "hollow": False}
         | {"tip": f"{row['variant']}: {tradeoff.axis.amount(row['cost'])}; {measure.in_words(row)}"}
+        | {"text": tradeoff.axis.amount(row["cost"]).removesuffix(f" {tradeoff.axis.cost}")}
         | {"font": BEST_FONT if row["variant"] == tradeoff.best else {}}
         | {"opacity": 1.0 if row["within_budget"] else OVER_BUDGET_OPACITY}
         for row in rows
@@ -68,12 +69,8 @@ def _points(tradeoff: TradeOff, measure: Measure, rows: Sequence[Row]) -> list[R
 
 def _bar(row: Row, at: float, y: Axis) -> list[Box]:
     """Return the box of a row's interval at the pixel `at`, unless its own mark covers it."""
-    if (
-        row["low"] is None
-        or (low := y.pixel(row["low"])) - (high := y.pixel(row["high"])) < MARK_SIZE
-    ):
-        return []
-    return [Box(at - 1.5, at + 1.5, high, low)]
+    low, high = (y.pixel(row["y" if row[end] is None else end]) for end in ("low", "high"))
+    return [Box(at - 1.5, at + 1.5, high, low)] if low - high >= MARK_SIZE else []
 
 
 @dataclass(frozen=True)
@@ -100,12 +97,7 @@ class _Chart:
     def _in_rows(self, width: float) -> Canvas:
         axis, measure = self.tradeoff.axis, self.measure
         variants = [row["variant"] for row in self.points]
-        rows = [
-            row
-            | {"text": axis.amount(row["cost"]).removesuffix(f" {axis.cost}")}
-            | {"amount": measure.amount(row["y"])}
-            for row in self.points
-        ]
+        rows = [row | {"amount": measure.amount(row["y"])} for row in self.points]
         rows.sort(key=lambda row: (axis.sign * row["cost"], variants.index(row["variant"])))
         if outside := [row for row in rows if not row["within_budget"]]:
             outside[0]["divider"] = f"outside the {self._budget}"
@@ -117,9 +109,7 @@ class _Chart:
     def _cost_axis(self) -> Axis:
         """Return the x axis, which covers the budget too unless that is far away."""
         cost, budget = self.tradeoff.axis, self.tradeoff.budget
-        axis = Axis(
-            cost.title, "auto", cost.cost.is_speed, "real" if cost.cost.is_speed else "whole"
-        )
+        axis = Axis(cost.title, "auto", from_zero=cost.cost.is_speed)
         if cost.cost is Cost.CACHE:
             axis = Axis(cost.title, "log", unit="bytes")
         costs = [row["cost"] for row in self.points]
@@ -160,10 +150,8 @@ class _Chart:
         x = x.on(canvas.upright_title(y), width - 12)
         if not (centres := self._centres(x, y)):
             return None
-        exact = (x.pixel(row["cost"]) for row in points)
-        moved = [
-            row["label"] for row, a, b in zip(points, centres, exact, strict=True) if a[0] != b
-        ]
+        placed = list(zip(points, centres, strict=True))
+        moved = [row["label"] for row, at in placed if at[0] != x.pixel(row["cost"])]
         if 3 * len(moved) > len(points):
             return None
         front = [(x.pixel(row["cost"]), y.pixel(row["y"])) for row in points if row["on_front"]]
@@ -178,7 +166,7 @@ class _Chart:
             canvas.reference(y.level(value, x), words, at_end=number % 2 == 1)
             lines.append(((x.start, y.pixel(value) - 14), (x.stop, y.pixel(value))))
         avoided = [Box.around(*ends, 1) for ends in lines]
-        avoided += [b for row, at in zip(points, centres, strict=True) for b in _bar(row, at[0], y)]
+        avoided += [bar for row, at in placed for bar in _bar(row, at[0], y)]
         names = short_names((row["label"] for row in points), min(200, width / 3))
         texts = [
             names[row["label"]] + (f" at {measure.amount(row['y'])}" if y.beyond(row["y"]) else "")
@@ -195,14 +183,14 @@ class _Chart:
         corner += "right" if tradeoff.axis.sign < 0 else "left"
         canvas.key.append(f"{corner} is better.")
         canvas.key += ["The dashed steps are the Pareto front."] if steps[1:] else []
-        for row, centre, text, at in zip(points, centres, texts, placements, strict=True):
+        for (row, centre), text, at in zip(placed, texts, placements, strict=True):
             canvas.interval(row, y, centre[0])
             canvas.mark(row, centre, 100)
             canvas.label(row, text, (at.x, at.y), at.align)
             if at.leader:
                 canvas.rule(at.leader[0], at.leader[-1], row["colour"], weight=0.8)
         if moved:
-            canvas.key.append(f"Moved sideways so as to hide no other: {listed(moved)}.")
+            canvas.key.append(f"Moved sideways, so as not to hide another: {listed(moved)}.")
         return canvas
 
 

@@ -69,8 +69,7 @@ def test_no_chart_of_forty_variants_hides_one(tmp_path):
     change(
         db,
         """UPDATE planned_runs SET variant = 'a-twin-of-' || variant, scale = 's0'
-        WHERE scale = 's1'; UPDATE planned_runs SET comparison_id =
-        (SELECT MIN(comparison_id) FROM planned_runs)""",
+        WHERE scale = 's1'; UPDATE planned_runs SET comparison = 'one'""",
     )
     figures = report_figures(Gallery.open(db), "s")
     assert len(next(iter(figures.values())).rows) == 40
