@@ -130,7 +130,8 @@ def _roofline_cell(cell: DecodeResult) -> Row:
 
 
 def roofline(cells: Sequence[DecodeResult]) -> Figure:
-    chart = partial(tables.grid, list(map(_roofline_cell, cells)), "By context (tokens) and batch")
+    heading = "Fraction of the roofline, by context (tokens) and batch"
+    chart = partial(tables.grid, list(map(_roofline_cell, cells)), heading)
     caption = (
         "The shortest time that the device's measured bandwidth and matrix throughput allow, "
         "divided by the time of a step. Near 1, a timing reflects the design. Above 1, the model "

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from dashboard.charts import guessing, tables
 from dashboard.charts.axes import OFF_SCALE, Axis, Row
-from dashboard.charts.canvas import DASHED, Canvas, Point
+from dashboard.charts.canvas import Canvas, Point
 from dashboard.charts.figure import FULL_WIDTH, Figure
 from dashboard.charts.labels import MARK_SIZE, Box, place_labels
 from dashboard.charts.measure import Measure
@@ -21,6 +21,7 @@ from orchestrator.analysis.tradeoff import TradeOff
 
 EQUAL = 1.05  # costs within this factor of one another count as equal in choosing the form
 SHIFTS = sorted(range(-20, 21), key=abs)  # pixels from its cost to where a mark may stand
+LEAST_WIDTH = 25  # pixels of a scatter plot for each mark
 OVER_BUDGET_OPACITY = 0.5
 BEST_FONT, PUBLISHED_FONT = {"fontWeight": 700}, {"fontStyle": "italic", "size": SMALL}
 
@@ -92,7 +93,8 @@ class _Chart:
         costs = sorted(row["cost"] for row in self.points if not row["hollow"])
         distinct = 1 + sum(higher > EQUAL * lower for lower, higher in pairwise(costs))
         is_spread = distinct > 2 or distinct == len(costs) == 2
-        return (self._scatter(width) if is_spread else None) or self._in_rows(width)
+        has_room = width >= LEAST_WIDTH * len(self.points)
+        return (self._scatter(width) if is_spread and has_room else None) or self._in_rows(width)
 
     def _in_rows(self, width: float) -> Canvas:
         axis, measure = self.tradeoff.axis, self.measure
@@ -100,7 +102,7 @@ class _Chart:
         rows = [row | {"amount": measure.amount(row["y"])} for row in self.points]
         rows.sort(key=lambda row: (axis.sign * row["cost"], variants.index(row["variant"])))
         if outside := [row for row in rows if not row["within_budget"]]:
-            outside[0]["divider"] = f"outside the {self._budget}"
+            outside[0]["divider"] = self._budget
         levels = {"": 0.0} if measure.paired else self._levels
         canvas = tables.in_rows(rows, measure.axis, width, levels, axis.title)
         canvas.key.insert(0, f"{'Right' if measure.metric.higher_is_better else 'Left'} is better.")
@@ -178,11 +180,11 @@ class _Chart:
         canvas.upright(y, x.start, x.stop)
         canvas.across(x, top, bottom)
         canvas.paragraph(x.title, x.start, "center")
-        canvas.line(steps, GREY, weight=1.2, dash=DASHED)
+        canvas.line(steps, GREY, weight=1.2, opacity=0.6)
         corner = f"{'Upper' if measure.metric.higher_is_better else 'Lower'} "
         corner += "right" if tradeoff.axis.sign < 0 else "left"
         canvas.key.append(f"{corner} is better.")
-        canvas.key += ["The dashed steps are the Pareto front."] if steps[1:] else []
+        canvas.key += ["The grey steps are the Pareto front."] if steps[1:] else []
         for (row, centre), text, at in zip(placed, texts, placements, strict=True):
             canvas.interval(row, y, centre[0])
             canvas.mark(row, centre, 100)
