@@ -93,7 +93,9 @@ class Axis:
             margin = 0.35 if is_log else max(1.0, 0.01 * abs(high))
         return replace(axis, low=0 if from_zero else low - margin, high=high + margin)
 
-    def fitted(self, rows: Iterable[Row], others: Iterable[float] = (), trim: bool = True) -> Self:
+    def fitted(
+        self, rows: Iterable[Row], others: Iterable[float] = (), trim: bool = True
+    ) -> "Axis":
         """Cover each row's `y`, `low` and `high`, and the other values, and `trim` outliers.
 
         An outlier is a variant that would flatten the rest, which are three or more and about two
@@ -103,7 +105,7 @@ class Axis:
         for row in (rows := [row for row in rows if row["y"] is not None]):
             variants[row["variant"]].append(row)
 
-        def cover(own: Sequence[Row], more: Iterable[float] = ()) -> Self:
+        def cover(own: Sequence[Row], more: Iterable[float] = ()) -> Axis:
             ends = [row[end] for row in own for end in ("low", "high") if row.get(end) is not None]
             return self.covering([*(row["y"] for row in own), *more], ends)
 

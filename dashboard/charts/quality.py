@@ -90,7 +90,7 @@ def _breakdown(
     baseline, paired = comparison.setting.baseline, "loss_change" in rows[0]
     unit, column = ("nats", "loss") if kind.is_loss else ("%", "accuracy_percent")
     column = "loss_change" if paired else column
-    drawn = [
+    drawn: list[Row] = [
         {"variant": row["variant"], "x": (row["low"] + row["high"]) / 2, "y": row[column]}
         | {"tip": f"{row['variant']}, {row['low']} to {row['high']}: {row[column]:z.4g} {unit}"}
         | {"text": format(row[column], "z.3f" if kind.is_loss else ".3g")}

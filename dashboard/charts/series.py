@@ -140,12 +140,12 @@ class Series:
             points = [_point(row, x, y) for row in stretch]
             canvas.line(points, first["colour"], variant=first["variant"], **style)
             band = {"colour": first["colour"], "opacity": 0.16, "path": len(canvas.layers["bands"])}
-            for row, (at, _) in zip(stretch, points, strict=True):
+            for row, (left, _) in zip(stretch, points, strict=True):
                 if row.get("band"):
                     low, high = y.pixel(row["low"], 0), y.pixel(row["high"], 0)
-                    canvas.add("bands", band, (at, low), (at, high))
+                    canvas.add("bands", band, (left, low), (left, high))
                 else:
-                    canvas.interval(row, y, at, 1.5)
+                    canvas.interval(row, y, left, 1.5)
         for row in (row for row in rows if not row.get("bare")):
             at = _point(row, x, y)
             is_covering = any(math.dist(at, other) < MARK_GAP for other in taken)

@@ -36,7 +36,8 @@ def in_rows(
     canvas.paragraph(heading, align="right")
     seeds = [seed | {"y": seed["x"]} for row in rows for seed in row.get("dots", ())]
     axis = axis.fitted([*rows, *seeds], levels.values())
-    labels, left = _names([row.get("label", row["variant"]) for row in rows], width)
+    rows = [{"label": row["variant"]} | row for row in rows]
+    labels, left = _names([row["label"] for row in rows], width)
     right = width - max(text_width(row["text"], SMALL) for row in rows) - 12
     sides = {axis.beyond(row["y"]) for row in (*rows, *seeds)}
     axis = axis.on(left + 2 * OFF_SCALE * (-1 in sides), right - 2 * OFF_SCALE * (1 in sides))
@@ -53,7 +54,7 @@ def in_rows(
         middle, y, x = y + step / 2, y + step, axis.pixel(row["y"])
         if shaded:
             canvas.add("bars", {"colour": GREY, "opacity": 0.07}, (0, y - step), (width, y))
-        canvas.label(row, labels[row.get("label", row["variant"])], (left - 8, middle), "right")
+        canvas.label(row, labels[row["label"]], (left - 8, middle), "right")
         canvas.text(row["text"].replace("-", MINUS), (width - 2, middle), "right")
         if axis.from_zero and axis.kind == "linear":
             bar = {"colour": row["colour"], "opacity": 0.45}

@@ -185,12 +185,12 @@ class _Chart:
         corner += "right" if tradeoff.axis.sign < 0 else "left"
         canvas.key.append(f"{corner} is better.")
         canvas.key += ["The grey steps are the Pareto front."] if steps[1:] else []
-        for (row, centre), text, at in zip(placed, texts, placements, strict=True):
+        for (row, centre), text, label in zip(placed, texts, placements, strict=True):
             canvas.interval(row, y, centre[0])
             canvas.mark(row, centre, 100)
-            canvas.label(row, text, (at.x, at.y), at.align)
-            if at.leader:
-                canvas.rule(at.leader[0], at.leader[-1], row["colour"], weight=0.8)
+            canvas.label(row, text, (label.x, label.y), label.align)
+            if label.leader:
+                canvas.rule(label.leader[0], label.leader[-1], row["colour"], weight=0.8)
         if moved:
             canvas.key.append(f"Moved sideways, so as not to hide another: {listed(moved)}.")
         return canvas
