@@ -55,13 +55,14 @@ class Cache(GenerationCache):
         run: str | None = None,
         db: Location | None = None,
         storage: Location | None = None,
-        plugins: Iterable[Location] = (),
+        plugins: Location | Iterable[Location] = (),
         trust_code: bool = False,
     ) -> None:
         _require_usable(model)
         layout, matrices, self._fitted_for = None, None, 0
         if variant is not None:
-            files = (expand_home(os.fspath(each)) for each in plugins)
+            paths = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+            files = (expand_home(os.fspath(each)) for each in paths)
             layout = _layout(model, variant, load_catalogue(files))
         if run is not None:
             stored = StoredModel.find(run, _db(db), say)

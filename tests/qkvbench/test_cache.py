@@ -9,10 +9,18 @@ import pytest
 import torch
 
 import qkvbench
-from qkvbench.cache import Cache
+from qkvbench import Cache
 from tests.released_models import make_model, released_keys, reloaded
 from tests.suites import cli, run_here, select
-from tests.workers.backends.families import TOKENS, assert_close, built, eager, scored, under
+from tests.workers.backends.families import (
+    TOKENS,
+    assert_close,
+    built,
+    eager,
+    families,
+    scored,
+    under,
+)
 from workers.backends.transformers import TransformersBackend
 from workers.errors import InputError
 
@@ -46,7 +54,7 @@ def assert_scored_alike(model, own, texts, logits):
     torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)  # A code may round otherwise.
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss", "lfm2"])
+@families("llama", slow="gpt2 gpt_oss lfm2 bloom gemma4_text deepseek_v3 qwen3_next")
 def test_each_of_a_padded_batch_is_sampled_from_the_logits_of_its_own_text(family):
     model, own = built(family)
     mask = (torch.arange(11) >= torch.tensor([[0], [4]])).long()
@@ -57,7 +65,7 @@ def test_each_of_a_padded_batch_is_sampled_from_the_logits_of_its_own_text(famil
     assert_scored_alike(model, own, texts[2:, 4:], logits[2:])
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@families("lfm2", slow="llama qwen3_next minimax")
 def test_a_beam_has_the_score_of_its_text(family):
     model, own = built(family)
     keys = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 6, "output_scores": True}
@@ -105,7 +113,7 @@ def live_bytes():
     return sum({(s := e.untyped_storage()).data_ptr(): s.nbytes() for e in tensors}.values())
 
 
-@pytest.mark.parametrize("keep", [8192, 1024])
+@pytest.mark.parametrize("keep", [1024, pytest.param(8192, marks=pytest.mark.slow)])
 def test_the_live_tensors_hold_the_bytes_of_the_table_at_8192_tokens(keep):
     sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}
     model = built("llama", num_hidden_layers=1, **sizes)[0].bfloat16()
@@ -136,6 +144,7 @@ def test_what_a_cache_cannot_do_is_refused(llama):
         ({"prompt_lookup_num_tokens": 2}, "cannot take tokens back"),
         ({"assistant_model": eager(model)}, "cannot take tokens back"),
         ({"output_attentions": True}, "output_attentions: the cache only"),
+        ({"attention_mask": (torch.arange(11) < 9)[None]}, "ends in padding"),
         ({"use_cache": False}, "use_cache=True"),
         ({"position_ids": torch.arange(11)[None] + 3}, "position_ids"),
     ]:
@@ -179,6 +188,7 @@ def test_keys_that_were_rotated_with_other_frequencies_are_not_read():
         generated(model, Cache(model, "int8"))
 
 
+@pytest.mark.slow
 def test_a_run_brings_its_calibration_to_its_own_model_only(tmp_path):
     model, db = make_model(tmp_path / "model"), tmp_path / "r.db"
     keys = {

@@ -101,6 +101,8 @@ class GenerationCache(transformers.Cache):
     def go_on_with(self, tokens: Tensor, real: Tensor | None) -> None:
         """Choose for each of a batch's texts the cached sequence that it starts with."""
         real = torch.ones_like(tokens) if real is None else real
+        if not real[:, -1].all():
+            raise InputError('a text ends in padding; give the tokenizer padding_side="left"')
         if not self._length or real.shape[1] != tokens.shape[1]:  # These are only the new tokens.
             return
         starts = _checksums(tokens[:, : self._length], real[:, : self._length], [0] * len(tokens))

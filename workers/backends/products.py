@@ -65,6 +65,7 @@ class Products(Intercepted):
                 "the rule needs its attention weights, and they cannot be reached"
             )
         weights = weights.reshape(self._view.reading.held.batch, -1, time, weights.shape[-1])
-        if weights.shape[-1] > columns and time > 1 and weights[:, :, 0, columns - 1].any():
+        # The first of several queries never sees the last column.
+        if weights.shape[-1] > columns and time > 1 and (weights[:, :, 0, columns - 1] > 0).any():
             raise OutOfReachError("its learned sink is not the last of its attention weights")
         return weights[..., :columns]

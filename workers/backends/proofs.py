@@ -17,7 +17,7 @@ from workers.backends.packed_cache import OutOfReachError, PackedCache, stores_t
 from workers.backends.tracing import TOKENS
 from workers.devices.hardware import is_out_of_memory
 from workers.errors import InputError, headline
-from workers.spec.cache import CacheLayout, Slot
+from workers.spec.cache import Budget, CacheLayout, Slot
 
 if TYPE_CHECKING:
     from workers.backends.transformers import TransformersBackend
@@ -31,7 +31,8 @@ def _plain(slot: Slot) -> Slot:
 def _narrow(slot: Slot) -> Slot:
     """Return a slot that drops or packs most rows of the sample."""
     window = {"limit": min(slot.limit, 3), "sinks": min(slot.sinks, 1)} if slot.limit else {}
-    budget = slot.budget and slot.budget.replace(keep=6, every=2, sinks=1, spare=1)
+    # The heads must keep different rows, or one could read another's unnoticed.
+    budget = slot.budget and Budget(keep=6, every=2, sinks=1, spare=1, rule="random")
     exact = {"recent": min(slot.recent, 1), "exact_sinks": min(slot.exact_sinks, 1)}
     return slot.replace(**window, **exact, budget=budget)
 
@@ -69,6 +70,11 @@ class Proofs:
         layers = self._backend.layout.layers
         slots = tuple(tuple(changed(e) if e.holds_tokens else e for e in each) for each in layers)
         return self._backend.new_cache(1, TOKENS, CacheLayout(layers=slots))
+
+    def _read(self, tokens: Tensor, cache: PackedCache) -> Tensor:
+        """Go on from the cache, even where the backend would read the whole text again."""
+        backend = self._backend
+        return backend.features(tokens, cache) if backend.step else backend.one_pass(tokens, cache)
 
     def _agree(self, found: Tensor, expected: Tensor) -> bool:
         """Compare a typical token, since rounding may send a single one to other experts."""
@@ -125,7 +131,7 @@ class Proofs:
             if any((slot.format or slot.budget) and stores_tokens(slot) for slot in slots):
                 cache = self._backend.new_cache(1, TOKENS)
                 cache.watch = partial(spoil, layer)
-                if self._backend.one_pass(self._tokens[:, :1], cache).isfinite().all():
+                if self._read(self._tokens[:, :2], cache).isfinite().all():
                     raise OutOfReachError(f"the method has no effect on layer {layer}")
 
     def _prove_hiding(self) -> None:
@@ -133,13 +139,13 @@ class Proofs:
 
         def fill(loudness: float, layer: int, name: str, rows: Tensor) -> Tensor:
             noise = torch.arange(rows.numel()).sin().view(rows.shape).to(rows)
+            noise *= 0.01 if rows.dtype == torch.float16 else 1  # whose scores would overflow
             return rows.where(cache.views[layer].visible.any(2)[..., None], loudness * noise)
 
-        found, backend = [], self._backend
+        found = []
         for loudness in 0, 1000:
-            backend.features(self._tokens[:, :-2], cache := self._new_cache(_narrow))
+            self._read(self._tokens[:, :-2], cache := self._new_cache(_narrow))
             cache.watch = partial(fill, loudness)
-            read = backend.features if backend.step else backend.one_pass
-            found.append(read(self._tokens[:, -2:], cache))
+            found.append(self._read(self._tokens[:, -2:], cache))
         if not self._agree(*found):
             raise OutOfReachError("some of its layers see the tokens that the method hides")

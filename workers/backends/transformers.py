@@ -159,6 +159,7 @@ class TransformersBackend(Backend):
             return logits[0].float()
 
     def one_pass(self, tokens: Tensor, cache: PackedCache | None) -> Tensor:
+        """Run the model once, up to its output layer."""
         tokens = tokens.to(self.device)
         given: dict[str, Any] = {"use_cache": False}
         with ExitStack() as stack:

@@ -65,7 +65,7 @@ class View:
         """
         visible = _by_query_head(self.visible, group)
         if mask is None:  # Plain causal attention needs none in `sdpa`.
-            mask = visible.new_zeros(1, 1, 1, self.end, dtype=dtype)
+            return torch.zeros_like(visible, dtype=dtype).where(visible, -torch.inf)
         positions = _by_query_head(self.positions, group)[:, :, None]
         own = mask.take_along_dim(positions, 3)
         sinks = visible & (positions < self.reading.held.tiers.sinks)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 
+import pytest
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
@@ -13,7 +14,7 @@ from tests.orchestrator.sizing.oracle import NEEDED, shrunken, transformers_conf
 from workers.backends.tracing import find_layers
 from workers.backends.transformers import TransformersBackend
 from workers.spec.cache import CacheLayout
-from workers.spec.layer_plan import in_formats
+from workers.spec.method import in_formats
 from workers.spec.variants import Catalogue
 
 TOKENS = torch.randint(3, 30, (2, 19), generator=torch.Generator().manual_seed(0))
@@ -87,6 +88,12 @@ def own_layout(values, model):
     if values.get("text_config", values)["model_type"] in READERS:
         return from_config(values).layout
     return from_layers("found", find_layers(model), None, None).layout
+
+
+def families(quick, slow):
+    """Parametrise a test by two lists of families, of which `make test` takes the first."""
+    others = [pytest.param(each, marks=pytest.mark.slow) for each in slow.split()]
+    return pytest.mark.parametrize("family", [*quick.split(), *others])
 
 
 def built(family, **changes):

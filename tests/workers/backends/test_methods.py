@@ -13,6 +13,7 @@ from tests.workers.backends.families import (
     assert_close,
     built,
     eager,
+    families,
     scored,
     tiny_config,
     under,
@@ -27,7 +28,8 @@ from workers.spec.variants import Catalogue
 
 RECENT = {"cache": "int4", "recent": 3, "sinks": 2}
 EVICTING = {"keep": 8, "every": 3, "evict": "h2o"}
-FAMILIES = "llama gpt_neox gpt2 gemma2 gemma4_text gpt_oss qwen3_next deepseek_v3 bloom".split()
+METHODS = [RECENT, RECENT | {"cache": "q4_0"}, RECENT | EVICTING, {"cache": "int3"}]
+METHODS += [EVICTING | {"evict": rule} for rule in RULES]
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +51,7 @@ def assert_typically_close(found, expected):
     torch.testing.assert_close(found, expected, atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@families("gpt_neox deepseek_v3", slow="llama gpt2 gemma2 gemma4_text gpt_oss qwen3_next bloom")
 def test_scoring_equals_decoding_in_the_planned_bytes(family):
     model, own = small(family)
     released = model(TOKENS).logits
@@ -63,7 +65,7 @@ def test_scoring_equals_decoding_in_the_planned_bytes(family):
         assert change[:5].max() < change[5:].mean() / 10  # The first five tokens are all exact.
 
 
-@pytest.mark.parametrize("family", ["gpt_neox", "gemma2", "gpt_oss", "deepseek_v3", "mpt"])
+@families("gemma2 mpt", slow="gpt_neox gpt_oss deepseek_v3")
 def test_recent_tokens_equal_an_ordinary_cache_that_rounds_the_others(family):
     model, own = small(family, sliding_window=99)
 
@@ -84,7 +86,7 @@ def test_recent_tokens_equal_an_ordinary_cache_that_rounds_the_others(family):
     assert_typically_close(scored(model, under(own, **RECENT))[0], expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "bloom"])
+@families("llama gpt_oss bloom", slow="gemma2 deepseek_v3")
 def test_eviction_equals_h2o_written_into_the_models_own_softmax(family, monkeypatch):
     """So its scores have the model's scaling, soft cap, learned sinks and ALiBi."""
     model, own = small(family, sliding_window=99)
@@ -110,13 +112,18 @@ def test_eviction_equals_h2o_written_into_the_models_own_softmax(family, monkeyp
     assert_close(found, reference(input_ids=TOKENS, use_cache=False).logits)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_both_backends_agree(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "methods"),
+    [
+        ("llama", [RECENT | EVICTING | {"cache": "q4_0"}]),
+        *(pytest.param(each, METHODS, marks=pytest.mark.slow) for each in ("llama", "gpt2")),
+    ],
+)
+def test_both_backends_agree(tmp_path, family, methods):
     sizes = {"n_embd": 128, "n_head": 2} if family == "gpt2" else {"head_dim": 64}
     model, tokens = make_model(tmp_path, family, **sizes), TOKENS[:1]
     spec, files = (released := opened(tmp_path)).config.model, released.files
-    methods = [RECENT, RECENT | {"cache": "q4_0"}, RECENT | EVICTING]
-    for method in methods + [EVICTING | {"evict": rule} for rule in RULES]:
+    for method in methods:
         variant = spec.replace(cache=Catalogue().design({"name": "x", **method}).cache)
         ours = released_backend(variant, files, "cpu", "float32")
         expected = ours.logits(ours.read(tokens)[0])
@@ -152,7 +159,15 @@ def test_a_model_whose_weights_cannot_be_reached_is_refused_a_rule_that_needs_th
         TransformersBackend(eager(model), under(own, **EVICTING))
 
 
-def test_a_model_that_reads_its_text_again_is_refused_eviction():
-    model, own = built("recurrent_gemma", attention_window_size=99)
-    with pytest.raises(InputError, match="needs passes that go on from a cache"):
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [
+        ("recurrent_gemma", {"attention_window_size": 99}, "needs passes that go on from a cache"),
+        ("deepseek_v32", {}, "eviction cannot reach an indexer"),
+        ("diffllama", {}, "see the tokens that the method hides"),  # It mixes its heads' values.
+    ],
+)
+def test_a_family_that_eviction_cannot_reach_is_refused(family, changes, words):
+    model, own = built(family, **changes)
+    with pytest.raises(InputError, match=words):
         TransformersBackend(model, under(own, **EVICTING))
