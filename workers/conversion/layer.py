@@ -11,11 +11,32 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from workers.conversion.statistics import Statistics
 from workers.mixers.attention import Attention
 from workers.spec.attention import AttentionSpec
 
 DAMPING = 1e-2  # of the Fisher matrix's mean diagonal, so that no direction counts for nothing
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """One layer's means over the calibration text, where z is the keys before RoPE and the values.
+
+    Some tokens, such as the first, have far larger gradients g than others. So each z is weighted
+    by |g|², and only the direction of its g counts.
+    """
+
+    mean: Tensor
+    """The weighted mean of z."""
+    moment: Tensor
+    """The weighted mean of z·zᵀ."""
+    fisher: Tensor
+    """The mean of g·gᵀ / |g|²."""
+
+    def mapped(self, forward: Tensor, back: Tensor) -> "Statistics":
+        """Return the statistics of forward·z, from which `back` rebuilds z."""
+        return Statistics(
+            forward @ self.mean, forward @ self.moment @ forward.T, back.T @ self.fisher @ back
+        )
 
 
 def damped(matrix: Tensor, share: float) -> Tensor:

@@ -7,9 +7,9 @@ import torch
 from tests.released_models import VOCAB, make_model
 from tests.support import cached_logits
 from tests.workers.released.test_loading import opened, ours
-from workers.conversion.model import convert, with_mixers
+from workers.conversion.layer import Statistics
+from workers.conversion.model import convert, layer_statistics, with_mixers
 from workers.conversion.registry import CONVERSIONS
-from workers.conversion.statistics import Statistics, layer_statistics
 from workers.conversion.targets import released_variant
 from workers.spec.data import LanguageData
 from workers.spec.jobs import ConvertedWeights
