@@ -98,7 +98,7 @@ def comparison_table(comparison: Comparison, chosen: Sequence[str] = ()) -> Tabl
     comparison, key = Comparison(list(told)), key_of(metric.name)
     costs = ("cache", "kept", "shared") if run.has_cache else ("parameters",)
     # Against a released model, whose own KL is zero, the change would repeat the KL.
-    is_paired = baseline and any(baseline.values.values())
+    is_paired = baseline and any(v or metric.higher_is_better for v in baseline.values.values())
     paired = [(key, "change", "interval"), (key, "interval")]
     usual = [(*costs, *own) for own in (paired if is_paired else [(key, f"{key}_interval")])]
     notes = grouped_notes({each.run.variant: each.notes for each in comparison.results})

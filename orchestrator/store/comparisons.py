@@ -17,6 +17,7 @@ from orchestrator.analysis.comparison import FROM_RELEASED, MEANS, VariantResult
 from orchestrator.analysis.metrics import LONG_CONTEXT, Metric
 from orchestrator.analysis.speed_ratio import speed_ratio
 from orchestrator.analysis.statistics import estimate_columns
+from orchestrator.store.connection import StoreError
 from orchestrator.store.reader import Reader
 from orchestrator.store.tables import (
     OPEN,
@@ -143,6 +144,8 @@ def refresh(connection: Connection, settings: Collection[Setting] | None = None)
             runs = reader.runs(suite, plan_id, task=task, scale=scale)
             comparisons = compare(runs, cells_at(suite, plan_id, scale=scale))
             records = [result_record(one) for each in comparisons for one in each.results]
+        except StoreError:
+            raise
         except (ArithmeticError, ValueError) as error:  # a statistic must never cost a result
             warnings.warn(f"`comparisons` lacks {suite}, {task}, {scale}: {error!r}", stacklevel=1)
             continue

@@ -12,13 +12,14 @@ from pathlib import Path
 import psycopg
 import pytest
 from scipy import stats
+from sqlalchemy import text
 
 import qkvbench
 from orchestrator.driver.launch import local_plan
 from orchestrator.driver.saving import save_plan
 from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store import comparisons, writer
-from orchestrator.store.connection import locate
+from orchestrator.store.connection import StoreDownError, locate
 from orchestrator.store.example import example_store
 from orchestrator.store.reader import Reader
 from orchestrator.store.schema import exclusive_transaction, migrate
@@ -197,3 +198,21 @@ def test_a_fault_in_a_statistic_costs_no_result_and_migrate_mends_the_view(tmp_p
     assert rows_of(db, "SELECT * FROM comparisons") == []
     assert cli("migrate", "--db", db).status == 0
     assert len(viewed(db)) == 2
+
+
+def test_an_outage_while_comparing_is_an_outage_and_the_write_can_be_repeated(
+    postgres, tmp_path, monkeypatch
+):
+    job = planned(db := postgres.new_database(), tmp_path)["mha", 0]
+    store, real = Writer(locate(db)), Reader.runs
+    updates = ending(job, store.claim(job), 2.0)
+
+    def cut_off(reader, *arguments, **labels):
+        reader.rows(text("SELECT pg_terminate_backend(pg_backend_pid())"))
+
+    monkeypatch.setattr(Reader, "runs", cut_off)
+    with pytest.raises(StoreDownError):
+        store.record(updates)
+    monkeypatch.setattr(Reader, "runs", real)
+    assert (viewed(db)[0]["seeds"], store.record(updates), viewed(db)[0]["seeds"]) == (0, [], 1)
+    store.disconnect()
