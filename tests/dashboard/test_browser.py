@@ -187,7 +187,7 @@ def test_sizing_draws_an_uploaded_config(visit):
     page.locator("input[type=file]").set_input_files(config | {"buffer": GPT2.encode()})
     settle(page, "config", GPT2)
     enter(page, "Context (tokens)", "1024", "context")
-    expect(page.get_by_test_id("stMetricValue").first).to_have_text("36 MiB")
+    expect(page.get_by_test_id("stMetricValue").nth(1)).to_have_text("36 MiB")
     expect(sizes.first).to_have_attribute("aria-label", "gpt2: 36 MiB")
     page.get_by_role("textbox", name="Context (tokens)").fill("2,048")
     assert "\ngpt2,75497472\n" in download(page, "CSV")
