@@ -21,9 +21,20 @@ from workers.spec.retrieval import RetrievalTest
 
 INTRODUCTION = "Remember the pass keys and variables in this text.\n"
 MARK = "\ue000"  # a character that no chat template writes
-COLOURS = "red blue green yellow black white brown purple orange pink silver golden"
-ANIMALS = "fox owl bear wolf horse tiger whale rabbit eagle snake lion frog"
-NAMES = [" ".join(words) for words in product(COLOURS.split(), ANIMALS.split())]
+# Names that share a word, such as "red fox" and "red owl", confuse a small model.
+NOUNS = """
+apple bridge candle desert engine forest garden hammer island jacket kitchen ladder mirror needle
+ocean pencil rabbit saddle tiger violin window castle dragon lemon anchor basket bottle button
+camera carpet cherry circus cloud coffee cookie copper cotton crown diamond doctor dolphin donkey
+eagle elephant farmer feather finger flower fountain giant glove guitar harbor helmet honey horse
+hotel jungle kettle knife lantern library lion lizard magnet market meadow monkey moon mountain
+museum mushroom onion orange oven palace paper parrot peach pepper piano pillow pirate planet
+pocket potato pumpkin puzzle queen radio rainbow river robot rocket sailor salmon school shadow
+sheep shovel snake soldier spider spoon statue storm sugar table temple tent ticket tomato tower
+tractor train trumpet tunnel turtle umbrella valley village volcano wagon wallet whale wheel wolf
+zebra
+"""
+NAMES = NOUNS.split()
 VARIABLES = ["".join(letters) for letters in product(ascii_uppercase, repeat=3)]
 
 
@@ -121,6 +132,7 @@ def retrieval_source(test: RetrievalTest, text: Source | None, request: Request)
         )
     if not (text.arrays and request.tokenizer):
         return Source(RetrievalData(fingerprint=""), unknown="content")
-    key = digest("retrieval", text.arrays.key, test, request.tokenizer, _frame(request.tokenizer))
+    words = NAMES, _frame(request.tokenizer)
+    key = digest("retrieval", text.arrays.key, test, request.tokenizer, *words)
     arrays = request.prepare(key, partial(_write, test, text, request.tokenizer), costly=False)
     return Source(RetrievalData(fingerprint=arrays.facts["fingerprint"]), arrays)

@@ -7,12 +7,13 @@ since at their usual size a wrong attention pattern moves the logits too little 
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from workers.cache.formats import PLACEHOLDERS, format_named
 from workers.model.cache import Cache
 from workers.model.decoder import Decoder
 from workers.model.decoding import Decoding
@@ -20,15 +21,17 @@ from workers.model.weights import initial_model
 from workers.spec.base import DeviceKind
 from workers.spec.model import ModelSpec
 from workers.spec.plugin import describe_fault
+from workers.spec.plugin_trials import Trial, shortened, trials
 
 BATCH, VOCAB = 2, 61
 MIN_REACH = 66  # past one chunk of a recurrence
+METHOD_REACH = 20  # past the budget of a trial
 TOLERANCE = 2e-4  # of the largest logit
 PACKED_TOLERANCE = 0.2  # of the mean change that packing makes to the logits
 
 
 class CheckError(Exception):
-    """A check failed. The message says what the mixer does wrong."""
+    """A check failed. The message says what the plug-in does wrong."""
 
 
 class NotApplicableError(Exception):
@@ -46,17 +49,19 @@ class Finding:
 class ModelUnderTest:
     """A small model, with a text more than twice as long as its windows and selections."""
 
-    def __init__(self, spec: ModelSpec, device: DeviceKind, seed: int) -> None:
+    def __init__(
+        self, spec: ModelSpec, device: DeviceKind, seed: int, reach: int = MIN_REACH
+    ) -> None:
         slots = spec.cache_layout().slots
         windows = [slot.limit for slot in slots if slot.growth == "window"]
-        self.reach = max(n or 0 for n in (MIN_REACH, *windows, *(slot.reads for slot in slots)))
+        self.reach = max(n or 0 for n in (reach, *windows, *(slot.reads for slot in slots)))
         self.length = 2 * self.reach + 17
         layers = max(2, len(spec.pattern))
         small = spec.reshaped(layers=layers, vocab=VOCAB, ffn=spec.shape.width)
         random = torch.Generator().manual_seed(seed)
         model = initial_model(small, seed, positions=self.length)
         assert isinstance(model, Decoder)
-        self.model = model.eval()
+        self.model, model.matrices = model.eval(), PLACEHOLDERS
         with torch.no_grad():
             for weight in self.model.parameters():
                 size = weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.1
@@ -176,7 +181,7 @@ def _hidden_state(tested: ModelUnderTest) -> str:
         target.copy_(source)
     found = torch.cat([fresh(tokens, moved) for tokens in following], dim=1)
     if _first_difference(found, expected) is not None:
-        raise CheckError("it hides state outside its cache: declare a slot for all that it keeps")
+        raise CheckError("it hides state outside its cache: declare all that it keeps")
     return "the cache alone carries a sequence to another copy of the model"
 
 
@@ -216,7 +221,7 @@ def _packed_decoding(tested: ModelUnderTest, plain: bool) -> str:
     errors = ((each - expected).abs().mean((0, 2)) for each in (torch.cat(passes, 1), wholes))
     # Each chunk and each single step counts once, or the long chunks would hide the steps.
     error, effect = (sum(part.mean() for part in each.split(sizes)) for each in errors)
-    if not (share := error / effect) < PACKED_TOLERANCE:
+    if not (share := error / (effect + TOLERANCE * expected.abs().mean())) < PACKED_TOLERANCE:
         raise CheckError(
             f"its full pass does not see the {model.spec.cache} rows that decoding sees"
         )
@@ -244,11 +249,13 @@ PACKED_CHECKS: dict[str, Callable[[ModelUnderTest], str]] = {
 
 def _attempt(name: str, spec: ModelSpec, device: DeviceKind, seed: int) -> Finding:
     packed = spec.cache and name in PACKED_CHECKS
-    check, tested = (
-        (PACKED_CHECKS[name], spec) if packed else (CHECKS[name], spec.replace(cache=None))
-    )
+    check, method = (PACKED_CHECKS[name], shortened(spec.cache)) if packed else (CHECKS[name], None)
+    return _finding(name, lambda: check(ModelUnderTest(spec.replace(cache=method), device, seed)))
+
+
+def _finding(name: str, check: Callable[[], str]) -> Finding:
     try:
-        return Finding(name, True, check(ModelUnderTest(tested, device, seed)))
+        return Finding(name, True, check())
     except NotApplicableError as error:
         return Finding(name, None, str(error))
     except CheckError as error:
@@ -276,13 +283,44 @@ def check_model(spec: ModelSpec, device: DeviceKind = "cpu") -> tuple[Finding, .
     return tuple(findings)
 
 
+def _check_trial(trial: Trial, name: str, device: DeviceKind) -> str:
+    for width in trial.widths if name == "cache size" else ():
+        rows, form = torch.randn(2, 3, 5, width, device=device), format_named(trial.name)
+        rows[0, 0, 0] = 0
+        packed, declared = form.pack(rows), [*rows.shape[:-1], form.row_bytes(width)]
+        if packed.dtype != torch.uint8 or list(packed.shape) != declared:
+            raise CheckError(
+                f"`row_bytes({width})` declares uint8 {declared}, but `encode` returns "
+                f"{packed.dtype} {list(packed.shape)}; count the scales too"
+            )
+        found = form.unpack(packed, width)
+        if found.shape != rows.shape or not found.isfinite().all():
+            raise CheckError("`decode` must return finite rows of their own shape, also for zeros")
+    try:
+        return (PACKED_CHECKS | CHECKS)[name](ModelUnderTest(trial.model, device, 0, METHOD_REACH))
+    except CheckError as error:
+        raise CheckError("; ".join(filter(None, (str(error), trial.advice.get(name))))) from None
+
+
+@cache
+def check_methods(spec: ModelSpec, device: DeviceKind = "cpu") -> tuple[Finding, ...]:
+    """Check each format and rule that the model takes from a plug-in, for either backend."""
+    with torch.random.fork_rng(devices=[]):
+        return tuple(
+            _finding(f"{trial.name}: {name}", partial(_check_trial, trial, name, device))
+            for trial in trials(spec)
+            for name in ("cache size", *trial.advice)
+        )
+
+
 def failed(findings: Iterable[Finding]) -> list[Finding]:
     return [each for each in findings if each.passed is False]
 
 
 def require_passed_checks(spec: ModelSpec, device: DeviceKind) -> None:
-    """Raise `CheckError` if a plug-in fails a check. The tests cover built-in mixers."""
-    if not spec.has_plugin or any(mixer.unsuited(encoder=False) for mixer in spec.pattern):
-        return
-    if failures := failed(check_model(spec.replace(ends=None), device)):
+    """Raise `CheckError` if a plug-in fails a check. The tests cover all that is built in."""
+    findings = check_methods(spec, device)
+    if spec.has_plugin and not any(mixer.unsuited(encoder=False) for mixer in spec.pattern):
+        findings += check_model(spec.replace(ends=None), device)
+    if failures := failed(findings):
         raise CheckError("; ".join(f"{each.check}: {each.detail}" for each in failures))

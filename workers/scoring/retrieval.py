@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 from workers.backends.logits import by_token
 from workers.backends.protocol import Backend
 from workers.data.arrays import Arrays
+from workers.errors import InputError
 from workers.scoring.items import mean_of, numbered
+from workers.spec.cache import CacheLayout
 from workers.spec.events import Breakdown, Score
 from workers.tasks.base import Scores, integers, predicted
 
@@ -29,6 +31,16 @@ class Answers:
     right: NDArray[np.bool_]
     is_own: bool = False
     """For the released model's, whether it is the scored model, which then need not run again."""
+
+
+def require_compression(layout: CacheLayout, prompt: int) -> None:
+    """Refuse a single compression that would come after the start of a question, or never."""
+    for budget in (slot.budget for slot in layout.slots if slot.budget):
+        if budget.keep < prompt < budget.every:
+            raise InputError(
+                f"every: this test's shortest prompt has {prompt:,} tokens, so a compression after "
+                f"{budget.every:,} would not come before its question; write `every: {prompt}`"
+            )
 
 
 def ask(backend: Backend, arrays: Arrays, context: int) -> Generator[float, None, Answers]:

@@ -3,6 +3,7 @@
 from typing import cast
 
 from workers.cache.eviction.base import Eviction, HeldRows, Queries
+from workers.cache.eviction.echo import Echo
 from workers.cache.eviction.h2o import H2O
 from workers.cache.eviction.keydiff import KeyDiff
 from workers.cache.eviction.random import Random
@@ -13,9 +14,9 @@ from workers.errors import InputError
 __all__ = ["DEFAULT_RULE", "RULES", "Eviction", "HeldRows", "Queries", "rule_named"]
 
 RULES: dict[str, Eviction] = {
-    each.name: each for each in (H2O(), Tova(), SnapKV(), KeyDiff(), Random())
+    each.name: each for each in (Echo(), H2O(), Tova(), SnapKV(), KeyDiff(), Random())
 }
-DEFAULT_RULE = "keydiff"
+DEFAULT_RULE = "h2o"  # It runs on every cache, and loses about half the KL that a window does.
 
 
 def rule_named(name: object) -> Eviction:

@@ -112,7 +112,10 @@ class Eviction(ABC):
             for each in (rows.keys, rows.values, rows.row_state)
         )
         ordered = replace(rows, keys=keys, values=values, positions=positions, row_state=state)
-        scores = self.score(ordered).float().nan_to_num()
+        scores = self.score(ordered)
+        if scores.shape != order.shape or scores.isnan().any():
+            raise ValueError(f"`score` must return {list(order.shape)} numbers, and no NaN")
+        scores = scores.float().nan_to_num()  # Only a protected row is infinite.
         for mask, score in ((expired, "-inf"), (protected, "inf")):
             if mask is not None:
                 scores = scores.masked_fill(mask.expand_as(order).gather(-1, order), float(score))
