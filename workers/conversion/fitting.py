@@ -105,7 +105,7 @@ def fit_matrices(
 
     yield Notice(f"fitting the cache to {len(batches) * size:,} tokens, once for all variants")
     sums = yield from summed_moments([each[0] for each in batches], loss, moments)
-    matrices = {}
+    matrices: dict[str, Tensor] = {}
     for (layer, name), own in sums.items():
         if not all(each.isfinite().all() for each in own):
             raise InputError(

@@ -36,7 +36,7 @@ def weights_mark(weights: Mapping[str, Tensor]) -> str:
     """Name some weights by their content. Matrices hold this name, and suit no other weights."""
     content = hashlib.sha256()
     for name in sorted(weights):
-        content.update(weights[name].detach().cpu().flatten().view(torch.uint8).numpy())
+        content.update(weights[name].detach().cpu().flatten().view(torch.uint8).numpy().data)
     return f"weights.{content.hexdigest()}"
 
 
