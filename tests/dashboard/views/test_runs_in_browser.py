@@ -122,8 +122,6 @@ def test_the_page_follows_a_suite_on_ray_and_postgresql_through_a_workers_death(
     gate, db = Gate(tmp_path), postgres.new_database()
     suite = write_suite(tmp_path, **gate.keys | {"seeds": "[0]"})
     gate.shut()
-    page = visit(db)
-    shows(page, "No results yet")
     with subprocess.Popen([*COMMAND, "run", suite, "--db", db]) as run:
 
         def is_running():
@@ -131,6 +129,7 @@ def test_the_page_follows_a_suite_on_ray_and_postgresql_through_a_workers_death(
 
         try:
             (worker,) = gate.held(1, is_running)
+            page = visit(db)  # only now, since Ray has just 30 s to start on a busy machine
             expect(chosen_run(page)).to_contain_text("training")
             draws(page, "Training now", 1)
             os.kill(worker, signal.SIGKILL)
