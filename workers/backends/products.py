@@ -37,9 +37,10 @@ class Products(Intercepted):
         elif name == "softmax" and self.query is not None and self._weights is None:
             self._weights = function(first, *args, **kwargs)
             return self._weights
-        elif "batch1" in kwargs:  # BLOOM adds the product to its ALiBi.
-            self.query = kwargs["batch1"] = self._rounded(kwargs["batch1"])
-            self.scale = kwargs["alpha"]
+        elif name == "baddbmm":  # BLOOM adds the product to its ALiBi.
+            query, *others = args or [kwargs.pop("batch1"), kwargs.pop("batch2")]
+            self.query, self.scale = self._rounded(query), kwargs.get("alpha")
+            return function(first, self.query, *others, **kwargs)
         elif name in ("matmul", "bmm") and self.query is None and args[0].dim() > 2:
             self.query = self._rounded(first)
             self._scores = function(self.query, *args, **kwargs)

@@ -64,7 +64,8 @@ class Proofs:
         except Exception as error:  # A model's class or a plug-in may raise anything.
             if isinstance(error, InputError) or is_out_of_memory(error):
                 raise
-            raise OutOfReachError(f"it fails with this cache ({headline(error)})") from error
+            cause = headline(f"{type(error).__name__}: {error}")
+            raise OutOfReachError(f"it fails with this cache ({cause})") from error
 
     def _new_cache(self, changed: Callable[[Slot], Slot]) -> PackedCache:
         layers = self._backend.layout.layers

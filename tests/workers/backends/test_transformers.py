@@ -22,6 +22,7 @@ from tests.workers.backends.families import (
     scored,
     tiny_config,
     tiny_model,
+    under,
 )
 from tests.workers.released.test_loading import opened
 from workers.backends.loading import released_backend
@@ -259,6 +260,14 @@ WITHOUT_WINDOWS = """
 """.split()
 
 
+WITHOUT_EVICTION = (
+    WITHOUT_WINDOWS
+    + """
+    axk2 deepseek_v32 diffllama dots3_note_text glm_moe_dsa hy_v4 jetmoe mvp trocr xglm
+""".split()
+)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("family", sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - NOT_BUILT))
@@ -272,3 +281,15 @@ def test_every_causal_family_is_scored_or_refused(family):
     if family in WITHOUT_WINDOWS:
         with pytest.raises(InputError, match="a window cannot reach"):
             TransformersBackend(model, changed(layout, window=4))
+    if not any(slot.can_be_packed for slot in layout.slots):
+        return
+    method = {"cache": "int8", "recent": 3, "sinks": 1}
+    evicting = method | {"keep": 7, "every": 2, "evict": "h2o"}
+    if family in WITHOUT_EVICTION:
+        with pytest.raises(InputError, match="cannot be scored"):
+            TransformersBackend(model, under(layout, **evicting))
+    keys = method if family in WITHOUT_EVICTION else evicting
+    backend = TransformersBackend(model, under(layout, **keys))
+    cache, whole = backend.new_cache(*TOKENS.shape), backend.read(TOKENS)
+    steps = torch.cat([backend.read(each, cache) for each in TOKENS.split(1, 1)], 1)
+    assert (steps - whole)[:, -8:].abs().median() < 1e-3 * whole.abs().median()
