@@ -89,7 +89,7 @@ class Cache(GenerationCache):
                 "beyond them; take a run with a longer context",
                 stacklevel=1,
             )
-            self._fitted_for = None
+            self._fitted_for = 0
         return logits
 
 

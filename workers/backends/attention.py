@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from workers.backends.packed_cache import OutOfReachError, PackedCache, stores_tokens
-from workers.backends.products import SDPA as SDPA
 from workers.backends.products import Products
 from workers.backends.view import View
 from workers.backends.wrapping import Forward, Intercepted, wrapped

@@ -74,7 +74,8 @@ class GenerationCache(transformers.Cache):
                 cache.select([members.index(chosen[new]) for new in heirs])
                 self._groups.append((heirs, cache))
 
-    reorder_cache = batch_select_indices
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(len(self._checksums)).repeat_interleave(repeats))
