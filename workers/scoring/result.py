@@ -96,6 +96,7 @@ def score(
     elif isinstance(job.data, RetrievalData):
         assert arrays
         assert not isinstance(released, Reference)
+        retrieval.require_compression(job.model.cache_layout(), int(arrays["prompts"].min()))
         work = retrieval.evaluate(final.backend(job.dtype), arrays, job.context, released)
         test = yield from _with_progress(work, start)
     else:
