@@ -77,6 +77,7 @@ def slot_with_tokens(batch, kv_heads, rows, width, position):
 @example(batch=1, kv_heads=1, group=40, width=160, rows=1100, position=1099, value="latent")
 @example(batch=1, kv_heads=1, group=8, width=64, rows=1100, position=0, value="own")
 @example(batch=2, kv_heads=3, group=1, width=64, rows=700, position=513, value="key")
+@example(batch=1, kv_heads=1, group=33, width=530, rows=40, position=39, value="own")
 def test_attention(backend, batch, kv_heads, group, width, rows, position, value):
     """A position past the rows makes the slot a window's ring."""
     slots = {n: slot_with_tokens(batch, kv_heads, rows, width, position) for n in ("key", "value")}

@@ -1,7 +1,8 @@
 """Decode attention for every softmax variant, split over the context (as in Flash-Decoding).
 
-Each Triton program handles one split of the context for one KV head and all its query heads. With
-SHARED, the value is the first VALUE columns of the key, so the tile of keys is not loaded again.
+Each Triton program handles one split of the context for one KV head, a block of its query heads and
+a block of the values' columns. With SHARED, the value is the first VALUE columns of the key, and
+they form one block, so the tile of keys is not loaded again.
 A tile is unpacked, and rotated if its keys are stored without RoPE, in registers.
 """
 
@@ -60,7 +61,9 @@ def attend_split(
     query += b * query_batch + g * query_head
     keys += b * key_batch + g * key_head
     values += b * value_batch + g * value_head
-    heads = tl.program_id(2) * BLOCK_GROUP + tl.arange(0, BLOCK_GROUP)
+    block, pieces = tl.program_id(2), (VALUE + BLOCK_VALUE - 1) // BLOCK_VALUE
+    heads = block // pieces * BLOCK_GROUP + tl.arange(0, BLOCK_GROUP)
+    columns = block % pieces * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)
     is_head = heads < GROUP
     q = _tile(query, heads, query_row, is_head, 0, MAIN, BLOCK_MAIN)
     if REST > 0:
@@ -76,7 +79,7 @@ def attend_split(
     for start in range(split * span, end, TILE):
         rows = start + tl.arange(0, TILE)
         filled = rows < end
-        own = keys + rows * key_row
+        own = keys + rows.to(tl.int64) * key_row
         stored = _cached(own, filled, main, MAIN, MAIN + REST, KEY_FORM)
         k = stored
         if ROTATED > 0:  # A ring's rows after its sinks hold the latest positions.
@@ -94,16 +97,16 @@ def attend_split(
         if SHARED:
             v = stored.to(q.dtype)
         else:
-            own, wanted = values + rows * value_row, tl.arange(0, BLOCK_VALUE)
-            v = _cached(own, filled, wanted, VALUE, VALUE, VALUE_FORM).to(q.dtype)
+            own = values + rows.to(tl.int64) * value_row
+            v = _cached(own, filled, columns, VALUE, VALUE, VALUE_FORM).to(q.dtype)
         sums = tl.dot(weights.to(v.dtype), v, sums * rescale[:, None], input_precision="ieee")
         maximum, total = new_maximum, total * rescale + tl.sum(weights, 1)
 
     total = tl.maximum(total, 1e-30)  # A split past the end of the context is empty.
-    places, columns = (group * GROUP + heads) * splits + split, tl.arange(0, BLOCK_VALUE)
+    places = (group * GROUP + heads) * splits + split
     mask = is_head[:, None] & (columns < VALUE)[None, :]
     tl.store(out + places[:, None] * VALUE + columns[None, :], sums / total[:, None], mask)
-    tl.store(log_sums + places, maximum + tl.log(total), is_head)
+    tl.store(log_sums + places, maximum + tl.log(total), is_head & (block % pieces == 0))
 
 
 @triton.jit
@@ -112,13 +115,12 @@ def merge_splits(
     BLOCK_VALUE: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(0).to(tl.int64)
-    places, is_split = (
-        head * splits + tl.arange(0, BLOCK_SPLITS),
-        tl.arange(0, BLOCK_SPLITS) < splits,
-    )
+    places = head * splits + tl.arange(0, BLOCK_SPLITS)
+    is_split = tl.arange(0, BLOCK_SPLITS) < splits
     totals = tl.load(log_sums + places, is_split, other=float("-inf"))
     shares = tl.exp(totals - tl.max(totals, 0))
-    parts = _tile(partial, places, VALUE, is_split, 0, VALUE, BLOCK_VALUE)
-    columns = tl.arange(0, BLOCK_VALUE)
+    columns = tl.program_id(1) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)
+    mask = is_split[:, None] & (columns < VALUE)[None, :]
+    parts = tl.load(partial + places[:, None] * VALUE + columns[None, :], mask, other=0.0)
     merged = tl.sum(parts * shares[:, None], 0) / tl.sum(shares, 0)
     tl.store(out + head * VALUE + columns, merged, columns < VALUE)

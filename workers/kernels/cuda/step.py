@@ -1,15 +1,19 @@
 """The decode step that runs on the Triton kernels. Linear layers and norms stay with torch."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import OutOfResources, cdiv, next_power_of_2
 
 from workers.cache.formats.base import GROUP, CacheFormat
 from workers.kernels.cuda import attention, formats, rowwise
 from workers.kernels.layout import as_matrix, dense_rows, shares_rows
 from workers.kernels.softmax import fold_groups
 from workers.kernels.static import StaticStep
-from workers.kernels.stored import Stored
+from workers.kernels.stored import NoKernelError, Stored
 
 # None of these is tuned on a GPU yet. An H100 gets two programs for each of 132 multiprocessors.
 PROGRAMS = 256
@@ -17,11 +21,34 @@ TILE_BYTES = 16 * 1024
 STAGES = 3
 WARPS = 4
 MAX_SPLITS = 64
+COLUMNS, MERGED_COLUMNS = 512, 128  # of the values that one program sums in its registers
+
+
+class Tiling(NamedTuple):
+    """The rows and query heads that a program takes at once, and the tiles that it has loading."""
+
+    rows: int
+    heads: int
+    stages: int
+
+
+_FITTING: dict[object, Tiling] = {}
 
 
 def _block(size: int) -> int:
     """Round a size up to a block size: a power of two, and at least the 16 that `tl.dot` needs."""
     return max(16, int(next_power_of_2(size)))
+
+
+def _tilings(row_bytes: int, group: int) -> Iterator[Tiling]:
+    """Yield the preferred tiling, and then those that need ever less shared memory."""
+    heads, most = min(32, _block(group)), max(16, TILE_BYTES // row_bytes)
+    yield from (Tiling(rows, heads, STAGES) for rows in (128, 64, 32, 16) if rows <= most)
+    yield from (Tiling(16, 16, stages) for stages in range(STAGES - 1, 0, -1))
+
+
+def _layout(x: Stored) -> object:
+    return x.rows.shape, x.rows.stride(), x.width, x.form and x.form.name, x.rotated, x.sinks
 
 
 def _readable(rows: Tensor, form: CacheFormat | None) -> tuple[Tensor, int]:
@@ -68,22 +95,40 @@ class TritonStep(StaticStep):
 
     def _unpack(self, packed: Tensor, form: CacheFormat, out: Tensor) -> None:
         (rows, number), (count, width) = _readable(packed, form), out.shape
-        formats.unpack[(cdiv(count, 16),)](
-            rows, out, count, rows.stride(0), width, number, _block(width), 16
+        tile = cdiv(TILE_BYTES // 4, _block(width))
+        formats.unpack[(cdiv(count, tile),)](
+            rows, out, count, rows.stride(0), width, number, _block(width), tile
         )
 
     def _attend(self, query: Tensor, key: Stored, value: Stored, scale: float) -> Tensor:
+        """Triton refuses a compiled kernel that needs more shared memory than the device has.
+
+        The next tiling is then tried, and the one that fits is kept for the graph's capture.
+        """
+        group, width = query.shape[1] // key.rows.shape[1], max(key.width, value.width)
+        shared = shares_rows(key.rows, value.rows) and (value.width == key.width or not key.rotated)
+        problem = query.device, query.dtype, query.shape, shared, _layout(key), _layout(value)
+        columns = min(value.width if shared else width, COLUMNS)
+        tilings = _tilings(_block(columns) * query.element_size(), group)
+        for tiling in [_FITTING[problem]] if problem in _FITTING else tilings:
+            with suppress(OutOfResources):
+                out = self._attend_tiled(query, key, value, scale, shared, tiling)
+                _FITTING[problem] = tiling
+                return out
+        raise NoKernelError
+
+    def _attend_tiled(
+        self, query: Tensor, key: Stored, value: Stored, scale: float, shared: bool, tiling: Tiling
+    ) -> Tensor:
         (keys, key_form), (values, value_form) = (_readable(x.rows, x.form) for x in (key, value))
         (batch, kv_heads, capacity, _), key_width, width = keys.shape, key.width, value.width
         folded = fold_groups(query, kv_heads)
-        shared = shares_rows(keys, values) and (width == key_width or not key.rotated)
         group, main = folded.shape[2], width if shared else key_width
         angles = self._common.all_angles(key.rotated, key_width) if key.rotated else query
-        tile = min(128, max(16, TILE_BYTES // (_block(max(main, width)) * query.element_size())))
-        block_group = min(32, _block(group))
-        blocks = cdiv(group, block_group)
+        columns = _block(width if shared else min(width, COLUMNS))
+        blocks = cdiv(group, tiling.heads) * cdiv(width, columns)
         wanted = cdiv(PROGRAMS, batch * kv_heads * blocks)
-        splits = min(wanted, cdiv(capacity, 2 * tile), MAX_SPLITS)
+        splits = min(wanted, cdiv(capacity, 2 * tiling.rows), MAX_SPLITS)
 
         heads, out = batch * query.shape[1], query.new_empty(*query.shape[:-1], width)
         log_sums = out.new_empty(heads, splits, dtype=torch.float32)
@@ -94,12 +139,13 @@ class TritonStep(StaticStep):
             *folded.stride()[:3], *keys.stride()[:3], *values.stride()[:3],
             angles, key.sinks, key_form, value_form, key.rotated,
             group, main, key_width - main, width,
-            shared, block_group, _block(main), _block(key_width - main), _block(width), tile,
-            num_stages=STAGES, num_warps=WARPS,
+            shared, tiling.heads, _block(main), _block(key_width - main), columns, tiling.rows,
+            num_stages=tiling.stages, num_warps=WARPS,
         )  # fmt: skip
         if splits > 1:
-            attention.merge_splits[(heads,)](
-                partial, log_sums, out, splits, width, _block(width), next_power_of_2(splits)
+            merged = min(columns, MERGED_COLUMNS)
+            attention.merge_splits[heads, cdiv(width, merged)](
+                partial, log_sums, out, splits, width, merged, next_power_of_2(splits)
             )
         return out
 
