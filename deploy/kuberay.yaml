@@ -29,11 +29,14 @@ spec:
         volumes: &volumes
           - {name: data, emptyDir: {}}  # prepared data: 2 to 4 bytes a token
   workerGroupSpecs:
-    - groupName: gpu
+    # For another GPU, change or copy this group, with its resource and its node affinity.
+    - groupName: h100
       replicas: 0
       minReplicas: 0
       maxReplicas: 8
-      rayStartParams: {}
+      rayStartParams:
+        # The autoscaler knows only what a group declares. This is for `accelerator: H100`.
+        resources: '"{\"accelerator_type:H100\": 1}"'
       template:
         spec:
           containers:
@@ -46,5 +49,13 @@ spec:
                 requests: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
                 limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
           volumes: *volumes
+          affinity:
+            nodeAffinity:
+              requiredDuringSchedulingIgnoredDuringExecution:
+                nodeSelectorTerms:  # either GKE's label, or that of NVIDIA's GPU Operator
+                  - matchExpressions:
+                      - {key: cloud.google.com/gke-accelerator, operator: In, values: [nvidia-h100-80gb]}
+                  - matchExpressions:
+                      - {key: nvidia.com/gpu.product, operator: In, values: [NVIDIA-H100-80GB-HBM3]}
           tolerations:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

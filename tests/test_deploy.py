@@ -1,7 +1,9 @@
 """The image and the manifest, as far as they can be checked without Docker and Kubernetes."""
 
+import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -64,14 +66,31 @@ def test_the_image_has_every_library_that_a_user_s_extra_would_install():
     assert set(libraries(extras.split(","))) == set(libraries(for_users))
 
 
+def declared(group):
+    """Return the resources that Ray's autoscaler expects of a group's pods."""
+    from ray.autoscaler._private.kuberay.autoscaling_config import _node_type_from_group_spec
+
+    return _node_type_from_group_spec(group, "groupName" not in group)["resources"]
+
+
+def test_the_autoscaler_has_a_group_for_the_accelerator_that_the_manual_asks_for():
+    (kind,) = set(re.findall(r"accelerator: (\w+)\}", MANUAL))
+    (group,) = (each for each in GROUPS if f"accelerator_type:{kind}" in declared(each))
+    assert declared(group)["GPU"] == 1
+    affinity = group["template"]["spec"]["affinity"]["nodeAffinity"]
+    terms = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    assert all(kind in term["matchExpressions"][0]["values"][0].upper() for term in terms)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("group", GROUPS, ids=lambda group: group.get("groupName", "head"))
 def test_ray_starts_with_a_pod_s_flags_and_its_data_goes_to_a_volume(group, monkeypatch):
     from ray.scripts.scripts import start
 
-    flags = [f"--{name}={value}" for name, value in group["rayStartParams"].items()]
-    cpus = start.make_context("start", flags).params["num_cpus"]  # parses them, and starts nothing
-    pod = group["template"]["spec"]
+    line = " ".join(f"--{name}={value}" for name, value in group["rayStartParams"].items())
+    given = start.make_context("start", shlex.split(line)).params  # It starts nothing.
+    cpus, pod = given["num_cpus"], group["template"]["spec"]
+    assert json.loads(given["resources"]).items() <= declared(group).items()
     (container,) = pod["containers"]
     # A job that was placed on the head would have no GPU, and would starve the driver.
     assert (cpus == 0) == ("nvidia.com/gpu" not in container["resources"]["limits"])
@@ -113,5 +132,5 @@ def test_the_files_that_the_image_copies_make_the_whole_wheel(tmp_path):
 def test_the_gpu_check_can_be_rehearsed_on_a_cpu():
     command = [sys.executable, "-m", "benchmarks.gpu", "--rehearse"]
     shown = subprocess.check_output(command, cwd=ROOT, text=True)
-    assert re.findall(r"\| (\w+) \| passed", shown) == ["decoding", "training"]
-    assert shown.count("of the roofline,") == 2
+    assert re.findall(r"\| (\w+) \| passed", shown) == ["decoding", "caches", "training"]
+    assert shown.count("of the roofline,") == 2 + 9

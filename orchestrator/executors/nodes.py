@@ -3,8 +3,8 @@
 import math
 import platform
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from workers.devices.hardware import cpu_count, device_name, gpu_count
 from workers.errors import InputError
@@ -14,6 +14,15 @@ from workers.spec.resources import Resources
 
 def _count(number: float, noun: str) -> str:
     return f"{number:g} {noun}" if number == 1 else f"{number:g} {noun}s"
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[A-Z0-9]+", re.sub(r"(?<=\d)GB", "G", name.upper()))
+
+
+def gpu_model(name: str) -> str:
+    """Return the first word that has a digit. Of an "NVIDIA A100-SXM4-40GB", Ray says only that."""
+    return next((word for word in _words(name) if not word.isalpha()), name)
 
 
 @dataclass(frozen=True)
@@ -48,10 +57,24 @@ class Node:
     cpus: int
     gpus: int
     accelerators: tuple[str, ...] = ()
+    gpu_name: Callable[[], str] = field(default=str, compare=False)
+    """Asks for the whole name of its GPUs, which takes some seconds at first."""
+
+    def label_for(self, kind: str) -> str | None:
+        """Return the one of its `accelerators` that stands for this kind of GPU, if any does."""
+        if kind in self.accelerators:
+            return kind
+        asked = {*_words(kind)}
+        for label in self.accelerators:
+            if gpu_model(label) not in asked:
+                continue
+            if asked <= {*_words(label)} or asked <= {*_words(self.gpu_name())}:
+                return label
+        return None
 
     def holds(self, demand: Demand) -> int:
         """Return how many ranks fit on this node. A rank's share of a GPU cannot span two GPUs."""
-        if demand.accelerator not in (None, *self.accelerators):
+        if demand.accelerator and not self.label_for(demand.accelerator):
             return 0
         on_gpus = self.gpus * math.floor(1 / demand.gpus + 1e-9) if demand.gpus else self.cpus
         if demand.gpus > 1:
@@ -64,8 +87,8 @@ class Node:
 
 
 def this_machine() -> Node:
-    words = re.findall(r"[A-Za-z0-9]+", device_name("cuda")) if gpu_count() else []
-    return Node("", platform.node(), cpu_count(), gpu_count(), tuple(words))
+    names = (device_name("cuda"),) if gpu_count() else ()
+    return Node("", platform.node(), cpu_count(), gpu_count(), names)
 
 
 def count_slots(nodes: Sequence[Node], demand: Demand) -> int:

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from orchestrator.executors import POLL_SECONDS, Assignment, Lost
 from orchestrator.executors.nodes import Demand, count_slots, share_threads, shortage
 from orchestrator.executors.ray.data import Delivery
-from orchestrator.executors.ray.nodes import NODE_ID, RESERVATION, Cluster, ray_options
+from orchestrator.executors.ray.nodes import NODE_ID, RESERVATION, Cluster, request_node
 from orchestrator.executors.ray.work import News, Placed, Work, on_one_worker, on_ranks
 from workers.run import run_job
 from workers.spec.events import Event, Finished, Started
@@ -29,6 +29,8 @@ class Attempt:
     stream: Any = None
     """The job's events, or None while a timing job has not found a node."""
     reservation: Any = None
+    request: Any = None
+    """What asks the autoscaler for a timing job's node."""
     node_ids: set[str] = field(default_factory=set)
     started: bool = False
     last_event_at: float = field(default_factory=time.monotonic)
@@ -77,15 +79,14 @@ class RayExecutor:
             if arrays.key not in self._deliveries:
                 self._deliveries[arrays.key] = Delivery.from_here(arrays)
         arguments = self._work, assignment, [self._deliveries[arrays.key] for arrays in needed]
-        labels = self._cluster.avoiding_reserved()
+        options = self._cluster.options(demand)
         if demand.ranks > 1:
             here = {NODE_ID: ray.get_runtime_context().get_node_id()}
             task = _task(on_ranks, True).options(num_cpus=0, label_selector=here)
-            attempt.stream = task.remote(*arguments, labels)
+            attempt.stream = task.remote(*arguments, options)
         else:  # a process keeps the GPU that it first used, so it must not serve another job
             task = _task(on_one_worker, bool(demand.gpus))
-            task = task.options(**ray_options(demand), label_selector=labels)
-            attempt.stream = task.remote(*arguments)
+            attempt.stream = task.options(**options).remote(*arguments)
 
     def _start_timing(self, attempt: Attempt) -> None:
         """Reserve a whole GPU, or all of a node's CPUs. Other drivers send that node no jobs."""
@@ -94,6 +95,8 @@ class RayExecutor:
         demand = assignment.demand
         node = self._cluster.node_with(job.hardware, demand)
         if node is None:
+            if self._cluster.autoscales and not attempt.request:
+                attempt.request = request_node(self._cluster.options(demand))
             return
         held = {"CPU": 1, "GPU": 1} if demand.gpus else {"CPU": node.cpus}
         attempt.node_ids.add(node.id)
@@ -158,7 +161,10 @@ class RayExecutor:
             return Lost.silent(assignment) if overdue else None
         if attempt.stream is None:
             self._start_timing(attempt)
-        if attempt.stream is not None and (cluster.autoscales or self.slots(assignment.demand)):
+        is_queued = attempt.stream is not None or (
+            attempt.request and not ray.wait([attempt.request], timeout=0)[0]
+        )
+        if is_queued and (cluster.autoscales or self.slots(assignment.demand)):
             attempt.last_event_at = now
             return None
         if not overdue:
@@ -168,8 +174,11 @@ class RayExecutor:
         return Finished("cancelled", error=shortage(cluster.nodes, assignment.demand))
 
     def _forget(self, job_id: str) -> None:
-        if reservation := self._attempts.pop(job_id).reservation:
-            ray.util.remove_placement_group(reservation)
+        attempt = self._attempts.pop(job_id)
+        if attempt.reservation:
+            ray.util.remove_placement_group(attempt.reservation)
+        if attempt.request:
+            ray.cancel(attempt.request)
 
     def stop(self, job_id: str) -> None:
         if (stream := self._attempts[job_id].stream) is not None:

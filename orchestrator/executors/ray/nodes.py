@@ -1,6 +1,8 @@
 """The cluster that this process has joined: its nodes, their devices and their storage."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -8,7 +10,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.executors.nodes import Demand, Node, choose_device, require_room
+from orchestrator.executors.nodes import Demand, Node, choose_device, gpu_model, require_room
 from workers.devices.hardware import cpu_count, probe
 from workers.errors import InputError, headline
 from workers.spec.base import DeviceKind
@@ -45,12 +47,9 @@ def on_node(node_id: str, function: Callable[..., Any], **options: Any) -> Any:
     return ray.remote(**options)(function)
 
 
-def ray_options(demand: Demand) -> dict[str, Any]:
-    return {
-        "num_cpus": demand.cpus,
-        "num_gpus": demand.gpus,
-        "accelerator_type": demand.accelerator,
-    }
+def request_node(options: dict[str, Any]) -> Any:
+    """Start an empty task, for which an autoscaler adds a node if none can run it."""
+    return ray.remote(**options)(lambda: None).remote()
 
 
 class Cluster:
@@ -60,6 +59,8 @@ class Cluster:
         self._reserved: set[str] = set()
         self._next_refresh = 0.0
         self._devices: dict[tuple[str, DeviceKind], Hardware] = {}
+        self._gpu_names: dict[str, str] = {}
+        self._labels: dict[str | None, str] = {}  # They outlast the nodes that had them.
 
     def refresh(self) -> None:
         self._nodes = [
@@ -73,6 +74,7 @@ class Cluster:
                     for key in each["Resources"]
                     if key.startswith(ACCELERATOR)
                 ),
+                gpu_name=partial(self._gpu_name, each["NodeID"]),
             )
             for each in ray.nodes()
             if each["Alive"]
@@ -100,8 +102,20 @@ class Cluster:
         """The nodes that may get new jobs, which excludes those that a timing job waits for."""
         return [node for node in self.nodes if node.id not in self._reserved]
 
-    def avoiding_reserved(self) -> dict[str, str] | None:
-        return {NODE_ID: f"!in({','.join(self._reserved)})"} if self._reserved else None
+    def options(self, demand: Demand) -> dict[str, Any]:
+        """Return what to ask Ray for, which has one label for a 40 GB and an 80 GB A100."""
+        kind, avoided = demand.accelerator, {*self._reserved}
+        if kind:
+            labels = {node: node.label_for(kind) for node in self.nodes}
+            label = next(filter(None, labels.values()), self._labels.get(kind, kind))
+            self._labels[kind] = label
+            avoided |= {n.id for n, own in labels.items() if not own and label in n.accelerators}
+        return {
+            "num_cpus": demand.cpus,
+            "num_gpus": demand.gpus,
+            "accelerator_type": self._labels.get(kind),
+            "label_selector": {NODE_ID: f"!in({','.join(avoided)})"} if avoided else None,
+        }
 
     def probe_hardware(self, resources: Resources) -> Hardware:
         """Return the device of the largest node that could run one rank."""
@@ -110,18 +124,29 @@ class Cluster:
         if not self.autoscales:
             way_out = "ask for less, or pass --wait-for-nodes if an autoscaler will add some"
             require_room(self.nodes, demand, way_out)
-        while not (suitable := self._suitable(demand)):
-            ray.get(ray.remote(**ray_options(demand))(lambda: None).remote())
-            self.refresh()
-        return self._hardware(suitable[0], device)
+        elif not self._suitable(demand):
+            self._wait_for_node(demand, resources.timeout)
+        self.options(demand)  # to learn the label while a node has it
+        return self._hardware(self._suitable(demand)[0], device)
+
+    def _wait_for_node(self, demand: Demand, seconds: float) -> None:
+        """The autoscaler does not tell which labels it knows, so both likely ones are asked for."""
+        kind, options = demand.accelerator, self.options(demand)
+        labels = {kind, kind and gpu_model(kind)}
+        requests = [request_node(options | {"accelerator_type": each}) for each in labels]
+        for waiting in ray.wait(requests, timeout=seconds)[1]:
+            ray.cancel(waiting)
+        self.refresh()
+        if not self._suitable(demand):
+            declare = f" that declares the resource {ACCELERATOR}{kind}" if kind else ""
+            way_out = f"give the autoscaler such a group{declare}, or raise resources.timeout"
+            require_room(self.nodes, demand, f"none was added within {seconds:g} s; {way_out}")
 
     def node_with(self, hardware: Hardware, demand: Demand) -> Node | None:
         for node in self._suitable(demand):
-            try:
+            with suppress(InputError):
                 if self._hardware(node, hardware.device).is_as_fast_as(hardware):
                     return node
-            except InputError:
-                continue
         return None
 
     def _suitable(self, demand: Demand) -> list[Node]:
@@ -131,6 +156,15 @@ class Cluster:
         """
         suitable = [node for node in self.nodes if node.holds(demand)]
         return sorted(suitable, key=lambda node: (-node.cpus, node.accelerators, node.host))
+
+    def _gpu_name(self, node_id: str) -> str:
+        """A node that cannot say has no name, and is not asked again."""
+        if node_id not in self._gpu_names:
+            self._gpu_names[node_id] = ""
+            with suppress(InputError, StopIteration):
+                node = next(node for node in self._nodes if node.id == node_id)
+                self._gpu_names[node_id] = self._hardware(node, "cuda").name
+        return self._gpu_names[node_id]
 
     def _hardware(self, node: Node, device: DeviceKind) -> Hardware:
         if (node.id, device) not in self._devices:

@@ -92,7 +92,7 @@ def on_ranks(
     work: Work,
     assignment: Assignment,
     deliveries: Sequence[Delivery],
-    labels: dict[str, str] | None,
+    options: dict[str, Any],
 ) -> Iterator[News]:
     """Run a job on several ranks, which Ray Train places.
 
@@ -112,8 +112,8 @@ def on_ranks(
             num_workers=demand.ranks,
             use_gpu=bool(demand.gpus),
             resources_per_worker={"CPU": demand.cpus, "GPU": demand.gpus},
-            accelerator_type=demand.accelerator,
-            label_selector=labels,  # type: ignore[call-arg]  # typed as Ray Train 1
+            accelerator_type=options["accelerator_type"],
+            label_selector=options["label_selector"],  # type: ignore[call-arg]  # as Ray Train 1
         ),
         run_config=RunConfig(
             storage_path=f"{tempfile.gettempdir()}/qkvbench-ranks-{os.getuid()}",
