@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
@@ -32,10 +32,21 @@ from workers.spec.jobs import Placement
 from workers.spec.resources import Resources
 
 Row = dict[str, str]
-SECONDS = {"tests": 280, "decoding": 130, "training": 170}  # under ten minutes together
-ROOFLINE_TARGET, UTILISATION_TARGET = 0.8, 0.4
+SECONDS = {
+    "tests": 260,
+    "decoding": 110,
+    "caches": 60,
+    "training": 160,
+}  # under ten minutes together
+ROOFLINE_TARGET, UTILISATION_TARGET = 0.8, 0.5
+REHEARSED = TINY.replace(heads=2)  # llama.cpp's formats need heads of 32
 DECODED = "mha q-k=v gqa-2 mqa q-mqa mla swa dsa gated-deltanet hybrid-kda".split()
-TESTS = "tests/workers", "tests/orchestrator/driver", "tests/orchestrator/plan"
+METHODS = {
+    **{name: {"cache": name} for name in ("int8", "int4", "int2", "q4_0", "fp8", "fit3")},
+    "int3 with 16 recent tokens": {"cache": "int3", "recent": 16, "sinks": 4},
+    "eviction by h2o": {"keep": 64, "evict": "h2o"},
+}
+TESTS = "tests/workers", *(f"tests/orchestrator/{name}" for name in ("driver", "plan", "shrink"))
 
 
 def _row(what: str, value: str, met: bool | None = None, target: str = "") -> Row:
@@ -46,14 +57,25 @@ def _row(what: str, value: str, met: bool | None = None, target: str = "") -> Ro
 def decoding(device: DeviceKind, scale: Scale) -> Iterator[Row]:
     on_gpu = device == "cuda"
     context, batch, names = (8192, 4, DECODED) if on_gpu else (128, 1, DECODED[:2])
-    models = {name: model(name, scale) for name in names}
+    yield from _timed({name: name for name in names}, device, scale, context, batch)
+
+
+def caches(device: DeviceKind, scale: Scale) -> Iterator[Row]:
+    context, batch = (8192, 4) if device == "cuda" else (128, 1)
+    yield from _timed({"mha": "mha", **METHODS}, device, scale, context, batch)
+
+
+def _timed(
+    variants: Mapping[str, object], device: DeviceKind, scale: Scale, context: int, batch: int
+) -> Iterator[Row]:
+    models = {name: model(variant, scale) for name, variant in variants.items()}
     timings = timing_round(models, [context], [batch], device, turns=3)
     for (name, _, _), timing in timings.items():
         ratio = timing.tokens_per_second / timings["mha", context, batch].tokens_per_second
         yield _row(
             f"decoding {name}, context {context}, batch {batch}",
             f"{timing.roofline_fraction:.2f} of the roofline, "
-            f"{timing.tokens_per_second:,.0f} tokens/s, {ratio:.2f}× MHA",
+            f"{timing.tokens_per_second:,.0f} tokens/s, {ratio:.2f}× MHA, {timing.kernel}",
             timing.roofline_fraction >= ROOFLINE_TARGET,
             f"{ROOFLINE_TARGET} of the roofline",
         )
@@ -86,6 +108,9 @@ def training(device: DeviceKind, scale: Scale) -> Iterator[Row]:
         estimate = training_bytes(job, placement) - PROCESS_BYTES[device]
         ratio = estimate / torch.cuda.max_memory_allocated()
         yield _row("`plan`'s memory over the measured peak", f"{ratio:.2f}")
+
+
+MEASURES = {"decoding": decoding, "caches": caches, "training": training}
 
 
 def _within(seconds: float, command: list[str], log: Path, **env: str) -> str:
@@ -121,15 +146,14 @@ def _check(name: str, rehearse: bool, folder: Path) -> list[Row]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true")
-    parser.add_argument("--only", choices=["decoding", "training"], help=argparse.SUPPRESS)
+    parser.add_argument("--only", choices=MEASURES, help=argparse.SUPPRESS)
     parser.add_argument("--rows", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     device: DeviceKind = "cpu" if options.rehearse else "cuda"
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} sees no GPU; name another Python with GPU_PYTHON")
     if options.only:
-        measure = {"decoding": decoding, "training": training}[options.only]
-        for row in measure(device, TINY if options.rehearse else PAPER):
+        for row in MEASURES[options.only](device, REHEARSED if options.rehearse else PAPER):
             with options.rows.open("a") as file:
                 print(json.dumps(row), file=file)
         return 0

@@ -26,6 +26,14 @@ def pytest_make_parametrize_id(val, argname):
     return argname if isinstance(val, bytes) else None
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that run Triton in its interpreter take the GPU if there is one, so they are marked."""
+    for item in items if torch.cuda.is_available() else ():
+        if hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton":
+            item.add_marker("gpu")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
