@@ -18,7 +18,6 @@ from workers.spec.base import DeviceKind, Dtype
 from workers.spec.jobs import Hardware
 
 TORCH_DTYPES: dict[Dtype, torch.dtype] = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-LEAST_DRIVERS = {"12": "525", "13": "580"}  # by the major version of CUDA
 CGROUP = Path("/sys/fs/cgroup")
 # Outside torch's own allocator, the CPU, CUDA, NCCL, cuBLAS and cuDNN say so only in words.
 REFUSED_ALLOCATION = re.compile(r"can't allocate memory|out of memory|STATUS_\w*ALLOC\w*_FAILED")
@@ -65,24 +64,19 @@ def gpu_count() -> int:
     return torch.cuda.device_count()
 
 
-def _cuda_advice() -> str:
-    if not torch.version.cuda:
-        return "install a CUDA build of torch there"
-    major = torch.version.cuda.split(".")[0]
-    driver = LEAST_DRIVERS.get(major, f"for CUDA {major}")
-    return (
-        f"it needs NVIDIA's driver {driver} or later, with libcuda.so.1 on the library path "
-        "(see `nvidia-smi`); update the driver, or install torch's build for an older CUDA"
-    )
-
-
 @cache
 def device_name(device: DeviceKind) -> str:
     if device == "cuda":
         if not torch.cuda.is_available():
+            advice = "install a CUDA build of torch there"
+            if cuda := torch.version.cuda:
+                advice = (
+                    f"it needs NVIDIA's driver for CUDA {cuda} (580 or later for CUDA 13) on the "
+                    "library path; update the driver, install torch's build for an older CUDA"
+                )
             raise InputError(
                 f"torch {torch.__version__} on {platform.node()} sees no CUDA device; "
-                f"{_cuda_advice()}, or set `resources.device: cpu`"
+                f"{advice}, or set `resources.device: cpu`"
             )
         return torch.cuda.get_device_name()
     info = Path("/proc/cpuinfo")

@@ -147,10 +147,7 @@ def joined_cluster(address: str) -> Iterator[None]:
         import ray
         from ray.exceptions import AuthenticationError
 
-        code = {
-            "py_modules": list(map(str, PACKAGES)),
-            "excludes": list(NOT_SENT),
-        }
+        code = {"py_modules": list(map(str, PACKAGES)), "excludes": list(NOT_SENT)}
         try:
             _connect(code | inherited, address=address)
         except AuthenticationError:

@@ -118,6 +118,16 @@ def test_a_job_on_a_gpu_may_not_use_cudnn_s_attention(two_gpus, monkeypatch):
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
+@pytest.mark.parametrize(("cuda", "advice"), [(None, "a CUDA build"), ("13.0", "580 or later")])
+def test_a_torch_that_sees_no_gpu_says_whether_it_or_the_driver_is_at_fault(
+    monkeypatch, cuda, advice
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    with pytest.raises(hardware.InputError, match=advice):
+        hardware.device_name.__wrapped__("cuda")
+
+
 def test_a_machine_without_a_c_compiler_is_told_what_triton_needs(monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))

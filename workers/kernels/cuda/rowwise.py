@@ -53,10 +53,8 @@ def recur(
 ) -> None:  # fmt: skip
     """Run the recurrence. Each program updates a block of the state's independent columns."""
     b, h = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    rows, columns = (
-        tl.arange(0, BLOCK_KEY),
-        tl.program_id(2) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE),
-    )
+    rows = tl.arange(0, BLOCK_KEY)
+    columns = tl.program_id(2) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)
     is_row, is_column, head = rows < KEY, columns < VALUE, b * tl.num_programs(1) + h
     q = tl.load(query + b * query_batch + h * query_head + rows, is_row, other=0.0).to(tl.float32)
     k = tl.load(key + b * key_batch + h * key_head + rows, is_row, other=0.0).to(tl.float32)

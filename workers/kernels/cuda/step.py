@@ -1,9 +1,5 @@
 """The decode step that runs on the Triton kernels. Linear layers and norms stay with torch."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from triton import OutOfResources, cdiv, next_power_of_2
@@ -23,15 +19,7 @@ WARPS = 4
 MAX_SPLITS = 64
 COLUMNS, MERGED_COLUMNS = 512, 128  # of the values that one program sums in its registers
 
-
-class Tiling(NamedTuple):
-    """The rows and query heads that a program takes at once, and the tiles that it has loading."""
-
-    rows: int
-    heads: int
-    stages: int
-
-
+Tiling = tuple[int, int, int]  # a program's rows and query heads, and the tiles that it has loading
 _FITTING: dict[object, Tiling] = {}
 
 
@@ -40,15 +28,11 @@ def _block(size: int) -> int:
     return max(16, int(next_power_of_2(size)))
 
 
-def _tilings(row_bytes: int, group: int) -> Iterator[Tiling]:
-    """Yield the preferred tiling, and then those that need ever less shared memory."""
+def _tilings(row_bytes: int, group: int) -> list[Tiling]:
+    """Return the preferred tiling, and then those that need ever less shared memory."""
     heads, most = min(32, _block(group)), max(16, TILE_BYTES // row_bytes)
-    yield from (Tiling(rows, heads, STAGES) for rows in (128, 64, 32, 16) if rows <= most)
-    yield from (Tiling(16, 16, stages) for stages in range(STAGES - 1, 0, -1))
-
-
-def _layout(x: Stored) -> object:
-    return x.rows.shape, x.rows.stride(), x.width, x.form and x.form.name, x.rotated, x.sinks
+    pipelined = [(rows, heads, STAGES) for rows in (128, 64, 32, 16) if rows <= most]
+    return [*pipelined, (16, 16, 2), (16, 16, 1)]
 
 
 def _readable(rows: Tensor, form: CacheFormat | None) -> tuple[Tensor, int]:
@@ -101,53 +85,45 @@ class TritonStep(StaticStep):
         )
 
     def _attend(self, query: Tensor, key: Stored, value: Stored, scale: float) -> Tensor:
-        """Triton refuses a compiled kernel that needs more shared memory than the device has.
-
-        The next tiling is then tried, and the one that fits is kept for the graph's capture.
-        """
-        group, width = query.shape[1] // key.rows.shape[1], max(key.width, value.width)
-        shared = shares_rows(key.rows, value.rows) and (value.width == key.width or not key.rotated)
-        problem = query.device, query.dtype, query.shape, shared, _layout(key), _layout(value)
-        columns = min(value.width if shared else width, COLUMNS)
-        tilings = _tilings(_block(columns) * query.element_size(), group)
-        for tiling in [_FITTING[problem]] if problem in _FITTING else tilings:
-            with suppress(OutOfResources):
-                out = self._attend_tiled(query, key, value, scale, shared, tiling)
-                _FITTING[problem] = tiling
-                return out
-        raise NoKernelError
-
-    def _attend_tiled(
-        self, query: Tensor, key: Stored, value: Stored, scale: float, shared: bool, tiling: Tiling
-    ) -> Tensor:
+        """The first tiling that fits the device is kept, so a graph's capture tries no other."""
         (keys, key_form), (values, value_form) = (_readable(x.rows, x.form) for x in (key, value))
         (batch, kv_heads, capacity, _), key_width, width = keys.shape, key.width, value.width
         folded = fold_groups(query, kv_heads)
+        shared = shares_rows(keys, values) and (width == key_width or not key.rotated)
         group, main = folded.shape[2], width if shared else key_width
         angles = self._common.all_angles(key.rotated, key_width) if key.rotated else query
         columns = _block(width if shared else min(width, COLUMNS))
-        blocks = cdiv(group, tiling.heads) * cdiv(width, columns)
-        wanted = cdiv(PROGRAMS, batch * kv_heads * blocks)
-        splits = min(wanted, cdiv(capacity, 2 * tiling.rows), MAX_SPLITS)
-
         heads, out = batch * query.shape[1], query.new_empty(*query.shape[:-1], width)
-        log_sums = out.new_empty(heads, splits, dtype=torch.float32)
-        partial = out if splits == 1 else log_sums.new_empty(heads, splits, width)
-        attention.attend_split[batch * kv_heads, splits, blocks](
-            folded, keys, values, self.positions, partial, log_sums,
-            scale, kv_heads, capacity,
-            *folded.stride()[:3], *keys.stride()[:3], *values.stride()[:3],
-            angles, key.sinks, key_form, value_form, key.rotated,
-            group, main, key_width - main, width,
-            shared, tiling.heads, _block(main), _block(key_width - main), columns, tiling.rows,
-            num_stages=tiling.stages, num_warps=WARPS,
-        )  # fmt: skip
-        if splits > 1:
-            merged = min(columns, MERGED_COLUMNS)
-            attention.merge_splits[heads, cdiv(width, merged)](
-                partial, log_sums, out, splits, width, merged, next_power_of_2(splits)
-            )
-        return out
+        constants = key_form, value_form, key.rotated, group, main, key_width - main, width, shared
+        layouts = [(x.device, x.dtype, x.shape, x.stride()) for x in (folded, keys, values)]
+        problem = *constants, *layouts, key.sinks
+        tilings = _tilings(max(_block(main), columns) * query.element_size(), group)
+
+        for tile, block_group, stages in [_FITTING[problem]] if problem in _FITTING else tilings:
+            blocks = cdiv(group, block_group) * cdiv(width, columns)
+            wanted = cdiv(PROGRAMS, batch * kv_heads * blocks)
+            splits = min(wanted, cdiv(capacity, 2 * tile), MAX_SPLITS)
+            log_sums = out.new_empty(heads, splits, dtype=torch.float32)
+            partial = out if splits == 1 else log_sums.new_empty(heads, splits, width)
+            try:
+                attention.attend_split[batch * kv_heads, splits, blocks](
+                    folded, keys, values, self.positions, partial, log_sums,
+                    scale, kv_heads, capacity,
+                    *folded.stride()[:3], *keys.stride()[:3], *values.stride()[:3],
+                    angles, key.sinks, *constants,
+                    block_group, _block(main), _block(key_width - main), columns, tile,
+                    num_stages=stages, num_warps=WARPS,
+                )  # fmt: skip
+            except OutOfResources:  # The compiled kernel needs more than the device has.
+                continue
+            _FITTING[problem] = tile, block_group, stages
+            if splits > 1:
+                merged = min(columns, MERGED_COLUMNS)
+                attention.merge_splits[heads, cdiv(width, merged)](
+                    partial, log_sums, out, splits, width, merged, next_power_of_2(splits)
+                )
+            return out
+        raise NoKernelError
 
     def _recur(
         self,
