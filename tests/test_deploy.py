@@ -17,6 +17,7 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from orchestrator.executors.ray.cluster import LOOPBACK_ONLY, environment
 from workers.data.arrays import cache_root
 
 ROOT = Path(__file__).parents[1]
@@ -68,9 +69,11 @@ def test_the_image_has_every_library_that_a_user_s_extra_would_install():
 
 def declared(group):
     """Return the resources that Ray's autoscaler expects of a group's pods."""
-    from ray.autoscaler._private.kuberay.autoscaling_config import _node_type_from_group_spec
+    with environment(LOOPBACK_ONLY):  # Ray reads this once, for later tests too.
+        from ray.autoscaler._private.kuberay import autoscaling_config
 
-    return _node_type_from_group_spec(group, "groupName" not in group)["resources"]
+    is_head = "groupName" not in group
+    return autoscaling_config._node_type_from_group_spec(group, is_head)["resources"]
 
 
 def test_the_autoscaler_has_a_group_for_the_accelerator_that_the_manual_asks_for():

@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator.executors import Assignment, nodes
 from orchestrator.executors.nodes import Demand, Node
-from orchestrator.executors.ray.cluster import environment, joined_cluster
+from orchestrator.executors.ray.cluster import LOOPBACK_ONLY, environment, joined_cluster
 from orchestrator.pricing.devices import GPUS
 from tests.servers import RayCluster, kill_tree, until
 from tests.support import model_spec
@@ -33,7 +33,8 @@ REPORTED = {
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.name)
 def test_each_name_that_plan_knows_finds_its_gpus_here_and_on_a_cluster(gpu, monkeypatch):
-    from ray._private.accelerators import NvidiaGPUAcceleratorManager
+    with environment(LOOPBACK_ONLY):  # Ray reads this once, for later tests too.
+        from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
     monkeypatch.setattr(nodes, "gpu_count", lambda: 1)
     for own, reported in REPORTED.items():

@@ -106,7 +106,7 @@ def attend_split(
     places = (group * GROUP + heads) * splits + split
     mask = is_head[:, None] & (columns < VALUE)[None, :]
     tl.store(out + places[:, None] * VALUE + columns[None, :], sums / total[:, None], mask)
-    tl.store(log_sums + places, maximum + tl.log(total), is_head & (block % pieces == 0))
+    tl.store(log_sums + places, maximum + tl.log(total), is_head)  # the same for all its pieces
 
 
 @triton.jit
