@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-cluster test-pages test-slow lint install-check cluster-check gpu-check
+.PHONY: install run test test-cluster test-pages test-slow lint install-check kvpress-check cluster-check gpu-check
 
 install: $(INSTALLED)
 
@@ -32,6 +32,12 @@ test-slow: install
 # Installs from a wheel and from a git URL, each in a new environment. FROM=wheel picks one.
 install-check: install
 	$(BIN)/python -m pytest -m install -k "$(FROM)" tests/test_install.py
+
+# kvpress needs an older transformers, which is installed where only its own process sees it.
+kvpress-check: install
+	$(BIN)/python -m pip install --quiet --upgrade --target build/kvpress transformers==5.2.0 cachetools fire
+	$(BIN)/python -m pip install --quiet --upgrade --target build/kvpress --no-deps kvpress==0.5.5
+	$(BIN)/python benchmarks/kvpress_rows.py build/kvpress
 
 # A cluster in a private network with no way out. It needs root, iproute2, PostgreSQL and minio.
 cluster-check: install

@@ -17,7 +17,7 @@ def flags_of(candidate: Candidate, run_id: str, db: str) -> str:
     """Return the engine's flags, or the argument of `generate`."""
     if candidate.engine in ENGINES:
         return ENGINES[candidate.engine].flags(candidate.layout)
-    cache = f"past_key_values=qkvbench.Cache(model, run={run_id!r}, db={db!r})"
+    cache = f"cache=qkvbench.Cache(model, run={run_id!r}, db={db!r})"
     return "" if CONVERSION in candidate.needs else cache
 
 
