@@ -145,6 +145,15 @@ def _basis_matrix(
         return torch.tensor(matrix, dtype=torch.float32, device=device)
 
 
+@cache
+def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Return a float32 table that stays on the device, since a copy waits for a GPU."""
+    import torch
+
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=torch.float32, device=device)
+
+
 def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
     """Autocast would round a format's arithmetic, and on a CPU it cannot join float16 tensors."""
     import torch

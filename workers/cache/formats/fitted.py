@@ -22,6 +22,7 @@ from workers.cache.formats.base import (
     KeyOrder,
     Matrices,
     as_bytes,
+    constant,
     finite_half,
     from_bytes,
 )
@@ -143,7 +144,7 @@ class Fitted(CacheFormat):
         forward, _, mean, importance, bits = self._for_rows(rows, width := rows.shape[-1])
         numbers, count = (rows - mean) @ forward * (bits > 0), 1 << bits
         size = numbers.norm(dim=-1, keepdim=True) / bits.count_nonzero(-1)[..., None].sqrt()
-        tried = rows.new_tensor(TRIED_SCALES).view(-1, 1, 1, 1, 1) * size * _spread(bits)
+        tried = constant(TRIED_SCALES, rows.device).view(-1, 1, 1, 1, 1) * size * _spread(bits)
         codes = (torch.special.ndtr(numbers / tried).nan_to_num() * count).int().minimum(count - 1)
         levels, weighted = _levels(rows.device)[count + codes], numbers * importance
         matches = (levels * weighted).sum(-1, True)

@@ -14,6 +14,7 @@ from workers.cache.formats.base import (
     GROUP,
     OrderedFormat,
     as_bytes,
+    constant,
     finite_half,
     from_bytes,
     grouped,
@@ -160,7 +161,7 @@ class NonLinear4(Blocks):
     def quantise(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         import torch
 
-        table = blocks.new_tensor(IQ4_NL_LEVELS)
+        table = constant(IQ4_NL_LEVELS, blocks.device)
         scaled = blocks * _inverse(_extreme(blocks) / IQ4_NL_LEVELS[0])
         codes = torch.bucketize(scaled.contiguous(), (table[1:] + table[:-1]) / 2, right=True)
         weighted = blocks.square() * table[codes]
@@ -168,9 +169,7 @@ class NonLinear4(Blocks):
         return (weighted * blocks).sum(-1, keepdim=True) * _inverse(norm), codes.byte()
 
     def levels(self, codes: Tensor) -> Tensor:
-        import torch
-
-        return torch.tensor(IQ4_NL_LEVELS, device=codes.device).float()[codes.long()]
+        return constant(IQ4_NL_LEVELS, codes.device)[codes.long()]
 
 
 FORMATS = F16(), Q8Zero(), Q5One(), Q5Zero(), Q4One(), Q4Zero(), NonLinear4()
