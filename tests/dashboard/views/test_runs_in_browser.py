@@ -136,7 +136,7 @@ def test_the_page_follows_a_suite_on_ray_and_postgresql_through_a_workers_death(
             assert len(gate.held(2, is_running)) == 2
             for size in SCREENS.values():
                 page.set_viewport_size(size)
-                shows(page, "training, attempt 2")
+                shows(page, "starting, attempt 2")  # it resumes at the gate, before any step
                 shows(page, "0 of 1 jobs have ended: 1 running.")
                 expect(page.locator("p.warning")).to_have_count(0)
             gate.open()
