@@ -32,6 +32,7 @@ def model_and_prompt() -> tuple[Any, torch.Tensor]:
 
 def theirs() -> Kept:
     """A press stores no positions, so each key that it keeps is looked up among all the keys."""
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # Ours is too new for it.
     import kvpress
 
     model, prompt = model_and_prompt()

@@ -44,7 +44,8 @@ class Echo(Eviction):
         received.mul_(DECAY ** len(shares)).add_(shares @ (attention * (age >= NEAR)))
         from_itself += (is_own * attention.clamp_min(1e-12).log()).sum(2)
 
-        vectors = queries.vectors[:, :, torch.arange(HEADS) * queries.vectors.shape[2] // HEADS]
+        heads = torch.arange(HEADS, device=age.device) * queries.vectors.shape[2] // HEADS
+        vectors = queries.vectors[:, :, heads]
         logits = (vectors @ rows.keys[:, :, None].mT).masked_fill(age[:, :, None] < 0, -torch.inf)
         asked = torch.cat((vectors, logits.logsumexp(-1, keepdim=True)), -1)
         last = torch.unflatten(rows.head_state, -1, (HEADS, 1, -1))

@@ -23,10 +23,9 @@ class SnapKV(Eviction):
 
     def observe(self, rows: HeldRows, queries: Queries) -> None:
         since_eviction = queries.positions % queries.every
-        if since_eviction[0] == 0:
-            rows.row_state.zero_()
+        rows.row_state.masked_fill_(since_eviction[0] == 0, 0)  # An `if` would wait for a GPU.
         last = since_eviction >= queries.every - self.window
-        rows.row_state[..., 0] += queries.attention[..., last, :].sum(dim=(2, 3))
+        rows.row_state[..., 0] += (queries.attention.sum(dim=2) * last[:, None]).sum(dim=2)
 
     def score(self, rows: HeldRows) -> Tensor:
         from torch.nn.functional import avg_pool1d
