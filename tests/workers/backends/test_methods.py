@@ -29,7 +29,8 @@ from workers.spec.variants import Catalogue
 RECENT = {"cache": "int4", "recent": 3, "sinks": 2}
 EVICTING = {"keep": 8, "every": 3, "evict": "h2o"}
 METHODS = [RECENT, RECENT | {"cache": "q4_0"}, RECENT | EVICTING, {"cache": "int3"}]
-METHODS += [EVICTING | {"evict": rule} for rule in RULES]
+# Among fewer rows, echo's standardised scores tie, and the last bit decides.
+METHODS += [EVICTING | {"keep": 12, "evict": rule} for rule in RULES]
 
 
 @pytest.fixture(autouse=True)
