@@ -82,8 +82,8 @@ def work_by_device(
             ]
             rounds[hardware] += [barrier, *last]
     for job_id, each in {each.job.id: each for each in plan.timings}.items():
-        if hours := pricer.timing_hours(each):
-            (spent if job_id in done else timing)[each.job.hardware] += hours
+        if timed := pricer.timing_hours(each):
+            (spent if job_id in done else timing)[each.job.hardware] += timed
     return {
         device: Work(rounds[device], timing[device], spent[device], flops[device])
         for device in dict.fromkeys([*rounds, *timing, *spent])

@@ -103,7 +103,7 @@ def describe_state(
 
 
 def _round_names(reader: Reader, plan_id: int) -> dict[tuple[str, int], str]:
-    planned = select(planned_timings.c["scale", "vocab"]).filter_by(plan_id=plan_id)
+    planned = select(*planned_timings.c["scale", "vocab"]).filter_by(plan_id=plan_id)
     return round_names(map(tuple, reader.rows(planned)))
 
 

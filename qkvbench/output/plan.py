@@ -91,7 +91,8 @@ def _summary(plan: Plan, left: set[str], stored: set[str], is_new: bool) -> str:
         for kind, ids in kinds.items()
         if ids or kind != "scoring"
     )
-    devices = {e.hardware.name for e in (*runs.values(), *(each.job for each in plan.timings))}
+    devices = {run.hardware.name for run in runs.values()}
+    devices |= {each.job.hardware.name for each in plan.timings}
     where = f" on {' and '.join(sorted(devices))}" if devices else ""
     summary = f"Left to run{where}: {counts}."
     if unknown and not is_new:
