@@ -68,7 +68,7 @@ def test_a_timing_job_has_a_cluster_that_scaled_down_add_the_right_gpu():
     def work(*_):
         import ray
 
-        yield Started("cuda", ray.get_runtime_context().get_node_id(), {})
+        yield Started("cuda", "logical", {"node": ray.get_runtime_context().get_node_id()})
         yield Finished("done")
 
     with ThreadPoolExecutor() as pool, closing(Cloud()) as cloud, environment(cloud.token):
@@ -104,6 +104,8 @@ def test_a_timing_job_has_a_cluster_that_scaled_down_add_the_right_gpu():
                 batches=(1,),
                 hardware=hardware,
                 dtype="float32",
+                turns=1,
+                prefill=False,
             )
             with closing(RayExecutor(cluster, work)) as executor:
                 executor.start(Assignment(job, Placement(device="cuda"), resources, 1))
@@ -116,4 +118,4 @@ def test_a_timing_job_has_a_cluster_that_scaled_down_add_the_right_gpu():
                     )
                 )
     (started,) = (each for each in events if isinstance(each, Started))
-    assert started == Started("cuda", [*names][2], {})
+    assert started.provenance["node"] == [*names][2]
