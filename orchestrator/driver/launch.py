@@ -23,7 +23,6 @@ from orchestrator.resolution.entries import Resolution
 from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store.connection import locate
 from orchestrator.store.reader import Reader
-from orchestrator.store.schema import exclusive_transaction
 from orchestrator.store.writer import open_for_writing
 from orchestrator.suite.loading import SuiteFile
 from workers.devices.hardware import gpu_count, local_hardware
@@ -198,7 +197,7 @@ def run_suite(
             driver.run(left, rounds.advance if plan.is_search else None)
             if repeats:  # the store had its result already, or another driver has made it
                 driver.rerun(plan.run_ids - driver.fresh.keys(), None)
-        with exclusive_transaction(store.store) as connection:
+        with store.exclusively() as connection:
             store.require_suite(connection)
         reader = Reader(options.db, rounds.plan_id)
         if driver:

@@ -10,7 +10,6 @@ from orchestrator.driver.saving import read_results, save_plan
 from orchestrator.plan.jobs import Plan, jobs_left
 from orchestrator.plan.search_report import search_report
 from orchestrator.store.needs import SharedStorage
-from orchestrator.store.schema import exclusive_transaction
 from orchestrator.store.tables import jobs
 from orchestrator.store.writer import Writer
 from workers.errors import InputError
@@ -47,7 +46,7 @@ class Rounds:
         one search, neither can replace the other's plan by an earlier one.
         """
         continued = self.plan_id is not None
-        with exclusive_transaction(self._store.store) as connection:
+        with self._store.exclusively() as connection:
             if continued:
                 self._store.require_suite(connection)
             else:
@@ -72,7 +71,7 @@ class Rounds:
 
     def close(self) -> None:
         """If the store is down, the driver's lease expires by itself."""
-        with suppress(InputError), exclusive_transaction(self._store.store) as connection:
+        with suppress(InputError), self._store.exclusively() as connection:
             self._store.leave(connection)
             self._write_needs(connection)
 

@@ -40,11 +40,11 @@ def exclude_others(connection: Connection, idle_seconds: float | None = None) ->
 
 
 @contextmanager
-def exclusive_transaction(store: Store) -> Iterator[Connection]:
+def exclusive_transaction(store: Store, idle_seconds: float | None = None) -> Iterator[Connection]:
     """Open a transaction during which no other process migrates, plans, imports or ends a job."""
     try:
         with store.engine("rwc").begin() as connection:
-            exclude_others(connection)
+            exclude_others(connection, idle_seconds)
             yield connection
     except DBAPIError as error:
         raise InputError(

@@ -13,7 +13,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any
@@ -26,7 +26,7 @@ from sqlalchemy.exc import DBAPIError
 from orchestrator.store import tables
 from orchestrator.store.comparisons import refresh, settings_of
 from orchestrator.store.connection import RETRY_SECONDS, Store, StoreError, cause, locate
-from orchestrator.store.schema import exclude_others, migrate
+from orchestrator.store.schema import exclude_others, exclusive_transaction, migrate
 from orchestrator.store.tables import OPEN, drivers, in_chunks, insert_rows, jobs, runs
 from orchestrator.store.text import storable
 from workers.errors import InputError
@@ -44,6 +44,7 @@ from workers.spec.events import (
 
 LEASE_SECONDS = 30.0
 RENEWALS_PER_LEASE = 6
+PLANNING_LEASES = 10  # for which a driver may be silent while it plans or writes to the storage
 # Leases use the store's clock, so that the drivers' clocks need not agree.
 NOW = {
     "sqlite": "((julianday('now') - 2440587.5) * 86400)",
@@ -112,6 +113,13 @@ class Writer:
             raise StoreError(
                 f"{self.store}: {cause(error)}; fix that, and the same command continues from here"
             ) from None
+
+    def exclusively(self) -> AbstractContextManager[Connection]:
+        """Open an exclusive transaction, which the server ends if this driver falls silent in it.
+
+        No other driver can store a result until it ends.
+        """
+        return exclusive_transaction(self.store, PLANNING_LEASES * self.lease_seconds)
 
     def disconnect(self) -> None:
         connection, self._connection = self._connection, None

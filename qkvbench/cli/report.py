@@ -143,6 +143,11 @@ def report(
     usual = FigureFormat.PDF if points else FigureFormat.SVG
     forms = [form for form in MEDIA_TYPES if form in (figure_format or [usual])]
     folder, also = figures or output.with_name(f"{output.stem}-figures"), ""
+    if points and (signs := set(folder.as_posix()) & set("%#{}\\")):
+        raise InputError(
+            f"LaTeX cannot include a figure from {folder}, whose name has {min(signs)}; "
+            "name another folder with --figures"
+        )
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(document.html(), "utf-8")

@@ -116,7 +116,11 @@ def print_section(
 ) -> None:
     """Print a title, a table for people, and the remarks that must be read with it."""
     title, remarks = printable(title), list(map(printable, remarks))
-    if form is Format.MARKDOWN:
+    if form is Format.LATEX:
+        print(f"\n\\noindent\\textbf{{{latex_text(title)}}}\n")
+        print_records(records, form)
+        print("", *map(latex_text, remarks), sep="\n")
+    elif form is Format.MARKDOWN:
         print(f"\n**{_markdown(title.strip())}**\n")
         print_records(records, form)
         print("", *map(_markdown, remarks), sep="\n")

@@ -165,6 +165,12 @@ def price_remarks(
     missing = listed([what for what, applies in omitted.items() if applies])
     if missing and (total or is_asked):
         total.append(f"{'That leaves out' if total else 'There is no price for'} {missing}.")
+    on_gpus = (each.entry.setting.resources for each in prices if each.hardware.device == "cuda")
+    if found and any(0 < (each.gpus or 1) < 1 for each in on_gpus):
+        total.append(
+            "Jobs that share a GPU are priced as if they ran on it one after another, so they may "
+            "end sooner and cost less."
+        )
     counted_by_plugin = dict.fromkeys(
         entry.variant
         for entry in plan.entries

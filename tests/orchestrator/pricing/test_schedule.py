@@ -85,6 +85,15 @@ def test_the_table_fits_a_terminal_and_counts_jobs_whose_data_is_not_there(tmp_p
     assert "At 2 an hour for each, that costs about" in done.err
 
 
+def test_names_stay_text_in_a_plan_for_latex(tmp_path):
+    tasks = "{my_text: {corpus: 'hf:nobody/nothing'}}"
+    keys = LARGE | {"variants": "[{name: my_mla, kind: mla}]", "tasks": tasks}
+    flags = "--db", tmp_path / "r.db", "--device", "H100", "--format", "latex"
+    out = cli("plan", write_suite(tmp_path, **keys), *flags).out
+    assert r"task my\_text" in out
+    assert out.count("_") == out.count(r"\_")
+
+
 def test_only_the_jobs_that_are_left_are_charged(tmp_path):
     run_here(tmp_path, variants="[mha]", seeds="0", resources="{device: cpu, cpus: 1}")
     suite, db = tmp_path / "suite.yaml", tmp_path / "r.db"
@@ -121,3 +130,10 @@ def test_tokens_become_steps_before_images_are_fetched(tmp_path):
     }
     rows = qkvbench.plan(write_suite(tmp_path, **keys), db=tmp_path / "r.db").rows
     assert set(rows.steps) == {math.ceil(1e5 / (10 * 17))}  # 16 patches, and the class token
+
+
+@pytest.mark.parametrize(("gpus", "is_said"), [(0.25, True), (1, False)])
+def test_a_price_says_that_it_ignores_the_sharing_of_a_gpu(tmp_path, gpus, is_said):
+    suite = write_suite(tmp_path, resources=f"{{gpus: {gpus}}}")
+    remarks = qkvbench.plan(suite, db=tmp_path / "r.db", device="H100", rate=2).remarks
+    assert any("share a GPU" in each for each in remarks) == is_said

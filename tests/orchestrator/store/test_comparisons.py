@@ -16,6 +16,8 @@ from sqlalchemy import text
 
 import qkvbench
 from orchestrator.driver.launch import local_plan
+from orchestrator.driver.options import Options
+from orchestrator.driver.rounds import Rounds
 from orchestrator.driver.saving import save_plan
 from orchestrator.resolution.resolver import resolve_entries
 from orchestrator.store import comparisons, writer
@@ -144,6 +146,28 @@ def test_two_drivers_that_end_jobs_at_once_see_each_other_s_results(
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda seed: finish(db, ids, {("mha", seed): 2.0}), (0, 1)))
     assert viewed(db)[0]["seeds"] == 2
+
+
+def test_a_driver_that_is_suspended_while_planning_does_not_hold_up_another_s_results(
+    postgres, tmp_path, monkeypatch
+):
+    ids = planned(db := postgres.new_database(), tmp_path)
+    file = load_suite(tmp_path / "suite.yaml")
+    silent, stored = Writer(locate(db)), []
+    silent.lease_seconds = 0.2
+    other = threading.Thread(target=finish, args=[db, ids, {("mha", 0): 2.0}])
+
+    def suspended(*_):
+        other.start()
+        other.join(15)
+        stored.append(not other.is_alive())
+
+    monkeypatch.setattr(silent, "enter", suspended)
+    rounds = Rounds(local_plan(file, resolve_entries(file)), silent, Options(db, None, None), print)
+    with suppress(StoreDownError):
+        rounds.advance()
+    other.join()
+    assert stored == [True]
 
 
 def test_an_import_completes_a_suite_that_the_export_lacks(new_store, tmp_path):

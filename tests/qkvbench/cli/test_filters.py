@@ -62,3 +62,10 @@ def test_the_report_answers_in_the_chosen_metric(tmp_path):
 def test_a_figure_s_width_needs_a_unit_and_room_for_a_plot(width, tmp_path):
     done = cli("report", "--example", "--figure-width", width, "-o", tmp_path / "r.html")
     assert (done.status, "such as 3.25in" in done.err) == (2, True)
+
+
+def test_figures_for_print_are_refused_a_folder_that_latex_cannot_name(tmp_path, monkeypatch):
+    monkeypatch.setattr("dashboard.report.document.ReportDocument.add", lambda *_: None)
+    output = tmp_path / "budget-50%.html"
+    done = cli("report", "--example", "--figure-width", "column", "--output", output)
+    assert (done.status, "--figures" in done.err, output.exists()) == (2, True, False)
