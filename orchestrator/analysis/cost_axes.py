@@ -167,9 +167,11 @@ def cache_axis(
     # Where the 8-bit cache was measured, that variant stands for it, and its twin stays at 16 bits.
     own = {r.variant: (layouts[r.run_id], 2 if r.variant in twins else element) for r in runs}
     values = {name: layout.stored_bytes(context, size) for name, (layout, size) in own.items()}
+    compressed = {run.variant for run in runs if run.kept_cache_bytes < run.cache_bytes}
+    kept = {n: e.kept_bytes(context, size) for n, (e, size) in own.items() if n in compressed}
     others = {
-        name: cache_columns(values[name], layout.kept_bytes(context, size), layout.shared_bytes())
-        for name, (layout, size) in own.items()
+        name: cache_columns(values[name], kept.get(name, values[name]), layout.shared_bytes())
+        for name, (layout, _) in own.items()
     }
     details = {c: {name: row[c] for name, row in others.items()} for c in others[runs[0].variant]}
     source = " and a source as long" if comparison.setting.source_cache_bytes else ""

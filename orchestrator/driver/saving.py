@@ -85,6 +85,8 @@ def _run_row(run: PlannedRun, costs: Row) -> Row:
 def cost_columns(model: ModelSpec, context: int) -> Row:
     """Return the costs of a model that is scored at `context`."""
     layout = model.cache_layout()
+    # A compression after the last token changes no score, so the run cannot claim its bytes.
+    is_scored = all(slot.budget.every < context for slot in layout.slots if slot.budget)
     return {
         "context": context,
         "cache_format": str(model.cache) if model.cache else None,
@@ -99,7 +101,7 @@ def cost_columns(model: ModelSpec, context: int) -> Row:
         "state_bytes": layout.state_bytes(),
         "source_cache_bytes": layout.source_bytes(context),
         "shared_cache_bytes": layout.shared_bytes(),
-        "kept_cache_bytes": layout.kept_bytes(context),
+        "kept_cache_bytes": (layout.kept_bytes if is_scored else layout.stored_bytes)(context),
     }
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from orchestrator.models.data_cache import released_files
 from orchestrator.models.loading import StoredModel
 from orchestrator.resolution.model_tokens import GENERATION_FILE
+from workers.cache.formats import format_named
 from workers.conversion.balance import fold, stored_dtype
 from workers.data.hub import model_file
 from workers.data.model_tokenizer import ModelTokenizer
@@ -26,6 +27,9 @@ from workers.released.saving import (
 )
 from workers.spec.base import digest
 from workers.spec.jobs import ReleasedWeights
+from workers.spec.method import CacheMethod
+from workers.spec.model import ModelSpec
+from workers.spec.plugin_methods import plugins_in
 from workers.weights.building import ModelBuilder
 
 
@@ -38,6 +42,8 @@ def save_run(
     require_new_folder(folder)
     if job.calibration:
         run.announce("A checkpoint holds no fitted format, so pass this run to qkvbench.Cache.")
+    elif job.model.cache and not _has_engine(job.model):
+        run.announce("A checkpoint holds no such cache, so pass this run to qkvbench.Cache.")
     elif job.model.cache:
         run.announce("A checkpoint holds no cache format, so set that in your engine.")
     if job.released and digest(model) == digest(job.released.model):
@@ -61,6 +67,13 @@ def save_run(
         f"{run.row.variant}: transformers keeps the equal keys and values apart, so its cache "
         f"is {theirs / ours:.3g} times as large"
     )
+
+
+def _has_engine(model: ModelSpec) -> bool:
+    """Return whether an engine has the model's method. This runs no plug-in."""
+    if isinstance(model.cache, CacheMethod) or [*plugins_in(model)]:
+        return False
+    return all(format_named(e.format).engine for e in model.cache_layout().slots if e.format)
 
 
 def _save_in_its_own_class(

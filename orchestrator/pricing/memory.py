@@ -110,9 +110,12 @@ def scoring_bytes(job: RunJob, placement: Placement) -> int:
     # With no gradients, a pass holds one block's activations, and the features of the last.
     passing: float = tokens * (element * (8 * shape.width + 3 * shape.ffn) + 12 * shape.width)
     passing += _block_bytes(shape, placement, tokens, "compared" if job.released else "scored")
-    if job.model.balanced or job.calibration:  # they take a short window forward and back
+    if job.model.balanced or job.calibration:  # they take a window forward and back
         a_token = element * shape.layers * (12 * shape.width + 3 * shape.ffn) + 16 * shape.vocab
-        passing = max(passing, min(shape.context, BALANCE_WINDOW) * a_token)
+        window = min(shape.context, BALANCE_WINDOW)
+        if fit := job.calibration:
+            window = fit.window(shape)
+        passing = max(passing, window * a_token)
     if job.conversion and not job.model.balanced:  # calibration takes one window forward and back
         blocks = activations(job.conversion.released.model, job.dtype, False)
         kept = sum(each.saved_bytes for each in blocks)

@@ -30,13 +30,14 @@ from orchestrator.shrink.contest import DECIDE, REPORT, SCREEN, SLIGHTLY_LARGER,
 from orchestrator.shrink.recipes import commands_for, flags_of
 from orchestrator.sizing.engines import VLLM
 from orchestrator.store.connection import locate
-from orchestrator.store.details import job_record
+from orchestrator.store.details import cache_layouts, job_record
 from orchestrator.store.reader import Reader, Run
 from orchestrator.store.tables import plans
 from orchestrator.suite.question import Question
 from orchestrator.units import BYTE_UNITS
 from workers.errors import headline, located
 from workers.spec.jobs import ReleasedWeights, ScoreJob
+from workers.spec.plugin_methods import plugins_in
 
 DAMAGED_KL = 0.1  # about a tenth more perplexity
 DAMAGED_RETRIEVAL = 0.8  # the share kept of the released model's right answers
@@ -84,10 +85,16 @@ class Evidence:
         if not (released := next((job.released for job in jobs.values()), None)):
             return None
         context = context or released.model.shape.context
+        plugged = [run for run in choosing[0] if [*plugins_in(jobs[run.variant].model)]]
+        layouts = cache_layouts(reader, plugged)
+        stored = {run.variant: layouts[run.run_id] for run in plugged}
         return cls(
             reader,
             released,
-            [Candidate(name, job.model, released.model, context) for name, job in jobs.items()],
+            [
+                Candidate(name, job.model, released.model, context, stored.get(name))
+                for name, job in jobs.items()
+            ],
             [{run.variant: run for run in stage} for stage in choosing if stage],
             report,
             [run for run in runs if run.task_kind == "retrieval"],

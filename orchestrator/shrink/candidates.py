@@ -54,10 +54,12 @@ class Candidate:
     model: ModelSpec
     released: ModelSpec
     context: int
+    stored_layout: CacheLayout | None = None
+    """That of its run, if only a plug-in could compute it. A store's readers run no plug-in."""
 
     @cached_property
     def layout(self) -> CacheLayout:
-        return self.model.cache_layout()
+        return self.stored_layout or self.model.cache_layout()
 
     @cached_property
     def cache_bytes(self) -> int:
@@ -119,8 +121,10 @@ def uncovered(candidates: Iterable[Candidate]) -> list[Candidate]:
     return [each for each in listed if not any(other.covers(each) for other in listed)]
 
 
-def _own_caches(context: int) -> Iterator[Variant]:
+def _own_caches(released: ModelSpec) -> Iterator[Variant]:
     """Yield our own formats, with exact tokens at both ends, and the smaller ones with eviction."""
+    context, slots = released.shape.context, released.cache_layout().slots
+    rule = "h2o" if any(slot.name == "latent" for slot in slots) else "echo"  # It needs keys.
     exact = {"recent": min(64, max(2, context // 64)), "sinks": min(4, max(1, context // 64))}
     budgets = sorted({context * share // 32 for share in KEPT_32NDS}, reverse=True)
     for ladder, keeps in (OWN_BITS, [None]), (EVICTING_BITS, budgets):
@@ -130,7 +134,12 @@ def _own_caches(context: int) -> Iterator[Variant]:
                 name = keys if keys == values else f"{keys}-{values}"
                 cache = keys if keys == values else {"keys": keys, "values": values}
                 named = {"name": f"{name}-keep-{keep}" if keep else f"{name}-recent"}
-                yield named | {"cache": cache} | exact | ({"keep": keep} if keep else {})
+                yield (
+                    named
+                    | {"cache": cache}
+                    | exact
+                    | ({"keep": keep, "evict": rule} if keep else {})
+                )
 
 
 def offered_variants(released: ModelSpec, engine: str) -> Iterator[Variant]:
@@ -140,7 +149,7 @@ def offered_variants(released: ModelSpec, engine: str) -> Iterator[Variant]:
         yield from (
             {"name": f"gqa-{n}" if n > 1 else "mqa"} for n in range(1, heads) if not heads % n
         )
-        yield from _own_caches(released.shape.context)
+        yield from _own_caches(released)
         return
     for cache in ENGINES[engine].offers(released.cache_layout(), _model_type(released)):
         if isinstance(cache, str):

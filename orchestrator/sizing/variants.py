@@ -10,7 +10,7 @@ from orchestrator.sizing.architecture import Architecture, from_layers, from_spe
 from orchestrator.sizing.engines import engine_refusal
 from orchestrator.suite.yaml_parser import parse_yaml
 from workers.errors import InputError, located
-from workers.spec.applying import plan_released_layers
+from workers.spec.applying import plan_released_layers, with_own_windows
 from workers.spec.method import with_method
 from workers.spec.released_layers import LONGEST_DEFAULT_CONTEXT
 from workers.spec.shape import Shape
@@ -43,7 +43,7 @@ def _as_variant(
     context = context or max((model.stated_context or LONGEST_DEFAULT_CONTEXT, *windows))
     unused = {"ffn": 1, "vocab": 1, "style": "llama"}  # No cache depends on these.
     shape = Shape.parse(asdict(model.dimensions) | unused | {"context": min(context, 2**24)})
-    design = catalogue.design(entry)
+    design = with_own_windows(catalogue.design(entry), model.layers)
     with located(design.name):
         layers = plan_released_layers(design, shape, model.layers)
         sized = from_layers(design.name, layers, model.stated_context, model.dimensions)

@@ -184,7 +184,7 @@ class Reading:
             rows, expired = self._shown(), None
             protected = (rows.positions < budget.sinks) | (rows.positions >= length - budget.spare)
             if tiers.limit:
-                following = alive.new_tensor([length])
+                following = alive.new_full((1,), length)
                 expired = ~in_window(following, rows.positions, tiers.limit, tiers.sinks)[:, :, 0]
             with torch.no_grad(), torch.autocast(alive.device.type, enabled=False):
                 kept = held.rule.kept(rows, budget.survivors, protected, expired)

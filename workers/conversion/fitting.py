@@ -19,9 +19,8 @@ from workers.data.arrays import Arrays
 from workers.errors import InputError
 from workers.kernels.step import Positions, Step
 from workers.model.decoder import Decoder
-from workers.spec.data import LanguageData
 from workers.spec.events import Event, Notice
-from workers.spec.jobs import BALANCE_WINDOW, NOT_FITTED, Calibration
+from workers.spec.jobs import NOT_FITTED, Calibration
 from workers.spec.model import ModelSpec
 from workers.tasks.base import UNSCORED
 
@@ -82,9 +81,7 @@ def fit_matrices(
     Short windows bound the memory. They start at positions that are spread over the context, so
     that their keys are rotated as those of a long text are.
     """
-    size = spec.shape.context
-    if isinstance(calibration.data, LanguageData) and not spec.shape.has_position_table:
-        size = min(size, BALANCE_WINDOW)
+    size = calibration.window(spec.shape)
     batches = training_windows(calibration.data, corpus, size, calibration.tokens)
     starts = torch.linspace(0, calibration.context - size, len(batches)).int()
     layers = enumerate(spec.cache_layout().layers)

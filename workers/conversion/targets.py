@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from workers.conversion.registry import CONVERSIONS
 from workers.errors import InputError, located
-from workers.spec.applying import plan_released_layers
+from workers.spec.applying import plan_released_layers, with_own_windows
 from workers.spec.attention import AttentionSpec
 from workers.spec.design import RELEASED, Design
 from workers.spec.layer_plan import LayerPlan, count_in_words
@@ -61,7 +61,7 @@ def _hosted_layers(design: Design, released: ModelSpec) -> list[LayerPlan]:
 
 def released_variant(design: Design, released: ModelSpec) -> Variant:
     """Return a released model with only those changes that the design names."""
-    shape = released.shape
+    shape, design = released.shape, with_own_windows(design, own_layers(released))
     with located(design.name):
         if released.hosted:
             layers = _hosted_layers(design, released)

@@ -43,7 +43,7 @@ class Costs:
         """Count the MACs of one decode step for one sequence."""
         mixing = 0
         for mixer, slots in zip(self.spec.mixers, self.spec.cache_layout().layers, strict=False):
-            seen = next((slot.rows(context) for slot in slots if slot.budget), context)
+            seen = next((slot.budget.seen(context) for slot in slots if slot.budget), context)
             mixing += mixer.decode_macs(self.spec.shape, seen)
         return self.matrix_entries + mixing
 
@@ -61,9 +61,10 @@ def timed_batch(job: TimingJob, spec: ModelSpec, context: int, batch: int) -> in
     """Return the number of sequences that a cell decodes. It is 0 if none fits in `job.memory`."""
     if job.memory is None:
         return batch
-    element = ELEMENT_BYTES[job.dtype]
-    room = max(0, job.memory - element * costs(spec).parameters_at(context))
-    return min(batch, room // max(1, spec.cache_layout().stored_bytes(context, element)))
+    element, layout = ELEMENT_BYTES[job.dtype], spec.cache_layout()
+    weights = element * costs(spec).parameters_at(context) + layout.shared_bytes()
+    room = max(0, job.memory - weights)
+    return min(batch, room // max(1, layout.stored_bytes(context, element)))
 
 
 def match_parameters(spec: ModelSpec, target: int) -> ModelSpec:

@@ -37,6 +37,18 @@ def plan_new_layers(design: Design, shape: Shape, ends: IOLayers | None = None) 
     return _with_method(design, _with_shared_caches(layers, design.cla, lambda e: e.conversion))
 
 
+def with_own_windows(design: Design, own: Sequence[LayerPlan]) -> Design:
+    """Give `sinks` to the windows of a model that has one in every layer, as beside `window`."""
+    method, windows = design.cache, [layer.window for layer in own if layer.token_slots]
+    if not (isinstance(method, CacheMethod) and windows and all(windows)):
+        return design
+    change, *others = design.pattern
+    if method.recent or method.budget or others or "window" in change.settings:
+        return design
+    change = replace(change, settings={**change.settings, "sinks": method.sinks})
+    return replace(design, pattern=(change,), cache=method.formats)
+
+
 def plan_released_layers(design: Design, shape: Shape, own: Sequence[LayerPlan]) -> list[LayerPlan]:
     """Return the layers of a released model, whose `own` layers the design changes."""
     changed, layers = cache(ReleasedLayers(tuple(own), shape).changed), list(own)

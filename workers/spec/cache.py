@@ -55,6 +55,12 @@ class Budget(Spec):
             return context
         return max(self.every, self.keep + min(self.every, context - self.every))
 
+    def seen(self, context: int) -> int:
+        """Return the rows that the step of the last of `context` tokens reads, at most."""
+        if self.compresses and context > self.every:
+            return self.keep + (context - 1) % self.every + 1
+        return self.peak(context)
+
     def eviction(self) -> Eviction:
         return rule_named(self.rule).with_settings(json.loads(self.settings))
 
@@ -163,7 +169,8 @@ class Slot(Spec):
         return self.rows(context)
 
     def rows_read(self, context: int) -> int:
-        return min(self.rows(context), self.reads or self.rows(context))
+        held = self.budget.seen(context) if self.budget else self.rows(context)
+        return min(held, self.reads or held)
 
     def row_bytes(self, element_bytes: int) -> int:
         if self.format:

@@ -17,6 +17,7 @@ from workers.spec.base import Count, DeviceKind, Dtype, Spec, digest
 from workers.spec.data import LanguageData, TaskData, TestData
 from workers.spec.model import ModelSpec
 from workers.spec.recipe import Positive, Recipe
+from workers.spec.shape import Shape
 
 # Raise one of these when a spec starts to give another result, so that stored jobs are run again.
 TRAIN_NUMERICS = 1
@@ -156,6 +157,11 @@ class Calibration(Spec):
     tokens: int
     context: int
     """The fit covers the positions below this, since a rotated key depends on its position."""
+
+    def window(self, shape: Shape) -> int:
+        """Return how many tokens the fit takes forward and back at once."""
+        is_cut = isinstance(self.data, LanguageData) and not shape.has_position_table
+        return min(shape.context, BALANCE_WINDOW) if is_cut else shape.context
 
 
 class ScoreJob(Spec):

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from workers.spec.cache import Slot
-from workers.spec.method import in_formats as in_formats
 from workers.spec.mixer import MixerSpec
 
 

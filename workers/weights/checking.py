@@ -24,10 +24,12 @@ def check_hosted(spec: ModelSpec, files: Prepared) -> tuple[Finding, ...]:
         return (Finding("backend", False, str(error)),)
     backend.read(torch.arange(TOKENS)[None], cache := backend.new_cache(1, TOKENS))
     held = cache.measured_bytes()
-    planned = spec.cache_layout().stored_bytes(TOKENS, ELEMENT_BYTES[dtype])
+    layout, element = spec.cache_layout(), ELEMENT_BYTES[dtype]
+    planned = layout.stored_bytes(TOKENS, element)
+    fits = layout.kept_bytes(TOKENS, element) <= held <= planned  # A compression leaves the peak.
     sizes = f"{held:,} bytes after {TOKENS} tokens, and {planned:,} are planned"
     return (
         Finding("backend", True, "it is causal, and each format and window reaches its layers"),
         # A model that cannot go on from a cache keeps the text, and reads it again.
-        Finding("cache size", held == planned if cache.text is None else None, sizes),
+        Finding("cache size", fits if cache.text is None else None, sizes),
     )
