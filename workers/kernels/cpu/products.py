@@ -35,6 +35,8 @@ TILE = 64  # A tile has this many rows of the matrix, 16 from each quarter.
 # A linear layer prefetches this many elements ahead. These measured best on Zen 5 and on Zen 3.
 AHEAD = 768 if AVX512 else 192
 LEAST_COLUMNS = 8 if AVX512 else 2  # that lie side by side in interleaved rows
+Tile = tuple[int, int, int]
+"""A tile's first row, the distance between its quarters, and its number of rows."""
 BATCH = 32  # This many input rows stay in the processor's cache while a tile passes by.
 
 

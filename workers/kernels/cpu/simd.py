@@ -20,44 +20,64 @@ Pointer: TypeAlias = Any
 Type: TypeAlias = Any
 Values: TypeAlias = Sequence[ir.Value]
 Definition: TypeAlias = tuple[Any, Callable[..., ir.Value]]
-FLOAT, INT, BYTE_POINTER = ir.FloatType(), ir.IntType(32), ir.IntType(8).as_pointer()
+FLOAT, INT, SHORT = ir.FloatType(), ir.IntType(32), ir.IntType(16)
+BYTE_POINTER = ir.IntType(8).as_pointer()
 FUSED = ("contract",)
+AVX2 = bool(binding.get_host_cpu_features().get("avx2"))
 AVX512 = bool(binding.get_host_cpu_features().get("avx512f"))
 """Whether the registers hold four times as many numbers as AVX2's, and need more sums at once."""
 
 
 class Vector(types.Type):  # type: ignore[misc]
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
-        super().__init__(name=f"float32x{lanes}")
+    def __init__(self, lanes: int, element: ir.Type = FLOAT) -> None:
+        self.lanes, self.element = lanes, element
+        super().__init__(name=f"{element}x{lanes}")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: object, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(FLOAT, vector.lanes))
+        super().__init__(manager, vector, ir.VectorType(vector.element, vector.lanes))
 
 
-def _shuffle(
+def shuffle(
     builder: ir.IRBuilder, first: ir.Value, second: ir.Value, order: Iterable[int]
 ) -> ir.Value:
     order = list(order)
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT, len(order)), order))
 
 
+def vector_of(element: ir.Type, like: ir.Value) -> ir.Type:
+    return ir.VectorType(element, like.type.count)
+
+
+def filled(kind: ir.Type, value: float) -> ir.Value:
+    return kind([value] * kind.count)
+
+
+def read(builder: ir.IRBuilder, pointer: ir.Value, kind: ir.Type) -> ir.Value:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1, typ=kind)
+
+
+def write(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
+
+
+def from_bfloat16(builder: ir.IRBuilder, shorts: ir.Value) -> ir.Value:
+    count = shorts.type.count
+    order = (lane for n in range(count) for lane in (count, n))
+    high = shuffle(builder, shorts, filled(shorts.type, 0), order)
+    return builder.bitcast(high, vector_of(FLOAT, shorts))
+
+
 def _load(builder: ir.IRBuilder, pointer: ir.Value, lanes: int) -> ir.Value:
-    kind = ir.VectorType(FLOAT, lanes)
-    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=4, typ=kind)
-
-
-def _store(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
-    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=4)
+    return read(builder, pointer, ir.VectorType(FLOAT, lanes))
 
 
 def _join(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value, d: ir.Value) -> ir.Value:
     pair = range(2 * a.type.count)
-    halves = _shuffle(builder, a, b, pair), _shuffle(builder, c, d, pair)
-    return _shuffle(builder, *halves, range(2 * len(pair)))
+    halves = shuffle(builder, a, b, pair), shuffle(builder, c, d, pair)
+    return shuffle(builder, *halves, range(2 * len(pair)))
 
 
 def _larger(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
@@ -67,8 +87,8 @@ def _larger(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Valu
 def _halve(builder: ir.IRBuilder, value: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
     """Reduce a vector to one number by repeatedly combining its two halves."""
     while (lanes := value.type.count) > 1:
-        low = _shuffle(builder, value, value, range(lanes // 2))
-        value = combine(low, _shuffle(builder, value, value, range(lanes // 2, lanes)))
+        low = shuffle(builder, value, value, range(lanes // 2))
+        value = combine(low, shuffle(builder, value, value, range(lanes // 2, lanes)))
     return builder.extract_element(value, INT(0))
 
 
@@ -139,7 +159,7 @@ def load_rows(_: object, pointer: Type, stride: Type, columns: Type) -> Definiti
         steps = (builder.mul(args[1], args[1].type(row)) for row in range(4))
         rows = (_load(builder, builder.gep(args[0], [step]), count) for step in steps)
         order = [lane % count for lane in range(16)]
-        return _join(builder, *(_shuffle(builder, row, row, order) for row in rows))
+        return _join(builder, *(shuffle(builder, row, row, order) for row in rows))
 
     return Vector(64)(pointer, types.int64, columns), emit
 
@@ -147,7 +167,7 @@ def load_rows(_: object, pointer: Type, stride: Type, columns: Type) -> Definiti
 @intrinsic
 def store(_: object, pointer: Type, vector: Type) -> Definition:
     def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
-        _store(builder, *args)
+        write(builder, *args)
 
     return types.void(pointer, vector), emit
 
@@ -159,7 +179,7 @@ def store_quarters(_: object, pointer: Type, gap: Type, vector: Type) -> Definit
     def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
         for n in range(4):
             place = builder.gep(args[0], [builder.mul(args[1], args[1].type(n))])
-            _store(builder, place, _shuffle(builder, args[2], args[2], range(n, vector.lanes, 4)))
+            write(builder, place, shuffle(builder, args[2], args[2], range(n, vector.lanes, 4)))
 
     return types.void(pointer, types.int64, vector), emit
 
@@ -168,7 +188,7 @@ def store_quarters(_: object, pointer: Type, gap: Type, vector: Type) -> Definit
 def splat(_: object, value: Type, lanes: Type) -> Definition:
     def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
         one = builder.insert_element(ir.VectorType(FLOAT, 1)(ir.Undefined), args[0], INT(0))
-        return _shuffle(builder, one, one, [0] * lanes.literal_value)
+        return shuffle(builder, one, one, [0] * lanes.literal_value)
 
     return Vector(lanes.literal_value)(types.float32, lanes), emit
 
@@ -209,12 +229,12 @@ def store_sums(_: object, pointer: Type, pitch: Type, vector: Type, columns: Typ
 
         def add(first: ir.Value, second: ir.Value, low: list[int], distance: int) -> ir.Value:
             high = [lane + distance for lane in low]
-            return builder.fadd(*(_shuffle(builder, first, second, side) for side in (low, high)))
+            return builder.fadd(*(shuffle(builder, first, second, side) for side in (low, high)))
 
         # In this order, the shuffles stay within the 128-bit parts of a register, and are cheap.
         evens = [part + n for part in range(0, lanes, 4) for n in (0, 2, lanes, lanes + 2)]
         a, b, c, d = (
-            _shuffle(builder, args[2], args[2], range(n * lanes, (n + 1) * lanes)) for n in range(4)
+            shuffle(builder, args[2], args[2], range(n * lanes, (n + 1) * lanes)) for n in range(4)
         )
         pairs = add(a, b, evens, 1), add(c, d, evens, 1)
         if count == 2:
@@ -223,17 +243,17 @@ def store_sums(_: object, pointer: Type, pitch: Type, vector: Type, columns: Typ
                 for n in range(0, lanes, 4)
                 for odd in (0, 1)
             )
-            runs = [_shuffle(builder, *pairs, each) for each in order]
+            runs = [shuffle(builder, *pairs, each) for each in order]
         else:
             value = add(*pairs, evens, 1)
             while value.type.count > 4 * lanes // count:
                 value = add(value, value, [n for n in range(value.type.count) if not n & 4], 4)
             runs = [
-                _shuffle(builder, value, value, range(4 * n, 4 * n + 4))
+                shuffle(builder, value, value, range(4 * n, 4 * n + 4))
                 for n in range(lanes // count)
             ]
         for n, run in enumerate(runs):
-            _store(builder, builder.gep(args[0], [builder.mul(args[1], args[1].type(n))]), run)
+            write(builder, builder.gep(args[0], [builder.mul(args[1], args[1].type(n))]), run)
 
     return types.void(pointer, types.int64, vector, columns), emit
 
@@ -244,7 +264,7 @@ def folded_product(_: object, left: Type, right: Type) -> Definition:
 
     def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
         quarters = (
-            [_shuffle(builder, x, x, range(n, n + 8)) for x in args] for n in range(0, 32, 8)
+            [shuffle(builder, x, x, range(n, n + 8)) for x in args] for n in range(0, 32, 8)
         )
         products = (builder.fmul(*pair, flags=FUSED) for pair in quarters)
         return reduce(partial(builder.fadd, flags=FUSED), products)
@@ -323,10 +343,10 @@ def turned(_: object, pairs: Type, cos_sin: Type) -> Definition:
     def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
         (x, angles), lanes = args, range(pairs.lanes)
         cos, sin = (
-            _shuffle(builder, angles, angles, (n & ~1 | odd for n in lanes)) for odd in (0, 1)
+            shuffle(builder, angles, angles, (n & ~1 | odd for n in lanes)) for odd in (0, 1)
         )
         signs = ir.Constant(x.type, [1.0 if n % 2 else -1.0 for n in lanes])
-        partners = builder.fmul(_shuffle(builder, x, x, (n ^ 1 for n in lanes)), signs)
+        partners = builder.fmul(shuffle(builder, x, x, (n ^ 1 for n in lanes)), signs)
         return builder.fadd(
             builder.fmul(x, cos, flags=FUSED), builder.fmul(partners, sin, flags=FUSED), flags=FUSED
         )
@@ -338,4 +358,4 @@ def turned(_: object, pairs: Type, cos_sin: Type) -> Definition:
 def swapped(_: object, pairs: Type) -> Definition:
     """Exchange the two lanes of each pair."""
     order = [n ^ 1 for n in range(pairs.lanes)]
-    return pairs(pairs), lambda _, builder, __, args: _shuffle(builder, args[0], args[0], order)
+    return pairs(pairs), lambda _, builder, __, args: shuffle(builder, args[0], args[0], order)

@@ -1,7 +1,8 @@
 """Decode attention for a cache whose rows are packed, or whose keys are not yet rotated.
 
-Memory is read once, in its stored form. A single query uses each row as it is unpacked, in
-registers. For several, a tile is unpacked into a buffer that stays in the processor's cache.
+Memory is read once, in its stored form, and whole tiles of integers are multiplied as they are.
+Otherwise a single query uses each row as it is unpacked, in registers, and for several a tile is
+unpacked into a buffer that stays in the processor's cache.
 """
 
 from collections.abc import Callable
@@ -24,7 +25,7 @@ from workers.kernels.cpu.attention import (
     sum_tile,
     weigh_tile,
 )
-from workers.kernels.cpu.formats import INT4, load_group, unpack_row
+from workers.kernels.cpu.codes import AHEAD, room_for, rounded_queries, score_codes, sum_codes
 from workers.kernels.cpu.jit import (
     Array,
     Bytes,
@@ -34,14 +35,15 @@ from workers.kernels.cpu.jit import (
     kernel,
     routine,
 )
-from workers.kernels.cpu.narrow import for_scattered, unscattered
-from workers.kernels.cpu.products import TILE, interleaved, tile_at, tile_count, tile_row
+from workers.kernels.cpu.readers import FIRST_OF_INTEGERS, group_bytes, load_group, load_number
+from workers.kernels.cpu.products import TILE, Tile, interleaved, tile_at, tile_count, tile_row
 from workers.kernels.cpu.simd import (
     Pointer,
     address,
     folded_product,
     joined,
     load,
+    prefetch,
     splat,
     store,
     store_sums,
@@ -50,9 +52,6 @@ from workers.kernels.cpu.simd import (
 )
 
 GAP = TILE // 4  # between the quarters of a tile in its buffer
-AHEAD = 1024  # bytes
-Tile = tuple[int, int, int]
-"""A tile's first row, the distance between its quarters, and its number of rows."""
 Ring = tuple[int, int, int]
 """The present position, the rows of the slot, and how many of them are sinks."""
 
@@ -66,12 +65,29 @@ def _angles_of(angles: Array, row: int, ring: Ring) -> Pointer:
     return address(angles) + row * angles.shape[1]
 
 
+@inlined
+def _group_at(row: Pointer, form: int, width: int, i: int) -> Any:
+    """Return what `load_group` does, and prefetch further along the cache."""
+    for line in range(0, group_bytes(form), 64):
+        prefetch(row + ((i >> 5) * group_bytes(form) + line + AHEAD))
+    return load_group(row, form, width, i)
+
+
+@inlined
+def _unpack_row(row: Pointer, form: int, width: int, out: Pointer) -> None:
+    for i in range(0, width & -GROUP, GROUP):
+        numbers, scale = _group_at(row, form, width, i)
+        store(out + i, numbers * splat(scale, GROUP))
+    for i in range(width & -GROUP, width):
+        out[i] = load_number(row, form, width, i)
+
+
 @routine
 def _unpack_tile(rows: Bytes, form: int, tile: Tile, width: int, out: Pointer) -> None:
     first, gap, count = tile
     for place in range(count):
         row = address(rows) + (first + tile_row(place, gap)) * rows.strides[0]
-        unpack_row(row, form, width, out + tile_row(place, GAP) * width, AHEAD)
+        _unpack_row(row, form, width, out + tile_row(place, GAP) * width)
 
 
 @routine
@@ -88,21 +104,14 @@ def _rotate_tile(keys: Pointer, tile: Tile, angles: Array, ring: Ring) -> None:
 
 @inlined
 def _score_group(sums: Any, query: Pointer, row: Pointer, form: int, width: int, i: int) -> Any:
-    codes, scale, offset = load_group(row, form, width, i, AHEAD)
-    if form == INT4:
-        sums = sums + splat(offset, 8) * load(query + (width + i), 8)
+    codes, scale = _group_at(row, form, width, i)
     return sums + splat(scale, 8) * folded_product(load(query + i, GROUP), codes)
 
 
 @routine
 def _score_alone(
-    query: Pointer, width: int, keys: Bytes, form: int, tile: Tile, scores: Pointer, spare: Pointer
+    query: Pointer, width: int, keys: Bytes, form: int, tile: Tile, scores: Pointer
 ) -> None:
-    if form == INT4:  # The codes meet a reordered query, and the offsets meet its groups' sums.
-        for i in range(0, width, GROUP):
-            store(spare + i, for_scattered(load(query + i, GROUP)))
-            store(spare + (width + i), folded_product(load(query + i, GROUP), splat(1, GROUP)))
-        query = spare
     (first, gap, count), stride = tile, keys.strides[0]
     last, apart = min(3, count - 1), gap * stride  # A tile of under four rows repeats its last.
     second, third, fourth = min(1, last) * apart, min(2, last) * apart, last * apart
@@ -131,7 +140,7 @@ def _for_unrotated(query: Array) -> Array:
 def _score_unrotated_group(
     sums: Any, query: Pointer, row: Pointer, angles: Pointer, form: int, width: int, i: int
 ) -> Any:
-    codes, scale, _ = load_group(row, form, width, i, AHEAD)  # `int4` never comes here.
+    codes, scale = _group_at(row, form, width, i)
     terms = codes * load(query + i, GROUP) + swapped(codes) * load(query + (width + i), GROUP)
     return sums + splat(scale, 8) * folded_product(load(angles + i, GROUP), terms)
 
@@ -162,16 +171,12 @@ def _score_unrotated(
 def _sum_alone(values: Bytes, form: int, tile: Tile, width: int, sums: Pointer) -> None:
     (first, gap, count), weights, stride = tile, sums + width, values.strides[0]
     for i in range(0, width, GROUP):
-        added, offsets = splat(0, GROUP), np.float32(0)
+        added = splat(0, GROUP)
         for quarter in range(4):
             row = address(values) + (first + quarter * gap) * stride
             for place in range(quarter, count, 4):
-                codes, scale, offset = load_group(row, form, width, i, AHEAD)
+                codes, scale = _group_at(row, form, width, i)
                 added, row = added + splat(weights[place] * scale, GROUP) * codes, row + stride
-                if form == INT4:
-                    offsets += weights[place] * offset
-        if form == INT4:
-            added = unscattered(added) + splat(offsets, GROUP)
         store(sums + i, load(sums + i, GROUP) * splat(weights[RESCALE], GROUP) + added)
 
 
@@ -187,19 +192,27 @@ def _attend_split(
         _for_unrotated(query[h]) if alone and len(angles) else interleaved(query[h])
         for h in range(heads)
     ]
+    if key_form >= FIRST_OF_INTEGERS:
+        rounded = [rounded_queries(query[h], key_form) for h in range(heads)]
     held = aligned_rows(TILE, max(key_width, width))
-    scratch = start_split(out)
+    scratch, room = start_split(out), room_for(len(out), width)
     for index in range(tile_count(end - start)):
         first, gap, count = tile_at(end - start, index)
         tile, buffer, has_values = (start + first, gap, count), address(held), False
         for h in range(heads):
             own = scratch[h * rows : (h + 1) * rows]
+            single, scores = address(queries[h]), address(own) + width
+            if key_form >= FIRST_OF_INTEGERS:  # noqa: SIM102  Numba drops a constant's branch.
+                if count == TILE and key_width % GROUP == 0 and not len(angles):
+                    score_codes(rounded[h], keys[h], key_form, tile, key_width, own)
+                    for r in range(rows):
+                        online_softmax(scores + r * own.shape[1], count, scale)
+                    continue
             if alone:
-                single, scores = address(queries[h]), address(own) + width
                 if len(angles):
                     _score_unrotated(single, keys[h], key_form, tile, angles, ring, scores)
                 else:
-                    _score_alone(single, key_width, keys[h], key_form, tile, scores, buffer)
+                    _score_alone(single, key_width, keys[h], key_form, tile, scores)
                 online_softmax(scores, count, scale)
             else:
                 _unpack_tile(keys[h], key_form, tile, key_width, buffer)
@@ -207,6 +220,10 @@ def _attend_split(
                     _rotate_tile(buffer, tile, angles, ring)
                 weigh_tile(queries[h], buffer, key_width, GAP, count, scale, own, buffer, 0)
                 has_values = shared
+        if value_form >= FIRST_OF_INTEGERS:  # noqa: SIM102
+            if count == TILE and width % GROUP == 0:
+                sum_codes(values, value_form, tile, scratch, room)
+                continue
         if len(scratch) == 1 and width % GROUP == 0:
             _sum_alone(values, value_form, tile, width, address(scratch))
         else:
@@ -244,3 +261,14 @@ def attender(key_form: int, value_form: int) -> Callable[..., None]:
         merge_splits(scratch, out)
 
     return attend
+
+
+@cache
+def unpacker(form: int) -> Callable[..., None]:
+    @kernel("u1[:, ::1], f4[:, ::1]")
+    def unpack(packed: Bytes, out: Array) -> None:
+        for r in range(len(out)):
+            row = address(packed) + r * packed.shape[1]
+            _unpack_row(row, form, out.shape[1], address(out) + r * out.shape[1])
+
+    return unpack
