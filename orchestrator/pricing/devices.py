@@ -24,7 +24,7 @@ class Speed:
     def measured(cls, hardware: Hardware, dtype: Dtype) -> Self:
         """Measure a device of this machine."""
         if hardware.device == "cuda":
-            return cls(matrix_rate("cuda", dtype), bandwidth("cuda"))
+            return cls(matrix_rate("cuda", dtype), bandwidth())
         return cls(core_matrix_rate(dtype), CPU_BYTES_PER_SECOND)
 
 

@@ -155,7 +155,7 @@ class Attention:
             name = "causal"
         mask = masks.get(name)
         form = view.forms.get("key")
-        rounds = form is not None and type(form).round_query != CacheFormat.round_query
+        rounds = form is not None and form.query_format is not None
 
         def rounded(query: Tensor) -> Tensor:
             if not (form and rounds):

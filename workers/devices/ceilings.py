@@ -1,9 +1,11 @@
 """Measures a device's ceilings: its peak memory bandwidth and its peak FLOP/s.
 
-Each is the best of many tries, because noise can only make a try slower.
+A GPU is steady, and is measured once. A shared CPU's ceilings take turns with the timed steps.
 """
 
 from collections.abc import Callable
+from functools import partial
+from itertools import cycle
 
 import torch
 
@@ -13,36 +15,31 @@ from workers.spec.base import DeviceKind, Dtype
 from workers.spec.events import Ceilings
 
 STREAM_BYTES = 2**30  # This is far more than any processor's cache holds.
+PARTS = 8  # of those bytes, which a CPU reads in turn
+REPEATS = 500_000  # of a multiply-add in registers
 MEASURE_SECONDS = 0.25
 
 
+def _seconds(work: Callable[[], object], device: DeviceKind) -> float:
+    start = clock(device)
+    work()
+    return clock(device) - start
+
+
 def _best_seconds(work: Callable[[], object], device: DeviceKind) -> float:
+    """Noise can only make a try slower."""
     work()
     times: list[float] = []
     while len(times) < 3 or sum(times) < MEASURE_SECONDS:
-        start = clock(device)
-        work()
-        times.append(clock(device) - start)
+        times.append(_seconds(work, device))
     return min(times)
 
 
-def bandwidth(device: DeviceKind) -> float:
-    """Return the bytes read in a second, with the number of threads that torch has now."""
-    if device == "cuda":
-        size = min(8 * STREAM_BYTES, torch.cuda.mem_get_info()[0] // 2)
-        data = torch.rand(size // 4, device=device)
-        return data.nbytes / _best_seconds(data.sum, device)
-
-    from workers.kernels.cpu.jit import use_torch_threads
-    from workers.kernels.cpu.products import stream
-
-    threads = use_torch_threads()
-    size = min(STREAM_BYTES, free_memory_bytes() // 2)
-    data = zeros_on_huge_pages((threads, size // 4096 // threads * 1024), torch.float32)
-    data.view(-1, 1024).copy_(torch.rand(1024))
-    array, sums = data.numpy(), torch.empty(threads).numpy()
-    readers = (lambda: stream(array, sums), data.sum)
-    return data.nbytes / min(_best_seconds(read, device) for read in readers)
+def bandwidth() -> float:
+    """Return the bytes that the GPU reads in a second."""
+    size = min(8 * STREAM_BYTES, torch.cuda.mem_get_info()[0] // 2)
+    data = torch.rand(size // 4, device="cuda")
+    return data.nbytes / _best_seconds(data.sum, "cuda")
 
 
 def matrix_rate(device: DeviceKind, dtype: Dtype) -> float:
@@ -73,15 +70,26 @@ def _product_flops(device: DeviceKind, dtype: Dtype) -> float:
     return 2 * size**3 / _best_seconds(lambda: torch.mm(left, right, out=out), device)
 
 
-def _register_rate() -> float:
-    """Return a CPU's FLOP/s on numbers that stay in its registers. BLAS can be far below it."""
+def gauge(device: DeviceKind, dtype: Dtype) -> Callable[[], Ceilings]:
+    """Return a function that gives the ceilings of this moment, within a few milliseconds."""
+    if device == "cuda":
+        steady = Ceilings(bandwidth(), matrix_rate(device, dtype))
+        return lambda: steady
+
     from workers.kernels.cpu.jit import use_torch_threads
-    from workers.kernels.cpu.products import multiply_add
+    from workers.kernels.cpu.products import multiply_add, stream
 
-    data, repeats = torch.full((use_torch_threads(), 96), 0.5).numpy(), 10**6
-    return 2 * data.size * repeats / _best_seconds(lambda: multiply_add(data, repeats), "cpu")
-
-
-def measure_ceilings(device: DeviceKind, dtype: Dtype) -> Ceilings:
-    flops = max(matrix_rate(device, dtype), _register_rate() if device == "cpu" else 0)
-    return Ceilings(bandwidth(device), flops)
+    threads, size = use_torch_threads(), min(STREAM_BYTES, free_memory_bytes() // 4)
+    shape = PARTS, threads, size // PARTS // 4096 // threads * 1024
+    data, sums = zeros_on_huge_pages(shape, torch.float32), torch.empty(threads).numpy()
+    data.view(-1, 1024).copy_(torch.rand(1024))
+    parts, registers = cycle(data), torch.full((threads, 96), 0.5).numpy()
+    readers = lambda: stream(next(parts).numpy(), sums), lambda: next(parts).sum()
+    read = min(readers, key=lambda each: _best_seconds(each, device))
+    compute = partial(multiply_add, registers, REPEATS)
+    # BLAS can be far below the registers' rate, or above it with instructions for matrices.
+    best = _best_seconds(compute, device)
+    flops = max(2 * registers.size * REPEATS, matrix_rate(device, dtype) * best)
+    return lambda: Ceilings(
+        data[0].nbytes / _seconds(read, device), flops / _seconds(compute, device)
+    )

@@ -64,7 +64,8 @@ class StaticStep(Step):
     def _store_packed(self, slot: str, rows: Tensor, form: CacheFormat, sinks: int) -> Tensor:
         if self.kernels not in form.kernels:
             raise NoKernelError
-        buffer, width = self.slots[slot], self._rules.special[slot].width
+        buffer, special = self.slots[slot], self._rules.special.get(slot)
+        width, buffer = special.width if special else buffer.shape[3], buffer.view(torch.uint8)
         require_shape(f'rows for the slot "{slot}"', rows, (*buffer.shape[:2], 1, width))
         new = dense_rows(self._in_basis(rows, form))
         self._append_packed(new, form, self._place(buffer, sinks), buffer)
@@ -135,15 +136,25 @@ class StaticStep(Step):
         require_shape("the values", values, (*keys.shape[:3], values.shape[3]))
         self.mixed = True
         scale = scale or query.shape[-1] ** -0.5
-        key, value = stored_pair(keys, values)
+        (key, value), rounding = stored_pair(keys, values), self._query_format(query)
         if value.rotated:
             raise NoKernelError
         if unused := key.width - keys.shape[-1]:
             query = F.pad(query, (key.start, unused - key.start))
-        out = self._attend(dense_rows(self._in_basis(query, key.form)), key, value, scale)
+        query = dense_rows(self._in_basis(query, key.form))
+        if rounding and (unused or key.form != self._rules.forms["key"]):
+            raise NoKernelError  # The query would be rounded in another basis than the keys'.
+        out = self._attend(self._through(query, rounding) if rounding else query, key, value, scale)
         return self._in_basis(out, value.form, inverse=True).narrow(
             -1, value.start, values.shape[-1]
         )
+
+    def _through(self, x: Tensor, form: CacheFormat) -> Tensor:
+        """Pack new rows that are in a format's basis, and unpack them again."""
+        packed = x.new_empty(*x.shape[:3], form.row_bytes(x.shape[3]), dtype=torch.uint8)
+        self._append_packed(x, form, self.positions, packed)
+        self._unpack(packed.flatten(0, 2), form, (out := x.new_empty(x.shape)).flatten(0, 2))
+        return out
 
     def recur(
         self,

@@ -218,10 +218,13 @@ class Step:
 
     def _rounded(self, query: Tensor) -> Tensor:
         """Return the query as the engine of the keys' format multiplies it."""
+        form = self._query_format(query)
+        return form.rounded(query).to(query.dtype) if form else query
+
+    def _query_format(self, query: Tensor) -> CacheFormat | None:
         form = self._rules.forms.get("key")
-        if form and self._rules.special["key"].width == query.shape[-1]:
-            return form.round_query(query).to(query.dtype)
-        return query
+        fits = form and self._rules.special["key"].width == query.shape[-1]
+        return form.query_format if form and fits else None
 
     def select(
         self, query: Tensor, weights: Tensor, keys: Tensor, entries: Tensor, count: int

@@ -45,8 +45,8 @@ class Decoding:
 
     `kernel` names what runs. It is "numba" or "triton", with "+plain" if a mixer does its own
     mixing in torch. It is "plain", for eager torch, if that was asked for, if a mixer is not
-    replayable, if it or a format needs a kernel that the device lacks, if the cache has exact
-    tokens or evicts, or in bfloat16 on a CPU. A fast kernel that fails raises an error.
+    replayable, if it or a format needs a kernel that the device lacks, or if the cache has
+    exact tokens or evicts. A fast kernel that fails raises an error.
     """
 
     @torch.inference_mode()
@@ -62,9 +62,7 @@ class Decoding:
         """What cuBLAS holds inside the CUDA graph, whatever the model."""
         self._layers = list(zip(cache.layers, model.slot_rules, strict=True))
         typed = any(slot.dtype for slot in cache.layout.slots)
-        has_kernels = (weight.is_cuda or weight.dtype == torch.float32) and not (
-            typed or cache.tiers
-        )
+        has_kernels = not (typed or cache.tiers)
         if has_kernels and not plain and all(mixer.replayable for mixer in model.mixers):
             with suppress(NoKernelError):
                 steps = self._capture_graph() if weight.is_cuda else self._record_tape()
@@ -96,7 +94,7 @@ class Decoding:
         from workers.kernels.cpu.step import NumbaPositions, NumbaStep
         from workers.kernels.cpu.tape import Tape
 
-        tape = Tape()
+        tape = Tape([*self.model.parameters(), *self.model.buffers()])
         positions = NumbaPositions(
             self._position, tape, self.model.spec.shape.rope, self.cache.capacity
         )

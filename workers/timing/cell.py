@@ -16,7 +16,7 @@ from workers.spec.events import Ceilings, TimedCell, Timing
 from workers.spec.jobs import TimingJob
 from workers.spec.model import ModelSpec
 from workers.timing.bench import DecodeBenchmark
-from workers.timing.roofline import roofline
+from workers.timing.roofline import roofline, typical
 
 BURST_SECONDS, BURST_STEPS = 0.01, 20  # A burst ends at the first of these limits.
 PREFILL_TURNS = 3
@@ -32,6 +32,8 @@ class CellTimer:
     batch: int
     steps: list[list[float]] = field(default_factory=list)
     prefills: list[list[float]] = field(default_factory=list)
+    ceilings: list[Ceilings] = field(default_factory=list)
+    """As they were measured beside each burst."""
     failure: TimedCell | None = None
     prefill_error: str | None = None
     bench: DecodeBenchmark | None = None
@@ -53,10 +55,11 @@ class CellTimer:
                 self.bench.prepare_decoding(job.plain_kernels)
                 self.steps.append([])
 
-    def time_burst(self) -> None:
+    def time_burst(self, ceilings: Ceilings) -> None:
         if self.bench:
             with self._recording_failure():
                 self.steps[-1] += self._burst(self.bench)
+                self.ceilings.append(ceilings)
 
     def end_turn(self, turn: int) -> None:
         wanted = self.job.prefill and turn <= min(self.job.turns, PREFILL_TURNS)
@@ -101,13 +104,13 @@ class CellTimer:
         else:
             self.prefills += [[seconds]] if keep else []
 
-    def result(self, ceilings: Ceilings) -> TimedCell:
+    def result(self) -> TimedCell:
         if self.failure:
             return self.failure
         low, median, high, tail = np.percentile(list(chain(*self.steps)), [25, 50, 75, 95]).tolist()
         first_token = float(np.median(self.prefills)) if self.prefills else None
         macs = self.batch * costs(self.spec).decode_macs(self.context)
-        fraction, bound = roofline(ceilings, self.read_bytes, macs, median)
+        fraction, bound = roofline(typical(self.ceilings), self.read_bytes, macs, median)
         timing = Timing(
             kernel=self.kernel,
             tokens_per_second=self.batch / median,

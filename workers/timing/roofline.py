@@ -1,8 +1,17 @@
 """The roofline model: how close a decode step comes to the least time that the device allows."""
 
+from collections.abc import Sequence
+from statistics import median
+
 from workers.spec.events import Bound, Ceilings
 
 OVERHEAD_BELOW = 0.5  # Below this fraction, most of a step is neither reading nor computing.
+
+
+def typical(measured: Sequence[Ceilings]) -> Ceilings:
+    """A step's time is a median, and so are the ceilings that it is compared with."""
+    bandwidth = median(each.bytes_per_second for each in measured)
+    return Ceilings(bandwidth, median(each.flops_per_second for each in measured))
 
 
 def roofline(ceilings: Ceilings, read_bytes: int, macs: int, seconds: float) -> tuple[float, Bound]:

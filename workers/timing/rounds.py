@@ -5,17 +5,18 @@ their turn together, and alternate in bursts of a few steps.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations, count, product
 
-from workers.devices.ceilings import measure_ceilings
+from workers.devices.ceilings import gauge
 from workers.devices.hardware import free_memory_bytes, probe, require_c_compiler
 from workers.model.costs import timed_batch
-from workers.spec.events import Event, Finished, Progress
+from workers.spec.events import Ceilings, Event, Finished, Progress
 from workers.spec.jobs import Placement, TimingJob
 from workers.spec.turns import log_speed_ratio, turn_seconds
 from workers.timing.bench import needed_bytes
 from workers.timing.cell import CellTimer
+from workers.timing.roofline import typical
 
 BURSTS = 8  # in each turn
 HELD_SHARE = 1 / 3  # of the free memory. The rest is left for a prefill, and for other programs.
@@ -36,15 +37,19 @@ def _held_together(job: TimingJob, cells: Sequence[CellTimer]) -> list[list[Cell
     return groups
 
 
-def _take_turn(job: TimingJob, cells: Sequence[CellTimer], turn: int) -> Iterator[float]:
+def _take_turn(
+    job: TimingJob, cells: Sequence[CellTimer], turn: int, ceilings: Callable[[], Ceilings]
+) -> Iterator[float]:
     """Give every cell a turn, and yield the share of it that each part was."""
     running = [cell for cell in (cells if turn % 2 else cells[::-1]) if not cell.failure]
     for group in _held_together(job, running) if turn else ([cell] for cell in running):
         for cell in group:
             cell.begin_turn(turn)
             yield 0.5 / len(running)
-        for _, cell in product(range(BURSTS if turn else 0), group):
-            cell.time_burst()
+        for _ in range(BURSTS if turn else 0):
+            now = ceilings()
+            for cell in group:
+                cell.time_burst(now)
         for cell in group:
             cell.end_turn(turn)
             yield 0.5 / len(running)
@@ -64,8 +69,8 @@ def time_round(job: TimingJob, placement: Placement) -> Iterator[Event]:
         raise RuntimeError(f"this round is for ({job.hardware}), but was placed on ({found})")
     if placement.device == "cuda" and not job.plain_kernels:
         require_c_compiler()
-    ceilings = measure_ceilings(placement.device, job.dtype)
-    yield ceilings
+    ceilings = gauge(placement.device, job.dtype)
+    measured = [ceilings()]
     grid = list(product(job.contexts, job.batches))
     # For the progress estimate, half of the time is the same for each cell, and half follows size.
     mean_tokens = sum(context * batch for context, batch in grid) / len(grid)
@@ -79,10 +84,12 @@ def time_round(job: TimingJob, placement: Placement) -> Iterator[Event]:
         for turn in count():
             if turn > job.turns and not _needs_more_turns(job, cells):
                 break
-            for part in _take_turn(job, cells, turn):
+            for part in _take_turn(job, cells, turn, ceilings):
                 done += part * share * (turn <= job.turns)
                 yield Progress(min(done, 1.0))
-        for result in (cell.result(ceilings) for cell in cells):
+        measured += [each for cell in cells for each in cell.ceilings]
+        yield typical(measured)
+        for result in (cell.result() for cell in cells):
             errors += [result.error] if result.status == "failed" else []
             yield result
     yield Finished("failed", error=errors[0]) if errors else Finished("done")

@@ -74,6 +74,7 @@ def fast_and_plain(backend, form, rows, position, sinks, operation, *inputs):
 @given(width=st.integers(2, 130), size=st.sampled_from([0, 1e-6, 1, 3e4]))
 @example(width=75, size=1)
 def test_a_row_is_packed_as_torch_packs_it(backend, form, width, size):
+    width += -width % FORMATS[form].width_multiple
     new, rows = size * torch.randn(2, 2, 1, width) ** 3, {"key": torch.zeros(2, 2, 3, width)}
 
     def operation(step, new):
@@ -82,7 +83,12 @@ def test_a_row_is_packed_as_torch_packs_it(backend, form, width, size):
 
     found = fast_and_plain(backend, form, rows, 1, 0, operation, new)
     ours, theirs = (FORMATS[form].unpack(slots["key"], width)[:, :, 1:2] for _, slots in found)
-    if form == "int4":  # its sums are taken in another order, which can move a code
+    if form in (
+        "int4",
+        "int3",
+        "int2",
+        "iq4_nl",
+    ):  # its sums are taken in another order, which can move a code
         assert (ours - theirs).norm() <= 0.3 * (theirs - new).norm() + 1e-3 * new.norm()
     else:
         assert torch.equal(ours, theirs)
@@ -101,12 +107,16 @@ def test_a_row_is_packed_as_torch_packs_it(backend, form, width, size):
     ),
 )
 @example(group=1, pairs=32, size=700, position=650, sinks=0, use="own values")
+@example(group=3, pairs=48, size=300, position=299, sinks=0, use="own values")
 @example(group=1, pairs=16, size=70, position=65, sinks=0, use="leading columns")
 @example(group=2, pairs=24, size=70, position=65, sinks=0, use="other columns")
 @example(group=1, pairs=32, size=131, position=300, sinks=2, use="unrotated")
 @example(group=3, pairs=32, size=130, position=300, sinks=2, use="unrotated")
 @example(group=1, pairs=32, size=130, position=300, sinks=2, use="low rank")
 def test_attention_reads_the_stored_rows(backend, form, group, pairs, size, position, sinks, use):
+    if form:
+        pairs += -pairs % max(1, FORMATS[form].width_multiple // 2)
+        use = "own values" if use == "low rank" and FORMATS[form].query_format else use
     width, heads = 2 * pairs, 1 if use == "low rank" else 2
     rows = {name: torch.randn(2, heads, size, width) for name in ("key", "value")}
     # Zeros are packed alike by both steps, so that only the reading is compared.
@@ -150,10 +160,14 @@ def test_an_indexer_chooses_among_packed_rows(backend, form):
 
 
 PAIRS = [("int8", "int4"), ("int4", None), (None, "int8"), ("float16", "float8")]
+ENGINES_PAIRS = [("q8_0", "q4_0"), ("q5_1", "f16")]
 
 
-@pytest.mark.parametrize("backend", [pytest.param("numba", marks=pytest.mark.slow), "triton"])
-@pytest.mark.parametrize(("key_form", "value_form"), PAIRS)
+@pytest.mark.parametrize(
+    ("backend", "key_form", "value_form"),
+    [("triton", *pair) for pair in PAIRS]
+    + [pytest.param("numba", *pair, marks=pytest.mark.slow) for pair in PAIRS + ENGINES_PAIRS],
+)
 @pytest.mark.parametrize("group", [1, 3])
 def test_keys_and_values_may_have_different_formats(backend, key_form, value_form, group):
     rows = {"key": torch.randn(2, 2, 90, 64), "value": torch.randn(2, 2, 90, 32)}

@@ -38,7 +38,7 @@ def test_the_kernel_that_ran_is_named(device):
     unrotated = {"share": "kv", "unrotated_value": True}
     assert kernel(unrotated) == kernel({"kind": "dsa", "cache": "int8"}) == fast
     assert kernel(unrotated | {"cache": "int4"}) == "plain"
-    assert kernel("mha", torch.bfloat16) == ("triton" if device == "cuda" else "plain")
+    assert kernel("mha", torch.bfloat16) == ("triton" if device == "cuda" else "numba")
 
 
 def test_a_mixer_that_does_its_own_mixing_is_marked():

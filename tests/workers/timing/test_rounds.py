@@ -158,6 +158,20 @@ def test_the_floor_is_the_larger_of_reading_and_computing(read_bytes, macs, expe
     assert roofline(Ceilings(50, 500), read_bytes, macs, seconds=2) == expected
 
 
+def test_a_fraction_holds_when_the_machine_changes_speed_within_a_round(monkeypatch):
+    slowness = iter([1] + [1] * 2 * rounds.BURSTS + [3] * 2 * rounds.BURSTS)
+    now = Mock(slow=1)
+
+    def measure():
+        now.slow = next(slowness)
+        return Ceilings(1e6 / now.slow, 1e12 / now.slow)
+
+    monkeypatch.setattr(rounds, "gauge", lambda *_: measure)
+    monkeypatch.setattr(CellTimer, "_burst", lambda cell, _: [now.slow * cell.read_bytes / 8e5])
+    cells, _ = run_round([model_spec()], contexts=[100, 200], prefill=False)
+    assert [cell.timing.roofline_fraction for cell in cells] == pytest.approx([0.8, 0.8])
+
+
 def test_a_plugin_keeps_the_sizes_that_it_took_from_the_trained_context():
     source = (Path(__file__).parents[3] / "examples" / "smeared_keys.py").read_text()
     catalogue = Catalogue()

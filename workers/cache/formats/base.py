@@ -84,9 +84,13 @@ class CacheFormat(ABC):
         """Return the bytes of one head's matrices, which all sequences share."""
         return 0
 
+    @property
+    def query_format(self) -> CacheFormat | None:
+        """The format, in the same basis, to which an engine rounds a query that meets its keys."""
+        return None
+
     def round_query(self, query: Tensor) -> Tensor:
-        """Return the query that an engine multiplies with keys in this format."""
-        return query
+        return self.query_format.rounded(query) if self.query_format else query
 
     def rounded(self, rows: Tensor) -> Tensor:
         """Return rows of any dtype as they come back from a cache, in float32."""

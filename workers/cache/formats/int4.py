@@ -78,7 +78,9 @@ class Int4(SmallInts):
 
 class Int3(SmallInts):
     name, bits, covered = "int3", 3, 0.9
+    kernels = ("numba",)
 
 
 class Int2(SmallInts):
     name, bits, covered = "int2", 2, 0.75
+    kernels = ("numba",)

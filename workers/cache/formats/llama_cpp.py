@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, ClassVar
 from workers.cache.formats.base import (
     FLOAT16_MAX,
     GROUP,
+    CacheFormat,
     OrderedFormat,
     as_bytes,
     constant,
@@ -39,9 +40,11 @@ IQ4_NL_LEVELS = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69,
 
 class F16(Float16):
     name, engine = "f16", "llama.cpp"
+    kernels = ("numba",)
 
-    def round_query(self, query: Tensor) -> Tensor:
-        return self.rounded(query)
+    @property
+    def query_format(self) -> CacheFormat:
+        return self
 
 
 class Blocks(OrderedFormat):
@@ -67,8 +70,9 @@ class Blocks(OrderedFormat):
         basis = self.reordered(rotation, width, self.order.model_type in PAIRED_FAMILIES)
         return basis if len(basis) > 1 else None
 
-    def round_query(self, query: Tensor) -> Tensor:
-        return Q8Zero(self.slot, self.order).rounded(query)
+    @property
+    def query_format(self) -> CacheFormat:
+        return Q8Zero(self.slot, self.order)
 
     def encode(self, rows: Tensor) -> Tensor:
         import torch
@@ -109,6 +113,7 @@ def _extreme(blocks: Tensor) -> Tensor:
 
 class Q8Zero(Blocks):
     name, bits = "q8_0", 8
+    kernels = ("numba",)
 
     def quantise(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         scale = blocks.abs().amax(-1, keepdim=True) / 127
@@ -121,6 +126,7 @@ class Q8Zero(Blocks):
 
 class Q5Zero(Blocks):
     name, bits = "q5_0", 5
+    kernels = ("numba",)
 
     def quantise(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         middle = 2 ** (self.bits - 1)
@@ -133,10 +139,12 @@ class Q5Zero(Blocks):
 
 class Q4Zero(Q5Zero):
     name, bits = "q4_0", 4
+    kernels = ("numba",)
 
 
 class Q5One(Blocks):
     name, bits, has_minimum = "q5_1", 5, True
+    kernels = ("numba",)
 
     def quantise(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         import torch
@@ -151,12 +159,14 @@ class Q5One(Blocks):
 
 class Q4One(Q5One):
     name, bits = "q4_1", 4
+    kernels = ("numba",)
 
 
 class NonLinear4(Blocks):
     """Its scale is fitted once, as in the engine's cache. Only weights get a search for it."""
 
     name, bits = "iq4_nl", 4
+    kernels = ("numba",)
 
     def quantise(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         import torch

@@ -35,12 +35,14 @@ class Fp8(CacheFormat):
     """Its scale is 1, as it is for a checkpoint that holds none. So it cuts numbers off at 448."""
 
     name, engine = "fp8", "vllm"
+    kernels = ("numba",)
 
     def row_bytes(self, width: int) -> int:
         return width
 
-    def round_query(self, query: Tensor) -> Tensor:
-        return self.rounded(query)
+    @property
+    def query_format(self) -> CacheFormat:
+        return self
 
     def encode(self, rows: Tensor) -> Tensor:
         return as_bytes(_e4m3(rows))
@@ -51,6 +53,7 @@ class Fp8(CacheFormat):
 
 class Int8PerTokenHead(CacheFormat):
     name, engine = "int8_per_token_head", "vllm"
+    kernels = ("numba",)
     dtype, largest = "int8", 127.0
 
     def row_bytes(self, width: int) -> int:
@@ -70,6 +73,7 @@ class Int8PerTokenHead(CacheFormat):
 
 class Fp8PerTokenHead(Int8PerTokenHead):
     name = "fp8_per_token_head"
+    kernels = ("numba",)
     dtype, largest = "float8_e4m3fn", FLOAT8_MAX
 
     def codes(self, scaled: Tensor) -> Tensor:
@@ -80,6 +84,7 @@ class Int4PerTokenHead(OrderedFormat):
     """The scale's last four bits hold the code of 0."""
 
     name, engine, width_multiple = "int4_per_token_head", "vllm", 2
+    kernels = ("numba",)
 
     def row_bytes(self, width: int) -> int:
         return width // 2 + 4

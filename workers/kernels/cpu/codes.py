@@ -64,7 +64,9 @@ VALUE_LANES = [
 def _zipped(b: Builder, first: Value, second: Value, bits: int) -> list[Value]:
     """Interleave pieces of `bits` bits within each 128 bits: the low halves, and the high ones."""
     each, kind = 128 // bits, ir.VectorType(ir.IntType(bits), 256 // bits)
-    low = [part + n + side for part in (0, each) for n in range(each // 2) for side in (0, 2 * each)]
+    low = [
+        part + n + side for part in (0, each) for n in range(each // 2) for side in (0, 2 * each)
+    ]
     pair = b.bitcast(first, kind), b.bitcast(second, kind)
     return [shuffle(b, *pair, (lane + half for lane in low)) for half in (0, each // 2)]
 
@@ -72,7 +74,9 @@ def _zipped(b: Builder, first: Value, second: Value, bits: int) -> list[Value]:
 def _widened(b: Builder, vectors: Sequence[Value]) -> list[Value]:
     """Return the even bytes and the odd bytes of each vector, as shorts."""
     words = (b.bitcast(each, SHORTS) for each in vectors)
-    return [x for w in words for x in (b.and_(w, filled(SHORTS, 255)), b.lshr(w, filled(SHORTS, 8)))]
+    return [
+        x for w in words for x in (b.and_(w, filled(SHORTS, 255)), b.lshr(w, filled(SHORTS, 8)))
+    ]
 
 
 def _by_key(b: Builder, rows: Sequence[Value]) -> list[Value]:

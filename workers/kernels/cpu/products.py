@@ -11,6 +11,7 @@ fewest loads and the most sums, so it serves every number of rows where the regi
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -190,10 +191,12 @@ def dots(
                 edge = out[(r + n) * pitch + place] if place < whole_rows else np.float32(0)
                 for i in range(0 if place >= whole_rows else whole_columns, whole_columns):
                     within = i & (columns - 1)
-                    edge += own[(i - within) * size + n * columns + within] * row[i]
+                    edge += own[(i - within) * size + n * columns + within] * total(
+                        load(row + i, 1)
+                    )
                 rest = inputs + (rows * whole_columns + (r + n) * (width - whole_columns))
                 for i in range(whole_columns, width):
-                    edge += rest[i - whole_columns] * row[i]
+                    edge += rest[i - whole_columns] * total(load(row + i, 1))
                 out[(r + n) * pitch + place] = edge
             r += size
 
@@ -203,7 +206,8 @@ def linear_part(x: Array, weight: Array, bias: Array, out: Array, part: int, par
     start, end = share_of((len(weight) + 3) // 4, part, parts)  # A row left over is slow.
     start, end, width = 4 * start, min(4 * end, len(weight)), weight.shape[1]
     batches = [interleaved(x[r : r + BATCH]) for r in range(0, len(x), BATCH)]
-    products, ahead = aligned_rows(BATCH, TILE), AHEAD + width * (len(x) >= 16)
+    products = aligned_rows(BATCH, TILE)
+    ahead = AHEAD * 4 // weight.itemsize + (width if len(x) >= 16 else 0)
     for index in range(tile_count(end - start)):
         first, gap, count = tile_at(end - start, index)
         tile = address(weight) + (start + first) * width
@@ -218,14 +222,20 @@ def linear_part(x: Array, weight: Array, bias: Array, out: Array, part: int, par
             result[j] += offsets[j]
 
 
-@kernel("f4[:, :], f4[:, ::1], f4[::1], f4[:, ::1], i8", parallel=True)
-def linear(x: Array, weight: Array, bias: Array, out: Array, threads: int) -> None:
-    """Compute out = x·weightᵀ + bias. An empty `bias` means that there is none."""
-    if threads == 1:
-        linear_part(x, weight, bias, out, 0, 1)
-    else:
-        for part in prange(threads):
-            linear_part(x, weight, bias, out, signed(part), threads)
+@cache
+def linear_for(weights: str) -> Callable[..., None]:
+    """Return the kernel for weights of type "f4", or "i2" for the bits of bfloat16."""
+
+    @kernel(f"f4[:, :], {weights}[:, ::1], f4[::1], f4[:, ::1], i8", parallel=True)
+    def linear(x: Array, weight: Array, bias: Array, out: Array, threads: int) -> None:
+        """Compute out = x·weightᵀ + bias. An empty `bias` means that there is none."""
+        if threads == 1:
+            linear_part(x, weight, bias, out, 0, 1)
+        else:
+            for part in prange(threads):
+                linear_part(x, weight, bias, out, signed(part), threads)
+
+    return linear
 
 
 @kernel("f4[:, ::1], f4[::1]", parallel=True)

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from workers.cache.formats.base import GROUP, CacheFormat
+from workers.cache.formats.base import GROUP
 from workers.cache.formats.llama_cpp import IQ4_NL_LEVELS
 from workers.kernels.cpu.simd import (
     FLOAT,
@@ -207,6 +207,8 @@ READERS: dict[str, Reader] = {
     "fp8_per_token_head": Float8(8, FLOAT),
     "int8": Integers(8, HALF, 2, zero=128, is_signed=True),
     "int4": Integers(4, HALF, 4, has_offset=True),
+    "int3": Integers(3, HALF, 4, has_offset=True),
+    "int2": Integers(2, HALF, 4, has_offset=True),
     "q8_0": Blocks(8, HALF, zero=128, is_signed=True),
     "q5_1": Blocks(5, HALF, has_offset=True),
     "q5_0": Blocks(5, HALF, zero=16),
@@ -219,9 +221,9 @@ READERS: dict[str, Reader] = {
 FIRST_OF_INTEGERS = [*READERS].index("int8")
 
 
-def number_of(form: CacheFormat | None) -> int:
+def number_of(name: str | None) -> int:
     """Return the constant by which the kernels know a format."""
-    return [*READERS].index({"f16": "float16"}.get(form.name, form.name) if form else "float32")
+    return [*READERS].index("float16" if name == "f16" else name or "float32")
 
 
 def reader_of(form: Type) -> Any:

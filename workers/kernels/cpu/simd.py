@@ -71,7 +71,9 @@ def from_bfloat16(builder: ir.IRBuilder, shorts: ir.Value) -> ir.Value:
 
 
 def _load(builder: ir.IRBuilder, pointer: ir.Value, lanes: int) -> ir.Value:
-    return read(builder, pointer, ir.VectorType(FLOAT, lanes))
+    """A pointer to shorts is one to bfloat16 numbers, which NumPy does not have."""
+    found = read(builder, pointer, ir.VectorType(pointer.type.pointee, lanes))
+    return from_bfloat16(builder, found) if pointer.type.pointee == SHORT else found
 
 
 def _join(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value, d: ir.Value) -> ir.Value:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from workers.cache.formats import CacheFormat
+from workers.cache.formats import FORMATS, CacheFormat
 from workers.kernels import rope
 from workers.kernels.cpu import attention, rowwise
 from workers.kernels.cpu.tape import Tape
@@ -60,21 +60,25 @@ class NumbaStep(StaticStep):
         self._tape.launch(rowwise.rotate, dense_rows(x[:, :, 0]), angles, direction, out[:, :, 0])
         return out
 
+    def _store(self, slot: str, rows: Tensor, sinks: int) -> Tensor:
+        if self.slots[slot].dtype == torch.bfloat16:
+            return self._store_packed(slot, rows, FORMATS["bfloat16"], sinks)
+        return super()._store(slot, rows, sinks)
+
     def _append(self, rows: Tensor, position: Tensor, buffer: Tensor) -> None:
         self._tape.launch(rowwise.append, dense_rows(rows[:, :, 0]), position, buffer)
 
     def _append_packed(
         self, rows: Tensor, form: CacheFormat, position: Tensor, buffer: Tensor
     ) -> None:
-        from workers.kernels.cpu import formats
+        from workers.kernels.cpu.writers import appender
 
-        append = formats.appender(formats.number_of(form))
-        self._tape.launch(append, rows[:, :, 0], position, buffer)
+        self._tape.launch(appender(form.name), rows[:, :, 0], position, buffer)
 
     def _unpack(self, packed: Tensor, form: CacheFormat, out: Tensor) -> None:
-        from workers.kernels.cpu import formats
+        from workers.kernels.cpu.stored_attention import unpacker
 
-        self._tape.launch(formats.unpacker(formats.number_of(form)), packed, out)
+        self._tape.launch(unpacker(form.name), packed, out)
 
     def _attend(self, query: Tensor, key: Stored, value: Stored, scale: float) -> Tensor:
         keys, values, as_stored = key.rows, value.rows, key.form or key.rotated or value.form
@@ -90,10 +94,10 @@ class NumbaStep(StaticStep):
         out, folded = torch.empty(*heads, rows, value.width), fold_groups(query, keys.shape[1])
         rest = self.positions, scale, scratch, out, threads
         if as_stored:
-            from workers.kernels.cpu import formats, stored_attention
+            from workers.kernels.cpu import stored_attention
 
             self._tape.launch(
-                stored_attention.attender(*map(formats.number_of, (key.form, value.form))),
+                stored_attention.attender(*(e.form and e.form.name for e in (key, value))),
                 *(folded, keys.view(torch.uint8), values.view(torch.uint8)),
                 shared and key.width == value.width and not key.rotated,
                 self._common.all_angles(key.rotated, key.width)
@@ -146,7 +150,10 @@ class NumbaStep(StaticStep):
         require_shape(f'the slot "{slot}"', history, (len(x), 1, taps - 1, width))
         require_shape("the input of a convolution", x, (len(x), 1, width))
         out, rows = torch.empty(x.shape), dense_rows(x[:, 0])
-        self._tape.launch(convolve, rows, weight.contiguous(), history[:, 0], out[:, 0])
+        wide = history.float()
+        self._tape.launch(convolve, rows, weight.contiguous(), wide[:, 0], out[:, 0])
+        if wide.dtype != history.dtype:
+            history.copy_(wide)
         return out
 
     def _recur(

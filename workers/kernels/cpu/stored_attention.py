@@ -35,8 +35,14 @@ from workers.kernels.cpu.jit import (
     kernel,
     routine,
 )
-from workers.kernels.cpu.readers import FIRST_OF_INTEGERS, group_bytes, load_group, load_number
 from workers.kernels.cpu.products import TILE, Tile, interleaved, tile_at, tile_count, tile_row
+from workers.kernels.cpu.readers import (
+    FIRST_OF_INTEGERS,
+    group_bytes,
+    load_group,
+    load_number,
+    number_of,
+)
 from workers.kernels.cpu.simd import (
     Pointer,
     address,
@@ -235,7 +241,9 @@ def _attend_split(
 
 
 @cache
-def attender(key_form: int, value_form: int) -> Callable[..., None]:
+def attender(key_name: str | None, value_name: str | None) -> Callable[..., None]:
+    key_form, value_form = number_of(key_name), number_of(value_name)
+
     @kernel(
         f"f4[:, :, :, :], u1[:, :, :, :], u1[:, :, :, :], b1, f4[:, ::1], i8, {LAST_ARGUMENTS}",
         parallel=True,
@@ -264,7 +272,9 @@ def attender(key_form: int, value_form: int) -> Callable[..., None]:
 
 
 @cache
-def unpacker(form: int) -> Callable[..., None]:
+def unpacker(name: str) -> Callable[..., None]:
+    form = number_of(name)
+
     @kernel("u1[:, ::1], f4[:, ::1]")
     def unpack(packed: Bytes, out: Array) -> None:
         for r in range(len(out)):

@@ -2,13 +2,16 @@
 
 A replay skips the Python code of the modules, every view and all argument checks. During recording,
 torch's linear layers and norms are replaced by the Numba kernels, so every mixer benefits.
+
+A step computes in float32. Linear layers and embeddings read bfloat16 weights as they are stored,
+and any other use of such a weight gets a copy in float32.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,7 +23,8 @@ from workers.kernels.cpu.jit import use_torch_threads
 from workers.kernels.cpu.simd import AVX512
 from workers.kernels.cpu.small_operations import replacement
 from workers.kernels.layout import as_matrix, memory_of
-from workers.kernels.torch_internals import TorchDispatchMode, writes_to_its_input
+from workers.kernels.stored import NoKernelError
+from workers.kernels.torch_internals import TorchDispatchMode, tree_map_only, writes_to_its_input
 
 aten = torch.ops.aten
 Call = Callable[[], object]
@@ -43,6 +47,10 @@ def _as_arrays(value: object) -> Any:
 
 def _in_float32(values: object) -> bool:
     return all(tensor.dtype == torch.float32 for tensor in _tensors(values))
+
+
+def _fits_linear(x: Tensor, weight: Tensor, *_: object) -> bool:
+    return weight.shape[1:] == x.shape[-1:] and weight.is_contiguous()
 
 
 def _call_into(outputs: Sequence[Tensor], call: Call) -> None:
@@ -71,8 +79,9 @@ class Tape(TorchDispatchMode):
     Use it under `torch.inference_mode`, where operations such as `linear` are not decomposed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, weights: Iterable[Tensor] = ()) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._narrow = {memory_of(each) for each in weights if each.dtype == torch.bfloat16}
         self._threads = use_torch_threads()
         self._calls: list[Call | Operation] = []
         self._joined: list[Call] = []
@@ -95,6 +104,7 @@ class Tape(TorchDispatchMode):
 
     def launch(self, kernel: Callable[..., object], *args: object) -> None:
         """Call a kernel on tensors, now and in every replay."""
+        args = tree_map_only(Tensor, self._widened, args)
         self._calls.append(call := partial(kernel, *map(_as_arrays, args)))
         call()
 
@@ -102,9 +112,18 @@ class Tape(TorchDispatchMode):
         self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if (lowered := self._lower_weight(op, args, kwargs)) is not None:
+            return lowered
+        if self._narrow and not (op.is_view and op.overloadpacket is not aten.to):
+            args = tree_map_only(Tensor, self._widened, args)
         if (lowered := self._lower(op, args, kwargs)) is not None:
             return lowered
-        result = op(*args, **kwargs)
+        try:
+            result = op(*args, **kwargs)
+        except RuntimeError:
+            if any(each.dtype == torch.bfloat16 for each in _tensors(args)):
+                raise NoKernelError from None  # A mixer multiplies with its own 16-bit state.
+            raise
         outputs = _tensors(result)
         if not outputs or _sized_by_values(op, args):
             raise RuntimeError(f"{op} depends on a tensor's values, so it cannot be replayed")
@@ -124,12 +143,33 @@ class Tape(TorchDispatchMode):
             self._calls += cheaper() or [partial(_call_into, outputs, call)]
         return result
 
+    def _widened(self, x: Tensor) -> Tensor:
+        if x.dtype != torch.bfloat16 or memory_of(x) not in self._narrow:
+            return x
+        with self.constants():
+            return torch.empty(x.shape).copy_(x)
+
+    def _lower_weight(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+        """Run an operation that reads a bfloat16 weight as it is, or return None for any other."""
+        is_narrow = [isinstance(x, Tensor) and memory_of(x) in self._narrow for x in args[:2]]
+        if kwargs or not any(is_narrow):
+            return None
+        if op is aten.to.dtype and args[1] == torch.float32:
+            return cast(Tensor, args[0])  # The operation that uses it decides.
+        if op is aten.embedding.default:
+            out = torch.empty(*args[1].shape, args[0].shape[1])
+            self.launch(partial(_call_into, [out], partial(op, *args)))
+            return out
+        if op is aten.linear.default and _fits_linear(*args) and _in_float32(args[0]):
+            return self._linear(*args)
+        return None
+
     def _lower(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         """Run the operation with a faster kernel, or return None if it has none."""
         if kwargs or not _in_float32(args):
             return None
-        if op is aten.linear.default and args[1].shape[1:] == args[0].shape[-1:]:
-            return self._linear(*args) if args[1].is_contiguous() else None
+        if op is aten.linear.default and _fits_linear(*args):
+            return self._linear(*args)
         if op is aten.rms_norm.default and len(args[1]) == 1 and len(args) == 4:
             return self._normalise(args[0], args[2], None, args[3], centre=False)
         if op is aten.layer_norm.default and len(args[1]) == 1:
@@ -148,13 +188,14 @@ class Tape(TorchDispatchMode):
         out = torch.empty(*x.shape[:-1], len(weight))
         with self:  # If `as_matrix` makes a copy, that must be recorded too.
             rows = as_matrix(x)
-        if len(rows) >= BLAS_ROWS:
+        if len(rows) >= BLAS_ROWS and _in_float32(weight):
             multiply = torch.mm if bias is None else partial(torch.addmm, bias)
             self.launch(partial(multiply, rows, weight.T, out=as_matrix(out)))
             return out
         threads = self.threads_for(weight.numel() * len(rows))
         bias = NOTHING if bias is None else bias
-        self.launch(products.linear, rows, weight, bias, as_matrix(out), threads)
+        kind, stored = ("f4", weight) if _in_float32(weight) else ("i2", weight.view(torch.int16))
+        self.launch(products.linear_for(kind), rows, stored, bias, as_matrix(out), threads)
         return out
 
     def _by_head(self, x: Tensor, matrices: Tensor) -> Tensor | None:
