@@ -34,16 +34,17 @@ def formats_of(variant, name="key", **changes):
     ],
     ids=str,
 )
-def test_decoding_sees_what_scoring_sees(variant):
+@pytest.mark.parametrize("plain", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_decoding_sees_what_scoring_sees(variant, plain):
     model = loud_model(variant, head_dim=64)
     exact = loud_model(variant | {"cache": None}, head_dim=64)
     exact.load_state_dict(model.state_dict())
     tokens = torch.randint(256, (2, 40))
     effect = (exact(tokens) - model(tokens)).abs().mean()
-    assert (cached_logits(model, tokens) - model(tokens)).abs().mean() < 0.1 * effect
+    assert (cached_logits(model, tokens, plain) - model(tokens)).abs().mean() < 0.1 * effect
     cache = model.new_cache(1, 40)
     assert cache.measured_bytes() == model.spec.cache_layout().stored_bytes(40, 4)
-    assert Decoding(model, cache).kernel == "plain"
+    assert Decoding(model, cache, plain).kernel == ("plain" if plain else "numba")
 
 
 def as_in_llama_cpp(pairs):

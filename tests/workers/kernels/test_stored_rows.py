@@ -83,12 +83,7 @@ def test_a_row_is_packed_as_torch_packs_it(backend, form, width, size):
 
     found = fast_and_plain(backend, form, rows, 1, 0, operation, new)
     ours, theirs = (FORMATS[form].unpack(slots["key"], width)[:, :, 1:2] for _, slots in found)
-    if form in (
-        "int4",
-        "int3",
-        "int2",
-        "iq4_nl",
-    ):  # its sums are taken in another order, which can move a code
+    if form in ("int4", "int3", "int2", "iq4_nl"):  # Another order of their sums can move a code.
         assert (ours - theirs).norm() <= 0.3 * (theirs - new).norm() + 1e-3 * new.norm()
     else:
         assert torch.equal(ours, theirs)

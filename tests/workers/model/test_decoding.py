@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from tests.support import cached_logits, loud_model
+from tests.support import cached_logits, loud_model, model_spec
 from workers.kernels.cpu.tape import BLAS_ROWS
 from workers.model import decoding
 from workers.model.decoding import Decoding, prefill
+from workers.timing.bench import DecodeBenchmark
 
 
 @pytest.mark.parametrize("variant", ["q-gqa-2", "local-global", "hybrid-kda"])
@@ -56,8 +57,26 @@ def test_bfloat16_decoding_stays_near_the_float32_pass(variant, device):
         torch.randint(256, (2, 60), device=device),
     )
     found = cached_logits(model, tokens)[:, -20:].float()
+    assert "plain" not in Decoding(model, model.new_cache(2, 60)).kernel
     expected = model.float()(tokens)[:, -20:]
     assert (found - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("style", ["llama", "gpt2"])
+@pytest.mark.parametrize("batch", [1, 3, 8, BLAS_ROWS])
+def test_bfloat16_weights_are_read_as_they_are_and_lose_nothing_more(style, batch):
+    model = loud_model({"kv_heads": 2, "cache": "int8"}, style=style, ffn=75).bfloat16()
+    model.norm.float()  # as in a released model
+    token = torch.randint(256, (batch, 1))
+    found = Decoding(model, model.new_cache(batch, 8)).step(token).clone()
+    expected = Decoding(model.float(), model.new_cache(batch, 8)).step(token)
+    assert (found - expected).norm(dim=-1).median() < 1e-5 * expected.norm(dim=-1).median()
+
+
+def test_a_step_keeps_no_wider_copy_of_a_linear_layer():
+    bench = DecodeBenchmark(model_spec(width=256, vocab=4096), 8, 1, "cpu", "bfloat16")
+    bench.model.norm.float()
+    assert bench.decoding_bytes() < 0.1 * bench.weight_bytes
 
 
 def test_a_step_past_the_capacity_is_refused():
