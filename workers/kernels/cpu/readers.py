@@ -218,12 +218,15 @@ READERS: dict[str, Reader] = {
     "int8_per_token_head": Integers(8, FLOAT, zero=128, is_signed=True),
     "int4_per_token_head": ZeroInScale(4, FLOAT, has_offset=True),
 }
-FIRST_OF_INTEGERS = [*READERS].index("int8")
 
 
 def number_of(name: str | None) -> int:
     """Return the constant by which the kernels know a format."""
     return [*READERS].index("float16" if name == "f16" else name or "float32")
+
+
+def holds_integers(form: int) -> bool:
+    return isinstance([*READERS.values()][form], Integers)
 
 
 def reader_of(form: Type) -> Any:

@@ -37,8 +37,8 @@ from workers.kernels.cpu.jit import (
 )
 from workers.kernels.cpu.products import TILE, Tile, interleaved, tile_at, tile_count, tile_row
 from workers.kernels.cpu.readers import (
-    FIRST_OF_INTEGERS,
     group_bytes,
+    holds_integers,
     load_group,
     load_number,
     number_of,
@@ -186,63 +186,66 @@ def _sum_alone(values: Bytes, form: int, tile: Tile, width: int, sums: Pointer) 
         store(sums + i, load(sums + i, GROUP) * splat(weights[RESCALE], GROUP) + added)
 
 
-@routine
-def _attend_split(
-    query: Array, keys: Bytes, key_form: int, values: Bytes, value_form: int, shared: bool,
-    angles: Array, ring: Ring, start: int, end: int, scale: float, out: Array,
-) -> None:  # fmt: skip
-    """Attend with query [key heads, rows, dim] to keys that all have the same head of values."""
-    (heads, rows, key_width), width = query.shape, out.shape[1] - EXTRA
-    alone = rows == 1 and key_width % GROUP == 0
-    queries = [
-        _for_unrotated(query[h]) if alone and len(angles) else interleaved(query[h])
-        for h in range(heads)
-    ]
-    if key_form >= FIRST_OF_INTEGERS:
-        rounded = [rounded_queries(query[h], key_form) for h in range(heads)]
-    held = aligned_rows(TILE, max(key_width, width))
-    scratch, room = start_split(out), room_for(len(out), width)
-    for index in range(tile_count(end - start)):
-        first, gap, count = tile_at(end - start, index)
-        tile, buffer, has_values = (start + first, gap, count), address(held), False
-        for h in range(heads):
-            own = scratch[h * rows : (h + 1) * rows]
-            single, scores = address(queries[h]), address(own) + width
-            if key_form >= FIRST_OF_INTEGERS:  # noqa: SIM102  Numba drops a constant's branch.
-                if count == TILE and key_width % GROUP == 0 and not len(angles):
+def _split_attender(key_name: str | None, value_name: str | None) -> Callable[..., None]:
+    key_form, value_form = number_of(key_name), number_of(value_name)
+    # Numba compiles no branch that one of these constants rules out.
+    integer_keys, integer_values = holds_integers(key_form), holds_integers(value_form)
+
+    @routine
+    def attend_split(
+        query: Array, keys: Bytes, values: Bytes, shared: bool, angles: Array, ring: Ring,
+        start: int, end: int, scale: float, out: Array,
+    ) -> None:  # fmt: skip
+        """Attend with query [key heads, rows, dim] to keys that all have one head of values."""
+        (heads, rows, key_width), width = query.shape, out.shape[1] - EXTRA
+        alone = rows == 1 and key_width % GROUP == 0
+        queries = [
+            _for_unrotated(query[h]) if alone and len(angles) else interleaved(query[h])
+            for h in range(heads)
+        ]
+        if integer_keys:
+            rounded = [rounded_queries(query[h], key_form) for h in range(heads)]
+        held = aligned_rows(TILE, max(key_width, width))
+        scratch, room = start_split(out), room_for(len(out), width)
+        for index in range(tile_count(end - start)):
+            first, gap, count = tile_at(end - start, index)
+            tile, buffer, has_values = (start + first, gap, count), address(held), False
+            for h in range(heads):
+                own = scratch[h * rows : (h + 1) * rows]
+                single, scores = address(queries[h]), address(own) + width
+                if integer_keys and count == TILE and key_width % GROUP == 0 and not len(angles):
                     score_codes(rounded[h], keys[h], key_form, tile, key_width, own)
                     for r in range(rows):
                         online_softmax(scores + r * own.shape[1], count, scale)
-                    continue
-            if alone:
-                if len(angles):
-                    _score_unrotated(single, keys[h], key_form, tile, angles, ring, scores)
+                elif alone:
+                    if len(angles):
+                        _score_unrotated(single, keys[h], key_form, tile, angles, ring, scores)
+                    else:
+                        _score_alone(single, key_width, keys[h], key_form, tile, scores)
+                    online_softmax(scores, count, scale)
                 else:
-                    _score_alone(single, key_width, keys[h], key_form, tile, scores)
-                online_softmax(scores, count, scale)
-            else:
-                _unpack_tile(keys[h], key_form, tile, key_width, buffer)
-                if len(angles):
-                    _rotate_tile(buffer, tile, angles, ring)
-                weigh_tile(queries[h], buffer, key_width, GAP, count, scale, own, buffer, 0)
-                has_values = shared
-        if value_form >= FIRST_OF_INTEGERS:  # noqa: SIM102
-            if count == TILE and width % GROUP == 0:
+                    _unpack_tile(keys[h], key_form, tile, key_width, buffer)
+                    if len(angles):
+                        _rotate_tile(buffer, tile, angles, ring)
+                    weigh_tile(queries[h], buffer, key_width, GAP, count, scale, own, buffer, 0)
+                    has_values = shared
+            if integer_values and count == TILE and width % GROUP == 0:
                 sum_codes(values, value_form, tile, scratch, room)
-                continue
-        if len(scratch) == 1 and width % GROUP == 0:
-            _sum_alone(values, value_form, tile, width, address(scratch))
-        else:
-            if not has_values:
-                _unpack_tile(values, value_form, tile, width, buffer)
-            sum_tile(buffer, width, GAP, count, scratch, buffer, 0)
-    end_split(scratch, out)
-    held[0, 0] = 0  # This keeps the buffer alive, since the loop only uses its address.
+            elif len(scratch) == 1 and width % GROUP == 0:
+                _sum_alone(values, value_form, tile, width, address(scratch))
+            else:
+                if not has_values:
+                    _unpack_tile(values, value_form, tile, width, buffer)
+                sum_tile(buffer, width, GAP, count, scratch, buffer, 0)
+        end_split(scratch, out)
+        held[0, 0] = 0  # This keeps the buffer alive, since the loop only uses its address.
+
+    return attend_split
 
 
 @cache
 def attender(key_name: str | None, value_name: str | None) -> Callable[..., None]:
-    key_form, value_form = number_of(key_name), number_of(value_name)
+    attend_split = _split_attender(key_name, value_name)
 
     @kernel(
         f"f4[:, :, :, :], u1[:, :, :, :], u1[:, :, :, :], b1, f4[:, ::1], i8, {LAST_ARGUMENTS}",
@@ -261,10 +264,10 @@ def attender(key_name: str | None, value_name: str | None) -> Callable[..., None
         length = min(now + 1, size)
         for part in prange(threads):
             for b, g, split, start, end in own_splits(scratch, length, part, threads):
-                _attend_split(
+                attend_split(
                     query[b, g * heads : (g + 1) * heads], keys[b, g * heads : (g + 1) * heads],
-                    key_form, values[b, g], value_form, shared, angles, (now, size, sinks),
-                    start, end, scale, scratch[b, g, split],
+                    values[b, g], shared, angles, (now, size, sinks), start, end, scale,
+                    scratch[b, g, split],
                 )  # fmt: skip
         merge_splits(scratch, out)
 
