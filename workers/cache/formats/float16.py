@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from workers.cache.formats.base import FLOAT16_MAX, CacheFormat, as_bytes, finite_half
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 class Float16(CacheFormat):
     name = "float16"
-    kernels = ("numba", "triton")
+    kernels: ClassVar[tuple[str, ...]] = ("numba", "triton")
 
     def row_bytes(self, width: int) -> int:
         return 2 * width

@@ -84,14 +84,15 @@ def _by_key(b: Builder, rows: Sequence[Value]) -> list[Value]:
     fours = []
     for first in (0, 4):
         pairs = (_zipped(b, rows[n], rows[n + 1], 32) for n in (first, first + 2))
-        fours.append([x for pair in zip(*pairs, strict=True) for x in _zipped(b, *pair, 64)])
-    halves = (0, 1, 4, 5), (2, 3, 6, 7)
-    return _widened(b, [shuffle(b, *x, half) for half in halves for x in zip(*fours, strict=True)])
+        fours.append([x for p, q in zip(*pairs, strict=True) for x in _zipped(b, p, q, 64)])
+    halves, both = ((0, 1, 4, 5), (2, 3, 6, 7)), list(zip(*fours, strict=True))
+    return _widened(b, [shuffle(b, p, q, half) for half in halves for p, q in both])
 
 
 def _by_column(b: Builder, rows: Sequence[Value]) -> list[Value]:
     """Pair a block's rows, so that each lane holds one column of two of them."""
-    return _widened(b, [x for n in range(0, BLOCK, 2) for x in _zipped(b, *rows[n : n + 2], 16)])
+    pairs = (_zipped(b, rows[n], rows[n + 1], 16) for n in range(0, BLOCK, 2))
+    return _widened(b, [x for pair in pairs for x in pair])
 
 
 def _times_pair(b: Builder, codes: Value, shorts: Value, pair: int) -> Value:

@@ -77,7 +77,7 @@ def _code(value: float, low: int, high: int) -> int:
 
 
 @routine
-def _e4m3(value: np.float32) -> int:
+def _e4m3(value: Any) -> int:
     size = min(abs(value), FLOAT8_MAX)
     exponent = math.frexp(max(size, 2.0**-6))[1] - 1
     steps = int(np.rint(math.ldexp(size, 3 - exponent)))  # 16 carries into the exponent
@@ -210,7 +210,7 @@ def _int4_per_token_head(x: Array, row: Pointer) -> None:
     grown = x * F((len(x) & -len(x)) ** 0.5)
     low = min(grown.min(), F(0))
     scale = max((max(grown.max(), F(0)) - low) / F(15), F(LEAST_SCALE))
-    zero = int(min(F(0.5) - low / scale, 15))
+    zero = min(int(F(0.5) - low / scale), 15)
     _put(row, 4 * len(x), _bits_of(scale) & -16 | zero)
     for i, value in enumerate(grown):
         _put(row, 4 * i, int(min(max(value * (F(1) / scale) + F(zero) + F(0.5), 0), 15)))
