@@ -96,7 +96,11 @@ def test_every_layer_reads_a_shared_cache():
     assert (4 * shared.stored_bytes(50), shared.read_bytes(50)) == (whole.stored_bytes(50),) * 2
 
 
-UNFITTED = [name for name, form in FORMATS.items() if not (form.engine or form.shared_bytes(1))]
+UNFITTED = [  # Each format's kernels take many seconds to compile.
+    pytest.param(name, marks=[pytest.mark.slow] if name in ("int3", "int2") else [])
+    for name, form in FORMATS.items()
+    if not (form.engine or form.shared_bytes(1))
+]
 
 
 @pytest.mark.parametrize("form", UNFITTED)
