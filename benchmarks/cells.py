@@ -7,17 +7,15 @@ from collections.abc import Callable
 from itertools import product
 from statistics import median
 
-import torch
-
-from benchmarks.setups import MEDIUM, interleaved, model, show, timing_round
-from workers.cache.formats import FORMATS
-from workers.kernels.pages import zeros_on_huge_pages
+from benchmarks.setups import MEDIUM, SMOLLM2, model, show, timing_round
+from orchestrator.suite.settings import Scale
+from workers.spec.base import Dtype
 from workers.spec.events import Timing
 from workers.spec.model import ModelSpec
 from workers.spec.turns import log_speed_ratio, turn_seconds
-from workers.timing.bench import DecodeBenchmark
 
 BATCHES = (1, 8)
+PACKED = "int8", "int4", "q8_0", "q4_0"
 FAMILIES: dict[str, object] = {
     **{name: name for name in ("mha", "gqa-2", "mqa", "q-k=v", "q=k=v", "gated", "swa")},
     "swa with sinks": {"kind": "swa", "sinks": 4},
@@ -45,7 +43,6 @@ def _in_words(ratio: float, width: float) -> str:
 
 
 def families() -> None:
-    """Each family has short rounds of its own, so that its ceilings are measured beside it."""
     fractions = defaultdict(list)
     for _, name in product(range(3), FAMILIES):
         for key, cell in timing_round(_models(name), [8192], BATCHES, turns=1).items():
@@ -58,35 +55,38 @@ def families() -> None:
     show("The roofline fraction at context 8192, as the median of three rounds", rows)
 
 
-def reading() -> None:
-    """Alternate steps with a plain read of memory, since a ceiling is a machine's best moment."""
-    data, rows = zeros_on_huge_pages((2**27,), torch.float32).normal_(), []
-    for name in ("mha", "gqa-2", "mqa"):
-        row: dict[str, object] = {"variant": name}
-        for batch in BATCHES:
-            bench = DecodeBenchmark(model(name, MEDIUM), 2048, batch, "cpu", "float32")
-            bench.prepare_decoding()
-            seconds = interleaved({"read": data.sum, "step": bench.time_step}, 100)
-            share = bench.read_bytes / data.nbytes * seconds["read"] / seconds["step"]
-            row[f"batch {batch}"] = f"{share:.2f}"
-        rows.append(row)
-    show("A step's bytes a second over those of a plain read, at context 2048", rows)
+def heads() -> None:
+    """Two rounds show how well a fraction repeats."""
+    models = _models("mha", "gqa-2", "mqa")
+    rounds = [timing_round(models, [2048], BATCHES, turns=3) for _ in range(2)]
+    rows = [
+        {"variant": key[0], "batch": key[2]}
+        | {f"round {n}": f"{cells[key].roofline_fraction:.2f}" for n, cells in enumerate(rounds, 1)}
+        for key in rounds[0]
+    ]
+    show("The roofline fraction at context 2048", rows)
+
+
+def _formats(title: str, scale: Scale, variant: str, context: int, dtype: Dtype) -> None:
+    models: dict[str, ModelSpec] = {dtype: model(variant, scale)}
+    models |= {form: model({"kind": variant, "cache": form}, scale) for form in PACKED}
+    timings = timing_round(models, [context], [8], dtype=dtype)
+    cells = {name: cell for (name, *_), cell in timings.items()}
+    rows = [
+        {
+            "cache": name,
+            f"over {dtype}": _in_words(*_ratio(cell, cells[dtype])),
+            "ratio of bytes read": f"{cells[dtype].read_bytes / cell.read_bytes:.2f}×",
+            "roofline": f"{cell.roofline_fraction:.2f}",
+        }
+        for name, cell in cells.items()
+    ]
+    show(f"{title} with {dtype} weights, at context {context} and batch 8", rows)
 
 
 def formats() -> None:
-    forms = {form: model({"cache": form}, MEDIUM) for form in FORMATS if FORMATS[form].kernels}
-    timings = timing_round(_models("mha") | forms, [4096], [8], turns=12)
-    whole, cells = timings["mha", 4096, 8], {form: timings[form, 4096, 8] for form in forms}
-    rows = [
-        {
-            "cache": form,
-            "over float32": _in_words(*_ratio(cell, whole)),
-            "ratio of bytes read": f"{whole.read_bytes / cell.read_bytes:.2f}×",
-            "roofline": f"{cell.roofline_fraction:.2f}",
-        }
-        for form, cell in cells.items()
-    ]
-    show("MHA's cache formats at context 4096, batch 8", rows)
+    _formats("The medium shape", MEDIUM, "mha", 4096, "float32")
+    _formats("SmolLM2-135M's shape", SMOLLM2, "gqa-3", 8192, "bfloat16")
 
 
 def repeats() -> None:
@@ -133,7 +133,7 @@ def equal_memory() -> None:
 
 
 PARTS: dict[str, Callable[[], None]] = {
-    part.__name__: part for part in (families, reading, formats, repeats, equal_memory)
+    part.__name__: part for part in (families, heads, formats, repeats, equal_memory)
 }
 
 if __name__ == "__main__":

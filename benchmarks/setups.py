@@ -88,10 +88,9 @@ def timing_round(
         contexts=tuple(contexts),
         batches=tuple(batches),
         hardware=hardware,
-        dtype=DTYPES[device],
         turns=turns,
         prefill=False,
-        **settings,
+        **{"dtype": DTYPES[device]} | settings,
     )
     names, timings = {digest(spec): name for name, spec in models.items()}, {}
     for event in run_job(job, Placement(device=device, threads=hardware.threads), Inputs()):
