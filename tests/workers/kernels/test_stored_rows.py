@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tests.support import cached_logits, loud_model
 from workers.cache.formats import FORMATS
 from workers.kernels.cpu.step import NumbaPositions, NumbaStep
+from workers.kernels.cpu.stored_attention import unpacker
 from workers.kernels.cpu.tape import Tape
 from workers.kernels.step import Positions, SlotRules, Step
 from workers.kernels.stored import NoKernelError, StaticPositions
@@ -83,10 +84,21 @@ def test_a_row_is_packed_as_torch_packs_it(backend, form, width, size):
 
     found = fast_and_plain(backend, form, rows, 1, 0, operation, new)
     ours, theirs = (FORMATS[form].unpack(slots["key"], width)[:, :, 1:2] for _, slots in found)
-    if form in ("int4", "int3", "int2", "iq4_nl"):  # Another order of their sums can move a code.
+    # These take sums in another order, which can move a code or a scale.
+    if form in ("int4", "int3", "int2", "iq4_nl", "int4_per_token_head"):
         assert (ours - theirs).norm() <= 0.3 * (theirs - new).norm() + 1e-3 * new.norm()
     else:
         assert torch.equal(ours, theirs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.kernels])
+def test_a_reader_gives_the_numbers_that_its_format_decodes(name):
+    form = FORMATS[name]
+    for width in (n for n in (2, 32, 75, 96, 110) if not n % form.width_multiple):
+        packed, found = form.encode(torch.randn(50, width) ** 3), torch.empty(50, width)
+        unpacker(name)(packed.numpy(), found.numpy())
+        torch.testing.assert_close(found, form.decode(packed, width))
 
 
 @on_each_backend([None, *FORMATS])
@@ -155,7 +167,7 @@ def test_an_indexer_chooses_among_packed_rows(backend, form):
 
 
 PAIRS = [("int8", "int4"), ("int4", None), (None, "int8"), ("float16", "float8")]
-ENGINES_PAIRS = [("q8_0", "q4_0"), ("q5_1", "f16")]
+ENGINES_PAIRS = [("q8_0", "q4_0"), ("q5_1", "iq4_nl")]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,8 @@
-"""Products with a whole tile of a cache's integer codes, which are never turned into floats.
+"""Products with a whole tile of a cache's integer codes, whose scales stay outside the inner loop.
 
-A query, or a tile's attention weights, is rounded to 16 bits with one unit for each group. That
-moves a result by a few parts in a million. One instruction then multiplies 16 pairs and adds their
-neighbours. A *block* is one group of eight rows. It is unpacked once for all the queries of a head,
-and each lane sums over one key or one column of the values, so that scales stay outside the loop.
+A *block* is one group of a few rows. It is unpacked once for all the queries of a head. Keys stay
+integers: a query is rounded to 16 bits, which moves a score by about 2e-5 of a typical one, and one
+instruction multiplies 16 pairs. Values become floats, since weights span too wide a range.
 """
 
 from collections.abc import Sequence
@@ -19,7 +18,7 @@ from workers.cache.formats.base import GROUP
 from workers.kernels.cpu.attention import EXTRA, RESCALE
 from workers.kernels.cpu.jit import Array, Bytes, aligned_rows, inlined, routine
 from workers.kernels.cpu.products import TILE, Tile
-from workers.kernels.cpu.readers import LONG, Builder, Integers, Value, group_bytes, reader_of
+from workers.kernels.cpu.readers import LONG, Builder, Value, group_bytes, reader_of
 from workers.kernels.cpu.simd import (
     AVX2,
     FLOAT,
@@ -45,20 +44,18 @@ from workers.kernels.cpu.simd import (
     write,
 )
 
-BLOCK = 8  # rows
+BLOCK = 8  # keys
 AHEAD = 1024  # bytes to prefetch ahead in each quarter of the cache
-INTS, SHORTS = ir.VectorType(INT, 8), ir.VectorType(SHORT, 16)
-UNPACKED = types.UniTuple(Vector(16, SHORT), 16)
-# Each query has so many floats for each group: 32 or 64 shorts, then its unit and its sum.
-UNIT, SUM, SUMS, PITCH = 32, 33, 48, 80
-# The lane of a reader's codes that each operand meets, in `_by_key` and in `_by_column`.
+INTS, SHORTS, FLOATS = ir.VectorType(INT, 8), ir.VectorType(SHORT, 16), ir.VectorType(FLOAT, 8)
+KEYS, VALUES = types.UniTuple(Vector(16, SHORT), 16), types.UniTuple(Vector(GROUP), 4)
+# A rounded query has so many floats for each group: 32 shorts, then their unit and their sum.
+UNIT, SUM, QUERY = 16, 17, 32
+# In `sum_codes`, each query has a tile's scaled weights for each group, then 32 sums and an offset.
+SUMS, OFFSET, PITCH = TILE, TILE + GROUP, TILE + GROUP + 16
+# The lane of a reader's codes that each short of a query meets, and that each sum is made of.
 KEY_LANES = [lane + odd + pair for lane in range(0, GROUP, 4) for odd in (0, 1) for pair in (0, 2)]
-VALUE_LANES = [
-    16 * (lane // 4) + 8 * half + 2 * (lane % 4) + odd
-    for half in (0, 1)
-    for odd in (0, 1)
-    for lane in range(8)
-]
+VALUE_LANES = [4 * word + byte for byte in range(4) for word in range(8)]
+VALUE_FACTORS = [256 ** (byte % 3) for byte in range(4) for _ in range(8)]
 
 
 def _zipped(b: Builder, first: Value, second: Value, bits: int) -> list[Value]:
@@ -89,10 +86,12 @@ def _by_key(b: Builder, rows: Sequence[Value]) -> list[Value]:
     return _widened(b, [shuffle(b, p, q, half) for half in halves for p, q in both])
 
 
-def _by_column(b: Builder, rows: Sequence[Value]) -> list[Value]:
-    """Pair a block's rows, so that each lane holds one column of two of them."""
-    pairs = (_zipped(b, rows[n], rows[n + 1], 16) for n in range(0, BLOCK, 2))
-    return _widened(b, [x for pair in pairs for x in pair])
+def _as_floats(b: Builder, codes: Value) -> Value:
+    """Masks alone separate three bytes of a word, and leave them times their `VALUE_FACTORS`."""
+    words = b.bitcast(codes, INTS)
+    words = shuffle(b, words, b.lshr(words, filled(INTS, 24)), [*range(8)] * 3 + [*range(8, 16)])
+    masked = b.and_(words, words.type([255 * factor for factor in VALUE_FACTORS]))
+    return b.sitofp(masked, vector_of(FLOAT, masked))
 
 
 def _times_pair(b: Builder, codes: Value, shorts: Value, pair: int) -> Value:
@@ -118,45 +117,33 @@ def _load_block(
     _: object, first: Type, apart: Type, stride: Type, form: Type, width: Type, group: Type,
     of_keys: Type,
 ) -> Definition:  # fmt: skip
-    reader, arrange = reader_of(form), _by_key if of_keys.literal_value else _by_column
+    """Return eight keys as shorts, or four values as floats."""
+    reader, result = reader_of(form), KEYS if of_keys.literal_value else VALUES
 
     def emit(context: Any, b: Builder, _: object, args: Values) -> Value:
         start = reader.places(b, *args[4:6])[0]
-        rows = [reader.codes(b, b.gep(row, [start])) for row in _rows(b, *args[:3])]
-        return context.make_tuple(b, UNPACKED, arrange(b, rows))
+        rows = (reader.codes(b, b.gep(row, [start])) for row in _rows(b, *args[:3]))
+        if result == KEYS:
+            return context.make_tuple(b, result, _by_key(b, list(rows)))
+        return context.make_tuple(b, result, [_as_floats(b, next(rows)) for _ in range(4)])
 
-    return UNPACKED(first, apart, stride, form, width, types.int64, of_keys), emit
+    return result(first, apart, stride, form, width, types.int64, of_keys), emit
 
 
 @intrinsic(prefer_literal=True)
 def _load_scales(
     _: object, first: Type, apart: Type, stride: Type, form: Type, width: Type, group: Type
 ) -> Definition:
-    """Return each row's scale, and the number that its middle code stands for."""
+    """Return the scales of eight rows, and the numbers that their codes of 0 stand for."""
     reader, result = reader_of(form), types.UniTuple(Vector(BLOCK), 2)
 
     def emit(context: Any, b: Builder, _: object, args: Values) -> Value:
-        scale, middle = reader.scales(b, _rows(b, *args[:3]), *args[4:])
-        if steps := _middle_code(reader) - reader.zero:
-            middle = b.fadd(middle, b.fmul(scale, filled(scale.type, float(steps))))
-        return context.make_tuple(b, result, (scale, middle))
+        scale, offset = reader.scales(b, _rows(b, *args[:3]), *args[4:])
+        if reader.zero:
+            offset = b.fadd(offset, b.fmul(scale, filled(FLOATS, -float(reader.zero))))
+        return context.make_tuple(b, result, (scale, offset))
 
     return result(first, apart, stride, form, width, types.int64), emit
-
-
-def _middle_code(reader: Integers) -> float:
-    """Codes are counted from here, or rounding a factor would cost in proportion to an offset."""
-    return reader.zero or 2 ** (reader.bits - 1)
-
-
-@intrinsic(prefer_literal=True)
-def _middle(_: object, form: Type) -> Definition:
-    return types.float32(form), lambda *_: FLOAT(_middle_code(reader_of(form)))
-
-
-@intrinsic(prefer_literal=True)
-def _has_centres(_: object, form: Type) -> Definition:
-    return types.boolean(form), lambda *_: ir.IntType(1)(reader_of(form).has_offset)
 
 
 @intrinsic
@@ -165,36 +152,20 @@ def _dots(_: object, block: Type, shorts: Type) -> Definition:
 
     def emit(context: Any, b: Builder, _: object, args: Values) -> Value:
         terms = (_times_pair(b, b.extract_value(args[0], n), args[1], n) for n in range(16))
-        return b.sitofp(reduce(b.add, terms), ir.VectorType(FLOAT, 8))
+        return b.sitofp(reduce(b.add, terms), FLOATS)
 
     return Vector(BLOCK)(block, shorts), emit
 
 
-@intrinsic
-def _add_weighted(_: object, sums: Type, block: Type, shorts: Type) -> Definition:
-    """Add a block's eight values, times their weights, to 32 integer sums."""
-
-    def emit(context: Any, b: Builder, _: object, args: Values) -> Value:
-        places = [b.gep(args[0], [LONG(8 * part)]) for part in range(4)]
-        sums = [read(b, place, INTS) for place in places]
-        for n in range(16):
-            term = _times_pair(b, b.extract_value(args[1], n), args[2], n // 4)
-            sums[n % 4] = b.add(sums[n % 4], term)
-        for place, each in zip(places, sums, strict=True):
-            write(b, place, each)
-
-    return types.void(sums, block, shorts), emit
-
-
 @intrinsic(prefer_literal=True)
-def _load_sums(_: object, sums: Type, form: Type) -> Definition:
+def _by_column(_: object, sums: Type, form: Type) -> Definition:
     columns = [reader_of(form).order[lane] for lane in VALUE_LANES]
 
     def emit(context: Any, b: Builder, _: object, args: Values) -> Value:
-        found = b.sitofp(read(b, args[0], ir.VectorType(INT, GROUP)), ir.VectorType(FLOAT, GROUP))
+        found = b.fmul(args[0], args[0].type([1 / factor for factor in VALUE_FACTORS]))
         return shuffle(b, found, found, map(columns.index, range(GROUP)))
 
-    return Vector(GROUP)(sums, form), emit
+    return sums(sums, form), emit
 
 
 @intrinsic(prefer_literal=True)
@@ -217,39 +188,31 @@ def _store_shorts(_: object, shorts: Type, vector: Type) -> Definition:
     return vector(shorts, vector), emit
 
 
-@inlined
-def _round(factors: Any, lanes: int, own: Pointer) -> None:
-    """Store factors as shorts, with their unit and their sum."""
-    size = max(largest(larger(factors, splat(0, lanes) - factors)), np.float32(1e-30))
-    own[UNIT] = size / np.float32(32767)
-    whole = _store_shorts(own, factors * splat(np.float32(32767) / size, lanes))
-    own[SUM] = total(whole) * own[UNIT]
-
-
 @routine
 def rounded_queries(query: Array, form: int) -> Array:
     """Return the queries [rows, width] for `score_codes`, one group after another."""
     rows, width = query.shape
-    out = aligned_rows(width // GROUP * rows, PITCH)
-    for n in range(len(out)):
-        group = load(address(query[n % rows]) + n // rows * GROUP, GROUP)
-        _round(_for_keys(group, form), GROUP, address(out[n]))
+    out = aligned_rows(width // GROUP * rows, QUERY)
+    for n, own in enumerate(out):
+        group = _for_keys(load(address(query[n % rows]) + n // rows * GROUP, GROUP), form)
+        size = max(largest(larger(group, splat(0, GROUP) - group)), np.float32(1e-30))
+        own[UNIT] = size / np.float32(32767)
+        whole = _store_shorts(address(own), group * splat(np.float32(32767) / size, GROUP))
+        own[SUM] = total(whole) * own[UNIT]
     return out
 
 
 @inlined
-def _prefetch_block(first: Pointer, apart: int, form: int) -> None:
-    """Prefetch as much of each quarter as a block holds."""
-    for line in range(0, 2 * group_bytes(form) + 1, 64):
+def _prefetch_quarters(first: Pointer, apart: int, size: int) -> None:
+    for line in range(0, size + 1, 64):
         for quarter in range(4):
             prefetch(first + (quarter * apart + line + AHEAD))
 
 
 @inlined
-def _add_scores(found: Pointer, block: Any, scales: Any, own: Pointer, form: int) -> None:
-    codes = _dots(block, own) * splat(own[UNIT], BLOCK) - splat(_middle(form) * own[SUM], BLOCK)
-    scores = load(found, BLOCK) + scales[0] * codes
-    store(found, scores + scales[1] * splat(own[SUM], BLOCK) if _has_centres(form) else scores)
+def _add_scores(found: Pointer, block: Any, scales: Any, own: Pointer) -> None:
+    scores = load(found, BLOCK) + scales[1] * splat(own[SUM], BLOCK)
+    store(found, scores + scales[0] * (_dots(block, own) * splat(own[UNIT], BLOCK)))
 
 
 @routine
@@ -265,19 +228,27 @@ def score_codes(
     for place in range(0, count, BLOCK):
         row, own = address(keys) + (first + (place >> 2)) * stride, address(queries)
         for group in range(width // GROUP):
-            _prefetch_block(row + group * pace, apart, form)
+            _prefetch_quarters(row + group * pace, apart, 2 * group_bytes(form))
             scales = _load_scales(row, apart, stride, form, width, group)
             block = _load_block(row, apart, stride, form, width, group, True)
-            _add_scores(scores + place, block, scales, own, form)
+            _add_scores(scores + place, block, scales, own)
             for r in range(1, rows):
-                _add_scores(scores + (r * pitch + place), block, scales, own + r * PITCH, form)
-            own = own + rows * PITCH
+                _add_scores(scores + (r * pitch + place), block, scales, own + r * QUERY)
+            own = own + rows * QUERY
 
 
 @routine
 def room_for(rows: int, width: int) -> Array:
     """Return the memory in which `sum_codes` works."""
     return aligned_rows(width // GROUP * rows + 2, PITCH)
+
+
+@inlined
+def _add_weighted(own: Pointer, place: int, block: Any) -> None:
+    sums = splat(own[place], GROUP) * block[0] + load(own + SUMS, GROUP)
+    sums = splat(own[place + 1], GROUP) * block[1] + sums
+    sums = splat(own[place + 2], GROUP) * block[2] + sums
+    store(own + SUMS, splat(own[place + 3], GROUP) * block[3] + sums)
 
 
 @routine
@@ -289,32 +260,28 @@ def sum_codes(values: Bytes, form: int, tile: Tile, scratch: Array, room: Array)
     for group in range(groups):
         for place in range(0, count, BLOCK):
             row = start + (place >> 2) * stride
-            scale, centre = _load_scales(row, apart, stride, form, width, group)
+            scale, offset = _load_scales(row, apart, stride, form, width, group)
             store(scales + place, scale)
-            store(scales + (TILE + place), centre)
+            store(scales + (TILE + place), offset)
         for r in range(rows):
             weights = load(address(scratch) + (r * pitch + width), TILE)
-            _round(weights * load(scales, TILE), TILE, own)
-            own[SUM] *= -_middle(form)
-            if _has_centres(form):
-                own[SUM] += total(weights * load(scales + TILE, TILE))
+            store(own, weights * load(scales, TILE))
             store(own + SUMS, splat(0, GROUP))
-            own = own + PITCH
-    pace = 2 * stride // groups
-    for place in range(0, count, BLOCK):
+            own[OFFSET], own = total(weights * load(scales + TILE, TILE)), own + PITCH
+    pace = stride // groups
+    for place in range(0, count, 4):
         row, own = start + (place >> 2) * stride, address(room) + 2 * PITCH
         for group in range(groups):
-            _prefetch_block(row + group * pace, apart, form)
+            _prefetch_quarters(row + group * pace, apart, group_bytes(form))
             block = _load_block(row, apart, stride, form, width, group, False)
-            _add_weighted(own + SUMS, block, own + (place >> 1))
-            own = own + PITCH
-            for _ in range(rows - 1):
-                _add_weighted(own + SUMS, block, own + (place >> 1))
-                own = own + PITCH
+            _add_weighted(own, place, block)
+            for r in range(1, rows):
+                _add_weighted(own + r * PITCH, place, block)
+            own = own + rows * PITCH
     own = address(room) + 2 * PITCH
     for group in range(groups):
         for r in range(rows):
             sums = address(scratch) + r * pitch
-            added = _load_sums(own + SUMS, form) * splat(own[UNIT], GROUP) + splat(own[SUM], GROUP)
+            added = _by_column(load(own + SUMS, GROUP), form) + splat(own[OFFSET], GROUP)
             column, own = sums + group * GROUP, own + PITCH
             store(column, load(column, GROUP) * splat(sums[width + RESCALE], GROUP) + added)
