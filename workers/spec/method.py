@@ -10,7 +10,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, field_validator
 
-from workers.cache.eviction import DEFAULT_RULE, rule_named
+from workers.cache.eviction import DEFAULT_RULE, SPARED, rule_named
 from workers.cache.formats import format_named
 from workers.errors import InputError, located
 from workers.spec.base import Size, Spec, Whole, is_none
@@ -90,7 +90,7 @@ class CacheMethod(Spec):
         if ends := " and ".join(f"{end} {count}" for end, count in exact.items() if count):
             words.append(f"{ends} exact")
         if budget := self.budget:
-            usual = _budget(budget.keep, self.recent, self.sinks)
+            usual = _budget(self.rule, budget.keep, self.recent, self.sinks)
             unusual = json.loads(budget.settings) | {
                 key: getattr(budget, key)
                 for key in ("every", "sinks", "spare")
@@ -138,12 +138,11 @@ def with_method(layers: str, method: Method | None) -> str:
     return f"{layers} in {method}" if method else layers
 
 
-def _budget(keep: int, recent: int, sinks: int) -> Budget:
+def _budget(rule: str | None, keep: int, recent: int, sinks: int) -> Budget:
     """Return the default budget beside so many exact tokens."""
-    every = max(1, min(32, keep // 8))
-    return Budget(
-        keep=keep, every=every, sinks=sinks or min(4, keep // 8), spare=max(recent, keep // 4)
-    )
+    every, spare = max(1, min(32, keep // 8)), int(keep * SPARED.get(rule or "", 1 / 4))
+    sinks = sinks or min(4, keep // 8)
+    return Budget(keep=keep, every=every, sinks=sinks, spare=max(recent, spare))
 
 
 class Evict(BaseModel):
@@ -210,7 +209,7 @@ class MethodKeys(Spec):
             )
         spare = evict.spare if self.cache or evict.spare is not None else self.recent
         written = {"every": self.every, "sinks": self.sinks, "spare": spare}
-        budget = _budget(self.keep, recent, sinks).replace(
+        budget = _budget(evict.name, self.keep, recent, sinks).replace(
             **{key: value for key, value in written.items() if value is not None},
             settings=_settings(evict),
         )

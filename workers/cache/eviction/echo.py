@@ -20,14 +20,15 @@ DECAY = 0.5 ** (1 / 128)  # of the attention that a row has received, for each t
 NEAR = 16  # Nearer queries read a row for its place, which says nothing about later ones.
 HEADS = 4  # So many of a group's query heads are remembered.
 SINKS = 4  # These rows are outliers, and would set every scale.
-REACH = 2  # A row shares its score with so many tokens on each side.
+REACH = 2  # A row's echo is averaged with that of so many tokens on each side.
+LEAD = 4  # So many tokens before a passage stay with it, since a question finds it by them.
 
 
 class Echo(Eviction):
     name = "echo"
     row_state = 3
     reads_queries = True
-    weight: NonNegativeFloat = 0.01
+    weight: NonNegativeFloat = 0.1
     """The attention that one standard deviation of the echo is worth."""
 
     def head_state(self, width: int) -> int:
@@ -65,13 +66,19 @@ class Echo(Eviction):
             centred = counted * (x - (counted * x).sum(-1, keepdim=True) / count)
             return centred * (centred.square().sum(-1, keepdim=True) / count + 1e-6).rsqrt()
 
-        def around(x: Tensor, beyond: float) -> Tensor:
-            return pad(x, (REACH, REACH), value=beyond).unfold(-1, 2 * REACH + 1, 1)
+        def around(x: Tensor, before: int, after: int) -> Tensor:
+            """Return each row's neighbours in the text, with NaN for those that are gone."""
+            near, places = (
+                pad(each, (before, after), value=beyond).unfold(-1, before + after + 1, 1)
+                for each, beyond in ((x, 0), (rows.positions, -2 * LEAD))
+            )
+            distance = places - rows.positions[..., None]
+            return near.masked_fill((distance < -before) | (distance > after), float("nan"))
 
         echo = standardised(from_itself) + standardised(from_previous)
         for each in (rows.keys, rows.values):  # A query singles out an unusual row most easily.
             echo += standardised((each - each.mean(2, keepdim=True)).norm(dim=-1)) / 2
-        is_near = (around(rows.positions, -2 * REACH) - rows.positions[..., None]).abs() <= REACH
-        echo = 0.2 * echo + 0.8 * (around(echo, 0) * is_near).sum(-1) / is_near.sum(-1)
+        echo = 0.1 * echo + 0.9 * around(echo, REACH, REACH).nanmean(-1)
+        echo = 0.1 * echo + around(echo, 1, LEAD).nan_to_num(float("-inf")).amax(-1)
         readers = (rows.positions[..., -1:] - rows.positions - NEAR + 1).clamp_min(1)
         return received / (1 - DECAY**readers) + self.weight * echo
