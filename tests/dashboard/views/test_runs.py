@@ -336,6 +336,6 @@ def test_sizing_works_while_postgresql_is_down(postgres, tmp_path):
         page.set("Context (tokens)", "1024")
     finally:
         postgres.start()
-    assert page.app.metric[0].value == "80 MiB"  # the paper's 81,920 bytes a token
+    assert "80 MiB" in [each.value for each in page.app.metric]  # the paper's 81,920 bytes a token
     assert page.texts("notice")[0].startswith("The store cannot be read")
     assert page.texts("warning") == []

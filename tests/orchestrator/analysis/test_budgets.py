@@ -109,11 +109,13 @@ def test_a_compression_is_judged_by_its_peak_and_shared_matrices_are_named(tmp_p
     db = make_store(str(tmp_path / "r.db"), SyntheticSuite("s", ("mha", "mqa", "swa"), seeds=2))
     shape = Scale.parse({"layers": 1, "width": 64, "heads": 1, "context": 128}).shape(256)
     for old, (name, entry) in zip(("mha", "mqa", "swa"), variants.items(), strict=True):
-        layout = Catalogue().resolve(entry, shape).model.cache_layout().model_dump_json()
+        layout = Catalogue().resolve(entry, shape).model.cache_layout()
         change(
             db,
             f"""UPDATE planned_runs SET variant = '{name}' WHERE variant = '{old}';
-            UPDATE runs SET cache_layout = '{layout}'
+            UPDATE runs SET cache_layout = '{layout.model_dump_json()}',
+                cache_bytes = {layout.stored_bytes(128)},
+                kept_cache_bytes = {layout.kept_bytes(128)}
                 WHERE id IN (SELECT run_id FROM planned_runs WHERE variant = '{name}')""",
         )
     reader = Reader(db)

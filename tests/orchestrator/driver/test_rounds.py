@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from orchestrator.driver import rounds as rounds_module
 from orchestrator.driver.launch import local_plan
 from orchestrator.driver.options import Options
 from orchestrator.driver.rounds import Rounds
@@ -174,12 +173,12 @@ def test_a_failure_holds_a_search_until_it_is_retried_even_in_another_store(
 def test_an_outage_between_two_rounds_is_waited_out(tmp_path, monkeypatch):
     calls = itertools.count()
 
-    def flaky(store):
+    def flaky(*arguments):
         if next(calls) in (1, 2):
             raise StoreDownError("planted; wait")
-        return exclusive_transaction(store)
+        return exclusive_transaction(*arguments)
 
-    monkeypatch.setattr(rounds_module, "exclusive_transaction", flaky)
+    monkeypatch.setattr("orchestrator.store.writer.exclusive_transaction", flaky)
     done = run_here(tmp_path, **SEARCH | {"variants": "mha", "seeds": "[0, 1]"})
     assert (done.status, done.err.count("the store is back")) == (0, 1), done.err
     assert select(tmp_path, "SELECT status FROM results WHERE seed = 1") == ["done"]

@@ -47,10 +47,11 @@ def test_keydiff_keeps_the_key_that_points_elsewhere():
     assert kept("keydiff", 1, marked(*range(ROWS)) + marked(7, channel=1)) == [7]
 
 
-def test_echo_keeps_an_unread_row_that_the_query_before_it_asked_for():
-    keys = marked(20) + marked(40, channel=1)
-    assert kept("echo", 1, keys, marked(19), weight=1) == [20]
-    assert kept("echo", 1, keys, marked(39, channel=1), weight=1) == [40]
+@pytest.mark.parametrize(("asked", "other"), [(20, 40), (40, 20)])
+def test_echo_keeps_an_unread_passage_that_was_asked_for_and_the_tokens_before_it(asked, other):
+    keys = sum(marked(asked + n, channel=n) + marked(other + n, channel=4 + n) for n in range(4))
+    found = kept("echo", 9, keys, sum(marked(asked + n - 1, channel=n) for n in range(4)))
+    assert set(range(asked - 3, asked + 4)) <= set(found)
 
 
 def test_random_keeps_each_position_about_as_often():

@@ -16,9 +16,9 @@ __all__ = ["DEFAULT_RULE", "RULES", "SPARED", "Eviction", "HeldRows", "Queries",
 RULES: dict[str, Eviction] = {
     each.name: each for each in (Echo(), H2O(), Tova(), SnapKV(), KeyDiff(), Random())
 }
-DEFAULT_RULE = "h2o"
+DEFAULT_RULE = "h2o"  # It runs on every cache, and loses about half the KL that a window does.
 SPARED = {"echo": 1 / 16}
-"""The share of `keep` that goes to the newest tokens by default, where it is not a quarter."""  # It runs on every cache, and loses about half the KL that a window does.
+"""The share of `keep` that goes to the newest tokens by default, where it is not a quarter."""
 
 
 def rule_named(name: object) -> Eviction:
