@@ -79,6 +79,7 @@ def timing_round(
     batches: Sequence[int],
     device: DeviceKind = "cpu",
     turns: int = 5,
+    dtype: Dtype | None = None,
     **settings: Any,
 ) -> dict[tuple[str, int, int], Timing]:
     """Run a timing job with any further settings. Return timings by name, context and batch."""
@@ -90,7 +91,8 @@ def timing_round(
         hardware=hardware,
         turns=turns,
         prefill=False,
-        **{"dtype": DTYPES[device]} | settings,
+        dtype=dtype or DTYPES[device],
+        **settings,
     )
     names, timings = {digest(spec): name for name, spec in models.items()}, {}
     for event in run_job(job, Placement(device=device, threads=hardware.threads), Inputs()):

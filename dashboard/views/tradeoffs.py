@@ -183,7 +183,7 @@ def show(gallery: Gallery, selections: Selections) -> None:
     is_shrink = bool(asked) and cost is Cost.CACHE
     with question:
         label = "Least speed (tokens/s)" if cost.is_speed else "Budget"
-        given = asked.budget if is_shrink else ""
+        given = asked.budget if asked and is_shrink else ""
         budget = selections.text(label, "budget", given, EXAMPLE_BUDGETS[cost])
 
     with answer, elements.explained():
