@@ -20,7 +20,7 @@ class RowMinMax(CacheFormat):
         return torch.cat((pairs, torch.cat((least, step), -1).view(torch.uint8)), -1)
 
     def decode(self, packed: torch.Tensor, width: int) -> torch.Tensor:
-        pairs, ends = packed.split([width // 2, 4], -1)
+        pairs, ends = packed[..., : width // 2], packed[..., width // 2 :]
         ends = ends.clone(memory_format=torch.contiguous_format).view(torch.float16).float()
         codes = torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
         return ends[..., :1] + ends[..., 1:] * codes

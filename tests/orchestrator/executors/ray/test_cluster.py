@@ -2,17 +2,21 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
+import qkvbench
 from tests.gate import Gate
-from tests.released_models import make_model, released_keys, write_quiz
+from tests.released_models import make_model, released_keys, reloaded, write_quiz
 from tests.servers import RayCluster, until
 from tests.suites import COMMAND, rows_of, run_here, spawned, write_suite
 
@@ -251,6 +255,39 @@ def test_a_submitted_released_model_is_converted_recovered_and_scored_as_it_is_h
     assert (log.status, "its data was copied" in log.out) == (0, True), sent.err + log.out
     figures = "SELECT run_id, status, loss, kl, accuracy FROM results ORDER BY position"
     assert rows_of(db, figures) == rows_of(tmp_path / "r.db", figures)
+
+
+def test_submitted_formats_rules_and_plugins_give_what_they_give_here(cluster, postgres, tmp_path):
+    make_model(tmp_path / "neox", "gpt_neox", hidden_size=128, num_attention_heads=2, head_dim=64)
+    plugins = ["row_min_max.py", "fading_attention.py"]
+    for name in plugins:
+        shutil.copy(Path(__file__).parents[4] / "examples" / name, tmp_path)
+    own = {"name": "own", "cache": "min-max4", "recent": 2, "keep": 16, "evict": "fading"}
+    fitted = {"name": "fitted", "cache": "fit6", "recent": 2, "keep": "match", "evict": "echo"}
+    tiny = {"layers": 2, "width": 64, "heads": 1, "context": 64}
+    keys = {
+        "plugins": plugins,
+        "variants": ["int8", own, fitted],
+        "match": "cache",
+        "seeds": 0,
+        "scales": {"tiny": tiny, "neox": {"model": "neox", "context": 64, "train": "none"}},
+        "resources": {"device": "cpu", "cpus": 1},
+    }
+    keys["scales"]["neox"]["calibration_tokens"] = 256
+    done = run_here(tmp_path, **{key: json.dumps(value) for key, value in keys.items()})
+    assert done.status == 0, done.err
+    db, env = postgres.new_database(), cluster.env | {"QKVBENCH_ADDRESS": cluster.url}
+    storage = tmp_path / "storage"
+    sent = spawned("submit", tmp_path / "suite.yaml", "--db", db, "--storage", storage, env=env)
+    log = spawned("logs", sent.out.strip(), "--follow", env=env)
+    assert log.status == 0, sent.err + log.out
+    figures = "SELECT scale, variant, loss, cache_bytes, matched FROM comparisons ORDER BY 1, 2"
+    assert rows_of(db, figures) == rows_of(tmp_path / "r.db", figures)
+    model = reloaded(tmp_path / "neox")
+    for row in qkvbench.results(db=db).query("scale == 'neox'").itertuples():
+        cache = qkvbench.Cache(model, run=row.run_id, db=db, storage=storage, trust_code=True)
+        model.generate(torch.arange(64)[None], max_new_tokens=1, cache=cache)
+        assert cache.measured_bytes() == row.cache_bytes
 
 
 @pytest.mark.slow
