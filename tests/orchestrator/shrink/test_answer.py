@@ -76,7 +76,7 @@ def test_the_printed_python_generates_with_the_cache_of_its_line(engines):
     names = {"transformers": transformers, "qkvbench": qkvbench, "inputs": inputs}
     load, generate = (each.split(": ", 1)[1] for each in line["commands"])
     exec(f"{load}\nout = {generate}", names)
-    assert names["out"].past_key_values.measured_bytes() == line["cache_bytes"]
+    assert names["out"].past_key_values.nbytes == line["cache_bytes"]
 
 
 @pytest.mark.usefixtures("engines")

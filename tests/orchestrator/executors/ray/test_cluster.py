@@ -287,7 +287,7 @@ def test_submitted_formats_rules_and_plugins_give_what_they_give_here(cluster, p
     for row in qkvbench.results(db=db).query("scale == 'neox'").itertuples():
         cache = qkvbench.Cache(model, run=row.run_id, db=db, storage=storage, trust_code=True)
         model.generate(torch.arange(64)[None], max_new_tokens=1, cache=cache)
-        assert cache.measured_bytes() == row.cache_bytes
+        assert cache.nbytes == row.cache_bytes
 
 
 @pytest.mark.slow
