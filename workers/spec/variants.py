@@ -204,7 +204,7 @@ class Catalogue:
         windowed = not is_none(settings.get("window")) or kind in ("swa", "local-global")
         has_window = windowed and not own  # A plug-in's window has sinks only if it says so.
         has_method = not (is_none(keys.get("cache")) and is_none(keys.get("keep")))
-        if keys.get("sinks") and (has_window or not has_method):
+        if keys.get("sinks") and not is_none(keys["sinks"]) and (has_window or not has_method):
             settings["sinks"] = keys["sinks"]
         return keys, has_window
 

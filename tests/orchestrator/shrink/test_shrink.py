@@ -61,7 +61,7 @@ def test_kl_and_top_choices_are_those_of_the_saved_conversion_in_transformers(fo
     same = (ours.argmax(-1) == theirs.argmax(-1)).double().mean().item()
     assert [rows.kl["q-k=v"], rows.top_agreement["q-k=v"]] == pytest.approx([kl, same], abs=1e-3)
     assert rows.loss["q-k=v"] == pytest.approx(their_loss(folder / "out", text, 32), abs=1e-4)
-    assert "no cache format" in cli("save", rows.run_id["int8"], folder / "no", "--db", db).err
+    assert "to qkvbench.Cache" in cli("save", rows.run_id["int8"], folder / "no", "--db", db).err
 
     page = Drawn("tradeoffs", db, metric="kl", dtype="int8")
     assert page.rows[1]["KL (nats)"] == f"{rows.kl['q-k=v']:.4f}"

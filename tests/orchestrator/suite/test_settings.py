@@ -218,6 +218,8 @@ SHIPPED = {*ROOT.glob("[!.]*/*.yaml"), *ROOT.glob("*.yaml")} - {ROOT / "deploy" 
 def test_every_shipped_suite_plans_offline_and_skips_nothing(path, tmp_path):
     if "model: HuggingFaceTB/" in (suite := path.read_text("utf-8")):
         make_stand_ins(tmp_path, suite)
+        for plugin in path.parent.glob("*.py"):
+            shutil.copy(plugin, tmp_path)
         path = shutil.copy(path, tmp_path)
     rows = cli("plan", path, "--db", tmp_path / "r.db", "--format", "json").rows()
     assert rows

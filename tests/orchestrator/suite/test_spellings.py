@@ -81,7 +81,8 @@ def outcome(load):
 
 
 def test_the_sweep_covers_every_section():
-    assert SECTIONS.keys() == {"Suite", *SCHEMA["$defs"]} - {"Variant", "CacheFormats"}
+    of_variants = {"Variant", "CacheFormats", "Evict"}
+    assert SECTIONS.keys() == {"Suite", *SCHEMA["$defs"]} - of_variants
 
 
 @pytest.mark.parametrize("section", SECTIONS)
