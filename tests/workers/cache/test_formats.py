@@ -51,6 +51,15 @@ def test_any_width_and_size_of_number_comes_back_within_the_format_s_precision(f
     assert ((rounded(x, form) - x).norm(dim=-1) <= precision * x.norm(dim=-1) + 1e-6).all()
 
 
+def test_wide_heads_are_fitted_on_several_threads():
+    threads, x = torch.get_num_threads(), torch.randn(1, 2, 4, 256)
+    torch.set_num_threads(2)
+    try:
+        torch.testing.assert_close(rounded(x, "fit8"), x, atol=0.1, rtol=0)
+    finally:
+        torch.set_num_threads(threads)
+
+
 @on_widths(48, 64)
 def test_autocast_changes_no_byte_and_no_number(form, width):
     x = torch.randn(3, 2, 5, width).bfloat16()

@@ -69,7 +69,7 @@ def test_each_kind_of_hosted_layer_is_fitted(family, monkeypatch):
 
 
 def test_both_backends_find_the_same_matrices_every_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "BALANCE_WINDOW", 32)
+    monkeypatch.setattr("workers.spec.jobs.BALANCE_WINDOW", 32)
     theirs, spec = make_model(tmp_path, "qwen2"), opened(tmp_path).config.model
     native, again = (fit(ours(tmp_path), spec) for _ in range(2))
     hosted = fit(TransformersBackend(theirs, spec.cache_layout()), spec)
@@ -81,7 +81,7 @@ def test_both_backends_find_the_same_matrices_every_time(tmp_path, monkeypatch):
 
 def test_short_windows_fit_the_rotated_keys_of_a_long_text(monkeypatch):
     """A large bias in a slowly turning pair looks constant within one window."""
-    monkeypatch.setattr(fitting, "BALANCE_WINDOW", 16)
+    monkeypatch.setattr("workers.spec.jobs.BALANCE_WINDOW", 16)
     model, tokens = loud_model(layers=1, biases=("qkv",)), torch.randint(3, 30, (1, 600))
     project = model.mixers[0].project
     project.named(project.bias)["key"].view(-1, 16)[:, 10] += 30

@@ -144,7 +144,7 @@ def test_packed_variants_pass_their_checks(variant):
         ({"kind": "mla", "cla": 2}, "only softmax attention"),
         ({"kind": "q=k-v", "cla": 2}, "queries of its own"),
         ({"kind": "mamba2", "cache": "int8"}, "only a fixed state"),
-        ({"cache": "int3"}, '"int3" is no cache format; choose from int8, int4, '),
+        ({"cache": "int1"}, '"int1" is no cache format; choose from int8, int4, '),
     ],
     ids=str,
 )

@@ -113,7 +113,7 @@ class Eviction(ABC):
         )
         ordered = replace(rows, keys=keys, values=values, positions=positions, row_state=state)
         scores = self.score(ordered)
-        if scores.shape != order.shape or scores.isnan().any():
+        if scores.shape != order.shape or (scores.is_cpu and scores.isnan().any()):  # no GPU waits
             raise ValueError(f"`score` must return {list(order.shape)} numbers, and no NaN")
         scores = scores.float().nan_to_num()  # Only a protected row is infinite.
         for mask, score in ((expired, "-inf"), (protected, "inf")):

@@ -74,7 +74,9 @@ def _transform(mean: Tensor, axes: Tensor, importance: Tensor, mean_bits: int) -
     mixing = same * (2 / count).sqrt() * (math.pi / count * place * place.mT).cos()
     mean_root = root @ same / count
     back = (mixing * (mean_root / root).sqrt() @ axes.double()).float()
-    forward = back.double().inverse().float()
+    forward = back.clone()
+    for head, matrix in enumerate(back):  # On several threads, MKL fails on a batch of wide ones.
+        forward[head] = matrix.double().inverse()
     return Transform(forward, back, mean[:, None], mean_root.square().float(), bits.int())
 
 
