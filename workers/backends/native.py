@@ -70,7 +70,7 @@ class NativeBackend(Backend):
 
         def feed(tokens: Tensor) -> Tensor:
             if decoding.cache.length:
-                return decoding.step(tokens)
+                return decoding.step(tokens).clone()  # The next step overwrites its own.
             return prefill(self.module, decoding.cache, tokens)
 
         return feed
