@@ -110,7 +110,7 @@ def test_a_wide_result_stops_at_its_limit_before_the_rest_is_read(db):
     with pytest.raises(InputError, match="the result is over 1 MiB"):
         run_query(db, wide.format(10**5), trusted=True, max_bytes=2**20)
     with pytest.raises(InputError, match=r"a row is over 16 MiB|too big"):
-        run_query(db, wide.format(2**24 + 2), trusted=True)
+        run_query(db, wide.format(2**24 + 2) + " LIMIT 3", trusted=True)
 
 
 def test_the_time_to_read_rows_counts_towards_the_limit(db, monkeypatch):
