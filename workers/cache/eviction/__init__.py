@@ -17,7 +17,7 @@ RULES: dict[str, Eviction] = {
     each.name: each for each in (Echo(), H2O(), Tova(), SnapKV(), KeyDiff(), Random())
 }
 DEFAULT_RULE = "h2o"  # It runs on every cache, and loses about half the KL that a window does.
-SPARED = {"echo": 1 / 16}
+SPARED = {"echo": 1 / 8}
 """The share of `keep` that goes to the newest tokens by default, where it is not a quarter."""
 
 

@@ -28,7 +28,7 @@ class Echo(Eviction):
     name = "echo"
     row_state = 3
     reads_queries = True
-    weight: NonNegativeFloat = 0.1
+    weight: NonNegativeFloat = 0.02
     """The attention that one standard deviation of the echo is worth."""
 
     def head_state(self, width: int) -> int:
