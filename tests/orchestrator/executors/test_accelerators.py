@@ -1,8 +1,11 @@
 """A suite's `accelerator` finds the GPUs that it names, whatever Ray calls them."""
 
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -65,6 +68,12 @@ class Cloud(RayCluster):
 
 @pytest.mark.cluster
 def test_a_timing_job_has_a_cluster_that_scaled_down_add_the_right_gpu():
+    """Ray keeps the first token that a process uses, so this cluster gets a process of its own."""
+    script = "from tests.orchestrator.executors.test_accelerators import scale_up; scale_up()"
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[3], check=True)
+
+
+def scale_up():
     def work(*_):
         import ray
 
