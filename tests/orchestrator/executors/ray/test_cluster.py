@@ -281,7 +281,7 @@ def test_submitted_formats_rules_and_plugins_give_what_they_give_here(cluster, p
     sent = spawned("submit", tmp_path / "suite.yaml", "--db", db, "--storage", storage, env=env)
     log = spawned("logs", sent.out.strip(), "--follow", env=env)
     assert log.status == 0, sent.err + log.out
-    figures = "SELECT scale, variant, loss, cache_bytes, matched FROM comparisons ORDER BY 1, 2"
+    figures = "SELECT scale, variant, quality, cache_bytes FROM comparisons ORDER BY 1, 2"
     assert rows_of(db, figures) == rows_of(tmp_path / "r.db", figures)
     model = reloaded(tmp_path / "neox")
     for row in qkvbench.results(db=db).query("scale == 'neox'").itertuples():
