@@ -1,5 +1,6 @@
 """Describes the machine that a job runs on: its cores, memory, devices and library versions."""
 
+import ctypes
 import os
 import platform
 import re
@@ -58,6 +59,15 @@ def total_memory_bytes(device: DeviceKind) -> int:
 def usable_memory_bytes(device: DeviceKind) -> int:
     """Return the memory that a model may take now."""
     return total_memory_bytes(device) if device == "cuda" else free_memory_bytes()
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Stop glibc from giving back the memory of each pass, which the next would fault in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # as `malloc.h` numbers them
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**29)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def gpu_count() -> int:

@@ -8,6 +8,7 @@ from workers.kernels import softmax
 
 # When a query sees more keys, torch's kernel wastes little and uses the processor's cache better.
 MAX_VISIBLE_KEYS = 2048
+LANES = 8  # The kernels take rows whose width is a multiple of this.
 
 
 def trains_on_cpu(x: Tensor) -> bool:
@@ -17,7 +18,7 @@ def trains_on_cpu(x: Tensor) -> bool:
 
 
 def rms_norm(x: Tensor, gain: Tensor | None, epsilon: float) -> Tensor:
-    if gain is not None and trains_on_cpu(x):
+    if gain is not None and trains_on_cpu(x) and not len(gain) % LANES:
         from workers.kernels.cpu import training
 
         return training.rms_norm(x, gain, epsilon)

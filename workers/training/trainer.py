@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from workers.backends.native import autocast
 from workers.data.arrays import Arrays
-from workers.devices.hardware import require_c_compiler
+from workers.devices.hardware import keep_freed_memory, require_c_compiler
 from workers.model.blocks import Stack
 from workers.model.costs import costs
 from workers.model.weights import derive_seed, job_model, restore_trained
@@ -61,6 +61,8 @@ class Trainer:
         recovery: Recovery | None = None,
     ) -> None:
         self.job, self.device = job, placement.device
+        if self.device == "cpu":
+            keep_freed_memory()
         recipe, context = job.recipe, job.model.shape.context
         self.task: Task = (
             recovery.task if recovery else make_task(job.data, arrays, context, job.seed)

@@ -5,10 +5,12 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from workers.kernels import recurrence, softmax
+from workers.kernels import fused, recurrence, softmax
 from workers.kernels.cpu import causal, training
+from workers.kernels.step import Positions, Step
 
 small, widths = st.integers(1, 3), st.integers(1, 100)
+wide = st.integers(1, 13).map(lambda lanes: 8 * lanes)
 
 
 def assert_same_with_gradients(fast, formula, *inputs, tolerance=1e-4):
@@ -57,7 +59,7 @@ def test_plain_attention_aligns_its_queries_with_the_last_keys(group, time, past
     )
 
 
-@given(small, widths)
+@given(small, wide)
 def test_rms_norm(rows, width):
     assert_same_with_gradients(
         lambda x, gain: training.rms_norm(x, gain, 0.01),
@@ -67,13 +69,20 @@ def test_rms_norm(rows, width):
     )
 
 
-@given(small, widths)
+@given(small, wide)
 def test_swiglu(rows, width):
     assert_same_with_gradients(
         training.swiglu,
         lambda x: F.silu(x[..., :width]) * x[..., width:],
         4 * torch.randn(2, rows, 2 * width),
     )
+
+
+def test_other_widths_are_left_to_torch():
+    x, gain = torch.randn(3, 20, requires_grad=True), torch.randn(20)
+    torch.testing.assert_close(fused.rms_norm(x, gain, 0.01), F.rms_norm(x, (20,), gain, 0.01))
+    step = Step(Positions(torch.arange(3)))
+    torch.testing.assert_close(step.swiglu_halves(x), F.silu(x[:, :10]) * x[:, 10:])
 
 
 @given(widths, widths)

@@ -2,11 +2,11 @@
 
 Torch's kernel works in blocks of 512 keys, so at the short contexts that a CPU can train, it also
 computes the masked half of the scores. This kernel takes 16 queries at a time with only the keys
-that they can see. The backward pass recomputes the attention weights instead of storing them.
+that they can see. Each query has one lane of a vector, so the softmax never adds across lanes. The
+backward pass recomputes the attention weights instead of storing them.
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,236 +14,211 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from workers.kernels.cpu.jit import Array, aligned_rows, kernel, routine, signed, use_torch_threads
+from workers.kernels.cpu.jit import Array, aligned_rows, inlined, kernel, routine, use_torch_threads
 from workers.kernels.cpu.simd import (
     AVX512,
     Pointer,
     address,
+    at_least,
     exp,
     larger,
-    largest,
     load,
-    load_rows,
     splat,
     store,
-    total,
+    transpose,
 )
 from workers.kernels.layout import dense_rows
 
 BLOCK = 16
-WIDEST = 64 if AVX512 else 16  # The registers hold four rows of this many sums.
+LANES = np.arange(BLOCK, dtype=np.float32)
 HEADS = "f4[:, :, :, :], "
+Rows = tuple[Pointer, int]
+"""A matrix's first element, and the distance between its rows."""
 
 
-@cache  # Without AVX-512, the widest is the one of 16 lanes.
 def _multiplier(lanes: int) -> Callable[..., None]:
+    in_eights = AVX512  # Eight sums must be under way at once, and there 16 lanes are only one.
+
+    @inlined
+    def start(out: Pointer, pitch: int, keep: bool) -> Any:
+        if not keep:
+            return splat(0, lanes), splat(0, lanes), splat(0, lanes), splat(0, lanes)
+        a, b = load(out, lanes), load(out + pitch, lanes)
+        return a, b, load(out + 2 * pitch, lanes), load(out + 3 * pitch, lanes)
+
+    @inlined
+    def add(sums: Any, x: Pointer, row: int, vector: Any) -> Any:
+        a, b, c, d = sums
+        a, b = a + splat(x[0], lanes) * vector, b + splat(x[row], lanes) * vector
+        c, d = c + splat(x[2 * row], lanes) * vector, d + splat(x[3 * row], lanes) * vector
+        return a, b, c, d
+
+    @inlined
+    def end(out: Pointer, pitch: int, sums: Any) -> None:
+        store(out, sums[0])
+        store(out + pitch, sums[1])
+        store(out + 2 * pitch, sums[2])
+        store(out + 3 * pitch, sums[3])
+
     @routine
     def multiply(
-        out: Pointer,
-        pitch: int,
-        left: Pointer,
-        row: int,
-        column: int,
-        right: Pointer,
-        stride: int,
-        apart: int,
-        rows: int,
-        depth: int,
-        keep: bool,
+        out: Rows, left: Rows, column: int, right: Rows, rows: int, depth: int, keep: bool
     ) -> None:
-        """Compute left[rows, depth]·right[depth, lanes], and add it to `out` if `keep`.
-
-        With 64 lanes, a row of `right` is four pieces that start `apart` elements from each other.
-        """
-        for r in range(0, rows, 4):
-            x, y = left + r * row, out + r * pitch
-            a = b = c = d = splat(0, lanes)
-            if keep:
-                a, b = load(y, lanes), load(y + pitch, lanes)
-                c, d = load(y + 2 * pitch, lanes), load(y + 3 * pitch, lanes)
-            for k in range(depth):
-                source, at = right + k * stride, x + k * column
-                vector = load_rows(source, apart, 16) if lanes == 64 else load(source, lanes)
-                a, b = a + splat(at[0], lanes) * vector, b + splat(at[row], lanes) * vector
-                c = c + splat(at[2 * row], lanes) * vector
-                d = d + splat(at[3 * row], lanes) * vector
-            store(y, a)
-            store(y + pitch, b)
-            store(y + 2 * pitch, c)
-            store(y + 3 * pitch, d)
+        """Compute left[rows, depth]·right[depth, lanes], and add it to `out` if `keep`."""
+        pitch, row = out[1], left[1]
+        for r in range(0, rows, 8 if in_eights else 4):
+            x, y, source = left[0] + r * row, out[0] + r * pitch, right[0]
+            first = start(y, pitch, keep)
+            if in_eights:
+                second = start(y + 4 * pitch, pitch, keep)
+            for _ in range(depth):
+                first = add(first, x, row, load(source, lanes))
+                if in_eights:
+                    second = add(second, x + 4 * row, row, load(source, lanes))
+                x, source = x + column, source + right[1]
+            end(y, pitch, first)
+            if in_eights:
+                end(y + 4 * pitch, pitch, second)
 
     return multiply
 
 
-_multiply_widest, _multiply_16, _multiply_8 = map(_multiplier, (WIDEST, 16, 8))
+_multiply_16, _multiply_8 = map(_multiplier, (16, 8))
 
 
 @routine
-def _product(left: Array, right: Array, out: Array, keep: bool) -> None:
-    """Write left·right to `out`, or add it if `keep`. `left` may be a transposed view."""
-    (rows, depth), pitch, stride = left.shape, out.strides[0] // 4, right.strides[0] // 4
-    x = address(left), left.strides[0] // 4, left.strides[1] // 4
-    i = 0
-    while i < out.shape[1]:
-        columns = out.shape[1] - i
-        task = address(out) + i, pitch, *x, address(right) + i, stride, 16, rows, depth, keep
-        if columns >= WIDEST:
-            _multiply_widest(*task)
-        elif columns >= 16:
+def _product(
+    out: Rows, left: Rows, column: int, right: Rows, rows: int, depth: int, width: int, keep: bool
+) -> None:
+    """Write left·right to `out`, or add it if `keep`. The columns of `left` are `column` apart."""
+    for i in range(0, width, 16):
+        task = (out[0] + i, out[1]), left, column, (right[0] + i, right[1]), rows, depth, keep
+        if i + 16 <= width:
             _multiply_16(*task)
         else:
             _multiply_8(*task)
-        i += WIDEST if columns >= WIDEST else 16
 
 
 @routine
-def _packed(x: Array) -> tuple[Array, Array]:
-    """Copy a head [time, dim] twice: densely, and as transposed blocks [blocks, dim, BLOCK]."""
-    time, width = x.shape
-    dense = aligned_rows(time, width)
-    blocks = aligned_rows(time, width).reshape(time // BLOCK, width, BLOCK)
-    for t in range(time):
-        row, column = address(x[t]), address(blocks[t // BLOCK]) + t % BLOCK
-        for i in range(width):
-            dense[t, i] = row[i]
-        for i in range(width):
-            column[i * BLOCK] = row[i]
-    return dense, blocks
+def _rows(x: Array, sequence: int, head: int, first: int) -> Rows:
+    offset = sequence * x.strides[0] + head * x.strides[1] + first * x.strides[2]
+    return address(x) + offset // 4, x.strides[2] // 4
 
 
 @routine
-def _dot_products(x: Array, blocks: Array, first: int, end: int, out: Array) -> None:
-    """Compute out[r, s − first] = x[r]·(row s of the packed head), for first ≤ s < end."""
-    left, width, s = (address(x), x.strides[0] // 4, 1), x.shape[1], first
-    while s < end:
-        right = address(blocks) + s * width, BLOCK, BLOCK * width
-        task = address(out) + (s - first), out.shape[1], *left, *right, BLOCK, width, False
-        if s + WIDEST <= end:
-            _multiply_widest(*task)
-            s += WIDEST
-        else:
-            _multiply_16(*task)
-            s += BLOCK
+def _copy(source: Rows, target: Rows, rows: int, width: int) -> None:
+    for r in range(rows):
+        for i in range(0, width, 8):
+            store(target[0] + (r * target[1] + i), load(source[0] + (r * source[1] + i), 8))
 
 
 @routine
-def _weights(
-    query: Array, blocks: Array, start: int, window: int, scale: float, out: Array
-) -> tuple[int, int]:
-    """Compute the softmax weights of a block of queries, and return the range of their keys."""
-    first, end = max(0, start - window + 1) // BLOCK * BLOCK, start + BLOCK
-    _dot_products(query, blocks, first, end, out)
-    for r in range(BLOCK):
-        row, low, high = (
-            address(out[r]),
-            max(0, start + r - window + 1 - first),
-            start + r + 1 - first,
-        )
-        _fill_outside(row, low, high, end - first, -np.inf)
-        maxima, sums = load(row, 16), splat(0, 16)
-        for s in range(0, end - first, 16):
-            maxima = larger(maxima, load(row + s, 16))
-        maximum = splat(largest(maxima), 16)
-        for s in range(0, end - first, 16):
-            weights = exp((load(row + s, 16) - maximum) * splat(scale, 16))
-            store(row + s, weights)
-            sums = sums + weights
-        share = splat(1 / total(sums), 16)
-        for s in range(0, end - first, 16):
-            store(row + s, load(row + s, 16) * share)
-        _fill_outside(row, low, high, end - first, 0.0)  # Our `exp` never returns exactly 0.
-    return first, end
+def _dot_products(block: Rows, keys: Pointer, count: int, width: int, out: Pointer) -> None:
+    """Compute out[s, r] = keys[s]·block[r]. The transposed block is put behind those rows."""
+    columns = out + count * BLOCK
+    for r in range(0, BLOCK, 8):
+        for i in range(0, width, 8):
+            transpose(block[0] + (r * block[1] + i), block[1], columns + (i * BLOCK + r), BLOCK)
+    _product((out, BLOCK), (keys, width), 1, (columns, BLOCK), count, width, BLOCK, False)
+
+
+@inlined
+def _visible(after: int, window: int) -> Any:
+    """Return 1 for each query that sees the key which lies so far after the block's first query."""
+    distance = load(address(LANES), BLOCK) - splat(after, BLOCK)
+    return at_least(distance, splat(0, BLOCK)) * at_least(splat(window - 1, BLOCK), distance)
 
 
 @routine
-def _fill_outside(row: Pointer, low: int, high: int, length: int, value: float) -> None:
-    for s in range(low):
-        row[s] = value
-    for s in range(high, length):
-        row[s] = value
+def _softmax(scores: Pointer, count: int, window: int, scale: float) -> None:
+    """Turn scores [count, BLOCK] into weights. The last keys are those of the queries' tokens."""
+    own, maximum, sums = count - BLOCK, splat(-np.inf, BLOCK), splat(0, BLOCK)
+    seen_by_all = count - window
+    for s in range(count):
+        found = load(scores + s * BLOCK, BLOCK)
+        if not seen_by_all <= s <= own:
+            found = found + (_visible(s - own, window) - splat(1, BLOCK)) * splat(1e38, BLOCK)
+        maximum = larger(maximum, found)
+    for s in range(count):
+        weights = exp((load(scores + s * BLOCK, BLOCK) - maximum) * splat(scale, BLOCK))
+        if not seen_by_all <= s <= own:
+            weights = weights * _visible(s - own, window)
+        store(scores + s * BLOCK, weights)
+        sums = sums + weights
+    share = splat(1, BLOCK) / sums
+    for s in range(count):
+        store(scores + s * BLOCK, load(scores + s * BLOCK, BLOCK) * share)
 
 
 @routine
-def _forward_group(
-    query: Array, key: Array, value: Array, window: int, scale: float, out: Array
+def _softmax_backward(weights: Pointer, grad: Pointer, count: int, scale: float) -> None:
+    """Turn the gradient of the weights into that of the scores."""
+    mean = splat(0, BLOCK)
+    for at in range(0, count * BLOCK, BLOCK):
+        mean = mean + load(weights + at, BLOCK) * load(grad + at, BLOCK)
+    for at in range(0, count * BLOCK, BLOCK):
+        scaled = load(weights + at, BLOCK) * splat(scale, BLOCK)
+        store(grad + at, scaled * (load(grad + at, BLOCK) - mean))
+
+
+@routine
+def _attend_group(
+    inputs: Any, out: Array, grads: Any, item: int, window: int, scale: float, backward: bool
 ) -> None:
-    blocks, values = _packed(key)[1], _packed(value)[0]
-    weights = aligned_rows(BLOCK, len(key) + 16)  # Padding avoids cache conflicts.
-    for head in range(len(query)):
-        for start in range(0, len(key), BLOCK):
-            rows = slice(start, start + BLOCK)
-            first, end = _weights(query[head, rows], blocks, start, window, scale, weights)
-            _product(weights[:, : end - first], values[first:end], out[head, rows], False)
+    """Attend with the heads that share one key head, or find their gradients from that in `out`."""
+    (query, key, value), (_, groups, time, width) = inputs, inputs[1].shape
+    (b, g), group, wide = divmod(item, groups), query.shape[1] // groups, value.shape[3]
+    # Rows that lie side by side do not evict each other from the processor's cache.
+    held, room = aligned_rows(2, time * (width + wide)), aligned_rows(2, (time + width + wide) * 16)
+    keys, grad_keys = address(held[0]), address(held[1])
+    values, grad_values = keys + time * width, grad_keys + time * width
+    weights, grad_scores = address(room[0]), address(room[1])
+    _copy(_rows(key, b, g, 0), (keys, width), time, width)
+    _copy(_rows(value, b, g, 0), (values, wide), time, wide)
+    for i in range(0, held.shape[1] if backward else 0, 8):
+        store(grad_keys + i, splat(0, 8))
+    for head in range(g * group, (g + 1) * group):
+        for start in range(0, time, BLOCK):
+            first = max(0, start - window + 1) // BLOCK * BLOCK
+            count, k, v = start + BLOCK - first, first * width, first * wide
+            queries, outs = _rows(query, b, head, start), _rows(out, b, head, start)
+            _dot_products(queries, keys + k, count, width, weights)
+            _softmax(weights, count, window, scale)
+            if not backward:
+                _product(outs, (weights, 1), BLOCK, (values + v, wide), BLOCK, count, wide, False)
+                continue
+            _dot_products(outs, values + v, count, wide, grad_scores)
+            _softmax_backward(weights, grad_scores, count, scale)
+            own = _rows(grads[0], b, head, start)
+            _product(own, (grad_scores, 1), BLOCK, (keys + k, width), BLOCK, count, width, False)
+            own = grad_keys + k, width
+            _product(own, (grad_scores, BLOCK), 1, queries, count, BLOCK, width, True)
+            own = grad_values + v, wide
+            _product(own, (weights, BLOCK), 1, outs, count, BLOCK, wide, True)
+    if backward:
+        _copy((grad_keys, width), _rows(grads[1], b, g, 0), time, width)
+        _copy((grad_values, wide), _rows(grads[2], b, g, 0), time, wide)
+    held[0, 0] = room[0, 0] = 0  # This keeps them alive, since the loops only use their addresses.
 
 
-@routine
-def _backward_group(
-    query: Array,
-    key: Array,
-    value: Array,
-    grad: Array,
-    window: int,
-    scale: float,
-    grad_query: Array,
-    grad_key: Array,
-    grad_value: Array,
-) -> None:
-    (keys, key_blocks), value_blocks = _packed(key), _packed(value)[1]
-    weights, grad_scores = aligned_rows(BLOCK, len(key) + 16), aligned_rows(BLOCK, len(key) + 16)
-    for head in range(len(query)):
-        for start in range(0, len(key), BLOCK):
-            rows = slice(start, start + BLOCK)
-            queries, incoming = query[head, rows], grad[head, rows]
-            first, end = _weights(queries, key_blocks, start, window, scale, weights)
-            _dot_products(incoming, value_blocks, first, end, grad_scores)
-            for r in range(BLOCK):  # This is the gradient of the softmax.
-                p, grad_row, sums = address(weights[r]), address(grad_scores[r]), splat(0, 16)
-                for s in range(0, end - first, 16):
-                    sums = sums + load(p + s, 16) * load(grad_row + s, 16)
-                mean = splat(total(sums), 16)
-                for s in range(0, end - first, 16):
-                    store(
-                        grad_row + s,
-                        load(p + s, 16) * (load(grad_row + s, 16) - mean) * splat(scale, 16),
-                    )
-            _product(grad_scores[:, : end - first], keys[first:end], grad_query[head, rows], False)
-            _product(grad_scores[:, : end - first].T, queries, grad_key[first:end], True)
-            _product(weights[:, : end - first].T, incoming, grad_value[first:end], True)
-
-
-@kernel(3 * HEADS + "i8, f4, f4[:, :, :, :]", parallel=True)
-def _forward(query: Array, key: Array, value: Array, window: int, scale: float, out: Array) -> None:
-    group = query.shape[1] // key.shape[1]
+@kernel(7 * HEADS + "i8, f4, b1", parallel=True)
+def _attend(
+    query: Array, key: Array, value: Array, out: Array, grad_query: Array, grad_key: Array,
+    grad_value: Array, window: int, scale: float, backward: bool,
+) -> None:  # fmt: skip
     for item in prange(len(key) * key.shape[1]):
-        b, g = divmod(signed(item), key.shape[1])
-        heads = slice(g * group, (g + 1) * group)
-        _forward_group(query[b, heads], key[b, g], value[b, g], window, scale, out[b, heads])
+        grads = grad_query, grad_key, grad_value
+        _attend_group((query, key, value), out, grads, np.int64(item), window, scale, backward)
 
 
-@kernel(7 * HEADS + "i8, f4", parallel=True)
-def _backward(
-    query: Array,
-    key: Array,
-    value: Array,
-    grad: Array,
-    grad_query: Array,
-    grad_key: Array,
-    grad_value: Array,
-    window: int,
-    scale: float,
-) -> None:
-    group = query.shape[1] // key.shape[1]
-    for item in prange(len(key) * key.shape[1]):
-        b, g = divmod(signed(item), key.shape[1])
-        heads = slice(g * group, (g + 1) * group)
-        _backward_group(
-            query[b, heads], key[b, g], value[b, g], grad[b, heads], window, scale,
-            grad_query[b, heads], grad_key[b, g], grad_value[b, g],
-        )  # fmt: skip
+def _arrays(*tensors: Tensor) -> list[Array]:
+    return [dense_rows(x.detach()).numpy() for x in tensors]
 
 
-def _array(x: Tensor) -> Array:
-    return dense_rows(x.detach()).numpy()
+def _empty_heads(like: Tensor, width: int) -> Tensor:
+    """In this layout, merging the heads needs no copy."""
+    batch, heads, time, _ = like.shape
+    return like.new_empty(batch, time, heads, width).transpose(1, 2)
 
 
 class _Attention(torch.autograd.Function):
@@ -251,11 +226,10 @@ class _Attention(torch.autograd.Function):
     def forward(
         context: Any, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float
     ) -> Tensor:
-        batch, heads, time, _ = query.shape
-        # With this memory layout, merging the heads afterwards needs no copy.
-        out = query.new_empty(batch, time, heads, value.shape[3]).transpose(1, 2)
+        out = _empty_heads(query, value.shape[3])
+        arrays = _arrays(query, key, value, out)
         use_torch_threads()
-        _forward(_array(query), _array(key), _array(value), window, scale, _array(out))
+        _attend(*arrays, *arrays[:3], window, scale, False)  # type: ignore[call-arg]
         context.save_for_backward(query, key, value)
         context.settings = window, scale
         return out
@@ -263,9 +237,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = context.saved_tensors  # recomputed tensors can be asked for only once
-        grads = [x.new_zeros(x.shape) for x in saved]
-        arguments: list[Any] = [*map(_array, (*saved, grad, *grads)), *context.settings]
-        _backward(*arguments)
+        grads = [_empty_heads(x, x.shape[3]) for x in saved]
+        _attend(*_arrays(*saved, grad, *grads), *context.settings, True)  # type: ignore[call-arg]
         return *grads, None, None
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from workers.kernels.cpu.jit import Array, Indices, kernel, routine
-from workers.kernels.cpu.simd import Pointer, address, exp, load, splat, store, total
+from workers.kernels.cpu.simd import address, load, sigmoid, splat, store, total
 
 
 @routine
@@ -69,18 +69,12 @@ def append(rows: Array, position: Indices, slot: Array) -> None:
                 target[i] = source[i]
 
 
-@routine
-def sigmoid(x: Pointer, width: int, out: Pointer) -> None:
-    for i in range(0, width - 31, 32):
-        store(out + i, splat(1, 32) / (splat(1, 32) + exp(splat(0, 32) - load(x + i, 32))))
-    for i in range(width - width % 32, width):
-        out[i] = 1 / (1 + math.exp(-x[i]))
-
-
 @kernel("f4[:, :], f4[:, :], f4[:, ::1]")
 def swiglu(gate: Array, x: Array, out: Array) -> None:
+    width = x.shape[1]
     for r in range(len(x)):
         gates, row, result = address(gate[r]), address(x[r]), address(out[r])
-        sigmoid(gates, x.shape[1], result)
-        for i in range(x.shape[1]):
-            result[i] *= gates[i] * row[i]
+        for i in range(0, width - 15, 16):
+            store(result + i, sigmoid(load(gates + i, 16)) * load(gates + i, 16) * load(row + i, 16))
+        for i in range(width & -16, width):
+            result[i] = gates[i] * row[i] / (1 + math.exp(-gates[i]))

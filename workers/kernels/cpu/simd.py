@@ -70,6 +70,29 @@ def from_bfloat16(builder: ir.IRBuilder, shorts: ir.Value) -> ir.Value:
     return builder.bitcast(high, vector_of(FLOAT, shorts))
 
 
+def zipped(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, bits: int) -> list[ir.Value]:
+    """Interleave pieces of `bits` bits within each 128 bits: the low halves, and the high ones."""
+    each, kind = 128 // bits, ir.VectorType(ir.IntType(bits), 256 // bits)
+    low = [
+        part + n + side for part in (0, each) for n in range(each // 2) for side in (0, 2 * each)
+    ]
+    pair = builder.bitcast(first, kind), builder.bitcast(second, kind)
+    return [shuffle(builder, *pair, (lane + half for lane in low)) for half in (0, each // 2)]
+
+
+def transposed_halves(builder: ir.IRBuilder, rows: Values) -> list[ir.Value]:
+    """Transpose four vectors of 32-bit words within each 128 bits."""
+    pairs = (zipped(builder, rows[n], rows[n + 1], 32) for n in (0, 2))
+    return [x for p, q in zip(*pairs, strict=True) for x in zipped(builder, p, q, 64)]
+
+
+def transposed(builder: ir.IRBuilder, rows: Values) -> list[ir.Value]:
+    """Transpose eight vectors of eight 32-bit words."""
+    fours = (transposed_halves(builder, rows[n : n + 4]) for n in (0, 4))
+    both = list(zip(*fours, strict=True))
+    return [shuffle(builder, p, q, half) for half in ((0, 1, 4, 5), (2, 3, 6, 7)) for p, q in both]
+
+
 def _load(builder: ir.IRBuilder, pointer: ir.Value, lanes: int) -> ir.Value:
     """A pointer to shorts is one to bfloat16 numbers, which NumPy does not have."""
     found = read(builder, pointer, ir.VectorType(pointer.type.pointee, lanes))
@@ -184,6 +207,21 @@ def store_quarters(_: object, pointer: Type, gap: Type, vector: Type) -> Definit
             write(builder, place, shuffle(builder, args[2], args[2], range(n, vector.lanes, 4)))
 
     return types.void(pointer, types.int64, vector), emit
+
+
+@intrinsic
+def transpose(_: object, source: Type, stride: Type, target: Type, pitch: Type) -> Definition:
+    """Copy eight rows of eight numbers, as columns."""
+
+    def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
+        def row(pointer: ir.Value, step: ir.Value, n: int) -> ir.Value:
+            return builder.gep(pointer, [builder.mul(step, step.type(n))])
+
+        rows = [read(builder, row(*args[:2], n), ir.VectorType(FLOAT, 8)) for n in range(8)]
+        for n, column in enumerate(transposed(builder, rows)):
+            write(builder, row(*args[2:], n), column)
+
+    return types.void(source, types.int64, target, types.int64), emit
 
 
 @intrinsic(prefer_literal=True)
@@ -310,30 +348,36 @@ def largest(_: object, vector: Type) -> Definition:
     return types.float32(vector), emit
 
 
+def _exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    floats, ints = x.type, vector_of(INT, x)
+
+    def multiply_add(a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+        return builder.fadd(builder.fmul(a, b, flags=FUSED), c, flags=FUSED)
+
+    x, most = _larger(builder, filled(floats, -60.0), x), filled(floats, 60.0)
+    x = builder.select(builder.fcmp_ordered("<", most, x), most, x)
+    # e^x = 2^n·e^r, where n is x / ln 2 rounded. Beside `large`, a float's last bits are n.
+    large = filled(floats, 1.5 * 2**23)
+    shifted = multiply_add(x, filled(floats, 1 / math.log(2)), large)
+    r = multiply_add(builder.fsub(shifted, large), filled(floats, -math.log(2)), x)
+    series = filled(floats, 1 / math.factorial(6))
+    for order in range(5, -1, -1):
+        series = multiply_add(series, r, filled(floats, 1 / math.factorial(order)))
+    exponent = builder.shl(builder.bitcast(shifted, ints), filled(ints, 23))
+    return builder.bitcast(builder.add(builder.bitcast(series, ints), exponent), floats)
+
+
 @intrinsic
 def exp(_: object, vector: Type) -> Definition:
     """Return e^x to about one part in a million. x is clamped to ±60 to avoid subnormals."""
+    return vector(vector), lambda _, builder, __, args: _exp(builder, args[0])
 
+
+@intrinsic
+def sigmoid(_: object, vector: Type) -> Definition:
     def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
-        floats, ints = args[0].type, ir.VectorType(INT, vector.lanes)
-
-        def constant(value: float, kind: ir.Type = floats) -> ir.Value:
-            return ir.Constant(kind, [value] * vector.lanes)
-
-        def multiply_add(a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-            return builder.fadd(builder.fmul(a, b, flags=FUSED), c, flags=FUSED)
-
-        x = _larger(builder, constant(-60.0), args[0])
-        x = builder.select(builder.fcmp_ordered("<", constant(60.0), x), constant(60.0), x)
-        # e^x = 2^n·e^r, where n is x / ln 2 rounded. The offset makes truncation round down.
-        offset = builder.fptosi(multiply_add(x, constant(1 / math.log(2)), constant(128.5)), ints)
-        n = builder.sub(offset, constant(128, ints))
-        r = multiply_add(builder.sitofp(n, floats), constant(-math.log(2)), x)
-        series = constant(1 / math.factorial(6))
-        for order in range(5, -1, -1):
-            series = multiply_add(series, r, constant(1 / math.factorial(order)))
-        exponent = builder.shl(n, constant(23, ints))
-        return builder.bitcast(builder.add(builder.bitcast(series, ints), exponent), floats)
+        one = filled(args[0].type, 1.0)
+        return builder.fdiv(one, builder.fadd(one, _exp(builder, builder.fneg(args[0]))))
 
     return vector(vector), emit
 

@@ -13,10 +13,25 @@ from numba import prange
 from torch import Tensor
 
 from workers.kernels.cpu.jit import Array, Indices, kernel, routine, share_of, use_torch_threads
-from workers.kernels.cpu.rowwise import mean_product, sigmoid
-from workers.kernels.cpu.simd import Pointer, address, exp, largest, load, splat, store, total
+from workers.kernels.cpu.simd import (
+    Pointer,
+    address,
+    exp,
+    largest,
+    load,
+    sigmoid,
+    splat,
+    store,
+    total,
+)
+from workers.kernels.fused import LANES
 
 MATRIX = "f4[:, ::1]"
+
+
+@routine
+def _row(x: Array, r: int) -> Pointer:
+    return address(x) + np.int64(r) * x.shape[1]
 
 
 @routine
@@ -44,11 +59,15 @@ def _softmax_loss(row: Pointer, width: int, target: int) -> float:
 
 @kernel(f"{MATRIX}, f4[::1], f4, {MATRIX}, f4[::1]", parallel=True)
 def _rms_forward(x: Array, gain: Array, epsilon: float, out: Array, factors: Array) -> None:
+    width = len(gain)
     for r in prange(len(x)):
-        factor = np.float32(1 / math.sqrt(mean_product(x[r], x[r]) + epsilon))
-        factors[r] = factor
-        for i in range(len(gain)):
-            out[r, i] = x[r, i] * factor * gain[i]
+        row, result, sums = _row(x, r), _row(out, r), splat(0, LANES)
+        for i in range(0, width, LANES):
+            sums = sums + load(row + i, LANES) * load(row + i, LANES)
+        factors[r] = 1 / math.sqrt(total(sums) / np.float32(width) + epsilon)
+        factor = splat(factors[r], LANES)
+        for i in range(0, width, LANES):
+            store(result + i, load(row + i, LANES) * factor * load(address(gain) + i, LANES))
 
 
 @kernel(f"{MATRIX}, {MATRIX}, f4[::1], f4[::1], {MATRIX}, {MATRIX}", parallel=True)
@@ -56,46 +75,51 @@ def _rms_backward(
     grad: Array, x: Array, gain: Array, factors: Array, grad_x: Array, grad_gains: Array
 ) -> None:
     """Compute the gradients. `grad_gains` receives one row of partial sums for each thread."""
+    width = len(gain)
     for part in prange(len(grad_gains)):
-        first, end = share_of(len(x), part, len(grad_gains))
+        (first, end), gains = share_of(len(x), part, len(grad_gains)), _row(grad_gains, part)
         for r in range(first, end):
-            factor = factors[r]
-            for i in range(len(gain)):
-                grad_x[r, i] = grad[r, i] * gain[i]
-                grad_gains[part, i] += grad[r, i] * x[r, i] * factor
-            along = mean_product(grad_x[r], x[r]) * factor * factor
-            for i in range(len(gain)):
-                grad_x[r, i] = (grad_x[r, i] - x[r, i] * along) * factor
+            row, incoming, result = _row(x, r), _row(grad, r), _row(grad_x, r)
+            factor, sums = splat(factors[r], LANES), splat(0, LANES)
+            for i in range(0, width, LANES):
+                own = load(incoming + i, LANES) * load(row + i, LANES) * factor
+                store(gains + i, load(gains + i, LANES) + own)
+                sums = sums + own * load(address(gain) + i, LANES)
+            along = splat(total(sums) / np.float32(width), LANES) * factor
+            for i in range(0, width, LANES):
+                own = load(incoming + i, LANES) * load(address(gain) + i, LANES)
+                store(result + i, (own - load(row + i, LANES) * along) * factor)
 
 
 @kernel(f"{MATRIX}, {MATRIX}", parallel=True)
 def _swiglu_forward(joined: Array, out: Array) -> None:
     width = out.shape[1]
     for r in prange(len(out)):
-        gate, result = address(joined[r]), address(out[r])
-        sigmoid(gate, width, result)
-        for i in range(width):
-            result[i] *= gate[i] * gate[width + i]
+        row, result = _row(joined, r), _row(out, r)
+        for i in range(0, width, LANES):
+            gate = load(row + i, LANES)
+            store(result + i, sigmoid(gate) * gate * load(row + (width + i), LANES))
 
 
 @kernel(f"{MATRIX}, {MATRIX}, {MATRIX}", parallel=True)
 def _swiglu_backward(grad: Array, joined: Array, out: Array) -> None:
     width = grad.shape[1]
     for r in prange(len(grad)):
-        incoming, gate, result = address(grad[r]), address(joined[r]), address(out[r])
-        sigmoid(gate, width, result)
-        for i in range(width):
-            result[width + i] = incoming[i] * gate[i] * result[i]
-        for i in range(width):
-            slope = result[i] * (np.float32(1) + gate[i] * (np.float32(1) - result[i]))
-            result[i] = incoming[i] * gate[width + i] * slope
+        incoming, row, result = _row(grad, r), _row(joined, r), _row(out, r)
+        for i in range(0, width, LANES):
+            gate, one = load(row + i, LANES), splat(1, LANES)
+            opened = sigmoid(gate)
+            passed = load(incoming + i, LANES) * opened
+            slope = one + gate * (one - opened)
+            store(result + i, passed * slope * load(row + (width + i), LANES))
+            store(result + (width + i), passed * gate)
 
 
 @kernel(f"{MATRIX}, i8[::1], f4[::1]", parallel=True)
 def _cross_entropy(logits: Array, targets: Indices, losses: Array) -> None:
     """Compute the losses, and overwrite the logits with their gradient, softmax − one-hot."""
     for r in prange(len(logits)):
-        losses[r] = _softmax_loss(address(logits[r]), logits.shape[1], targets[r])
+        losses[r] = _softmax_loss(_row(logits, r), logits.shape[1], targets[r])
 
 
 class _RMSNorm(torch.autograd.Function):
