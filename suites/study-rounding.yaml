@@ -17,9 +17,9 @@ variants:
   - {name: mqa-int8, kv_heads: 1, cache: int8}
   - {name: mqa-int4, kv_heads: 1, cache: int4}
   - {name: mqa-fit2, kv_heads: 1, cache: fit2}
-  - {name: q-k=v-int8, share: k=v, cache: int8}
-  - {name: q-k=v-int4, share: k=v, cache: int4}
-  - {name: q-k=v-fit2, share: k=v, cache: fit2}
+  - {name: q-k=v-int8, share: kv, cache: int8}
+  - {name: q-k=v-int4, share: kv, cache: int4}
+  - {name: q-k=v-fit2, share: kv, cache: fit2}
 seeds: [0, 1, 2, 3]
 scales:
   large: {layers: 4, width: 192, heads: 4, context: 256}
