@@ -174,20 +174,18 @@ class Reading:
     def _drop(self, length: int) -> None:
         """Let go of the rows that no later query sees, once `length` tokens are read."""
         held, alive = self.held, self._alive
-        budget, tiers, count = held.budget, held.tiers, alive.shape[2]
-        if not (budget and held.rule):
+        tiers, count = held.tiers, alive.shape[2]
+        if not held.rule:
             if surplus := count - tiers.rows(length):
                 self._alive = torch.cat(
                     (alive[..., : held.front], alive[..., held.front + surplus :]), 2
                 )
-        elif length % budget.every == 0 and count > budget.survivors:
+        elif held.evicts(length, count):
             rows, expired = self._shown(), None
-            protected = (rows.positions < budget.sinks) | (rows.positions >= length - budget.spare)
             if tiers.limit:
                 following = alive.new_full((1,), length)
                 expired = ~in_window(following, rows.positions, tiers.limit, tiers.sinks)[:, :, 0]
-            with torch.no_grad(), torch.autocast(alive.device.type, enabled=False):
-                kept = held.rule.kept(rows, budget.survivors, protected, expired)
+            kept = held.kept(rows, length, expired)
             self._alive, self._row_state = alive.gather(2, kept), _take(self._row_state, kept)
 
     def finish(self, store: bool = True) -> None:

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from workers.cache.eviction import HeldRows
 from workers.cache.formats import format_named
 from workers.spec.cache import Slot
 
@@ -35,6 +36,7 @@ class TieredRows:
         """It gives the window and the exact tokens of all the slots."""
         self.budget = slots[0].budget
         self.rule = self.budget.eviction() if self.budget else None
+        self.exact_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
         self.length = 0
         """How many tokens it has been given."""
         self.tensors = self._allocated(self.tiers.rows(capacity or 0))
@@ -43,14 +45,14 @@ class TieredRows:
         def zeros(heads: int, rows: int, width: int, dtype: torch.dtype) -> Tensor:
             return torch.zeros(self.batch, heads, rows, width, dtype=dtype, device=self.device)
 
-        tensors, half = {}, torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float16
+        tensors = {}
         for name, slot in self.slots.items():
             exact = min(rows, slot.exact_rows)
             width, dtype = slot.width, getattr(torch, slot.own_dtype or "", self.dtype)
             if slot.format:
                 width, dtype = format_named(slot.format).row_bytes(width), torch.uint8
             tensors[name] = zeros(slot.heads, rows - exact, width, dtype)
-            tensors[f"{name}.exact"] = zeros(slot.heads, exact, slot.width, half)
+            tensors[f"{name}.exact"] = zeros(slot.heads, exact, slot.width, self.exact_dtype)
         if budget := self.budget:
             heads = self.tiers.heads
             tensors["kept.positions"] = zeros(heads, rows, 1, torch.int32)
@@ -83,6 +85,20 @@ class TieredRows:
         exact = min(self.count, self.slots[name].exact_rows)
         sinks = min(exact, self.tiers.exact_sinks)
         return sinks, self.count - exact, exact - sinks
+
+    def evicts(self, length: int, count: int) -> bool:
+        """Return whether some of `count` rows must go, once `length` tokens are read."""
+        budget = self.budget
+        return bool(budget and length % budget.every == 0 and count > budget.survivors)
+
+    def kept(self, rows: HeldRows, length: int, expired: Tensor | None = None) -> Tensor:
+        """Return the indices of the rows that an eviction leaves."""
+        budget, positions = self.budget, rows.positions
+        assert budget
+        assert self.rule
+        protected = (positions < budget.sinks) | (positions >= length - budget.spare)
+        with torch.no_grad(), torch.autocast(positions.device.type, enabled=False):
+            return self.rule.kept(rows, budget.survivors, protected, expired)
 
     def advance(self, tokens: int) -> None:
         """Count more tokens. The caller then writes all the rows that stay."""

@@ -73,7 +73,7 @@ class StaticStep(Step):
 
     def _whole(self, rows: Tensor) -> Stored:
         stored = stored_of(rows)
-        if stored.rotated or stored.width != rows.shape[-1]:
+        if stored.rotated or stored.exact is not None or stored.width != rows.shape[-1]:
             raise NoKernelError
         return stored
 
@@ -141,13 +141,20 @@ class StaticStep(Step):
             raise NoKernelError
         if unused := key.width - keys.shape[-1]:
             query = F.pad(query, (key.start, unused - key.start))
-        query = dense_rows(self._in_basis(query, key.form))
         if rounding and (unused or key.form != self._rules.forms["key"]):
             raise NoKernelError  # The query would be rounded in another basis than the keys'.
-        out = self._attend(self._through(query, rounding) if rounding else query, key, value, scale)
-        return self._in_basis(out, value.form, inverse=True).narrow(
-            -1, value.start, values.shape[-1]
-        )
+        out = self._attend_stored(query, key, value, scale, rounding)
+        return out.narrow(-1, value.start, values.shape[-1])
+
+    def _attend_stored(
+        self, query: Tensor, key: Stored, value: Stored, scale: float, rounding: CacheFormat | None
+    ) -> Tensor:
+        out = self._attend(self._for_keys(query, key, rounding), key, value, scale)
+        return self._in_basis(out, value.form, inverse=True)
+
+    def _for_keys(self, query: Tensor, key: Stored, rounding: CacheFormat | None) -> Tensor:
+        query = dense_rows(self._in_basis(query, key.form))
+        return self._through(query, rounding) if rounding else query
 
     def _through(self, x: Tensor, form: CacheFormat) -> Tensor:
         """Pack new rows that are in a format's basis, and unpack them again."""

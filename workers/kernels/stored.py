@@ -49,6 +49,8 @@ class Stored:
     """The first of the columns that a mixer passed. A kernel reads all of them."""
     selection: Selection | None = None
     """The rows that are meant, if not all of them."""
+    exact: Tensor | None = None
+    """In a layer with tiers, the rows that it holds in 16 bits beside these."""
 
 
 class StandIn(Tensor):

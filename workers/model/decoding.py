@@ -7,6 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from workers.cache.stepping import Stepping
 from workers.kernels.static import StaticStep
 from workers.kernels.step import Step
 from workers.kernels.stored import NoKernelError, StaticPositions
@@ -43,10 +44,10 @@ def _side_stream() -> torch.cuda.Stream:
 class Decoding:
     """Greedy decoding. The cache must be empty at first, since recording a step clears it.
 
-    `kernel` names what runs. It is "numba" or "triton", with "+plain" if a mixer does its own
-    mixing in torch. It is "plain", for eager torch, if that was asked for, if a mixer is not
-    replayable, if it or a format needs a kernel that the device lacks, or if the cache has
-    exact tokens or evicts. A fast kernel that fails raises an error.
+    `kernel` names what runs. It is "numba" or "triton", with "+plain" if a mixer or an eviction
+    rule reads every row in torch. It is "plain", for eager torch, if that was asked for, if a mixer
+    is not replayable, or if it or its cache needs a kernel that the device lacks. A fast kernel
+    that fails raises an error.
     """
 
     @torch.inference_mode()
@@ -57,12 +58,13 @@ class Decoding:
         self.tokens = torch.zeros(cache.batch, 1, dtype=torch.int64, device=weight.device)
         self._position = self.tokens.new_zeros(1)
         self._replay: Callable[[], None] | None = None
+        self._steppings: dict[int, Stepping] = {}
         self.kernel = "plain"
         self.workspace_bytes = 0
         """What cuBLAS holds inside the CUDA graph, whatever the model."""
         self._layers = list(zip(cache.layers, model.slot_rules, strict=True))
         typed = any(slot.dtype for slot in cache.layout.slots)
-        has_kernels = not (typed or cache.tiers)
+        has_kernels = not (typed or (cache.tiers and weight.is_cuda))
         if has_kernels and not plain and all(mixer.replayable for mixer in model.mixers):
             with suppress(NoKernelError):
                 steps = self._capture_graph() if weight.is_cuda else self._record_tape()
@@ -83,7 +85,11 @@ class Decoding:
             self._run(self.model.steps(self.tokens, self.cache))
         else:
             self._position.fill_(self.cache.advance(1))
+            for each in self._steppings.values():
+                each.begin()
             self._replay()
+            for each in self._steppings.values():  # Later layers may have read the same rows.
+                each.end()
         return self._logits
 
     def _run(self, steps: Sequence[Step]) -> None:
@@ -93,12 +99,24 @@ class Decoding:
     def _record_tape(self) -> Sequence[StaticStep]:
         from workers.kernels.cpu.step import NumbaPositions, NumbaStep
         from workers.kernels.cpu.tape import Tape
+        from workers.kernels.cpu.tiered_step import TieredNumbaStep
 
         tape = Tape([*self.model.parameters(), *self.model.buffers()])
         positions = NumbaPositions(
             self._position, tape, self.model.spec.shape.rope, self.cache.capacity
         )
-        steps = [NumbaStep(positions, slots, tape, rules) for slots, rules in self._layers]
+        steps: list[StaticStep] = []
+        for number, (slots, rules) in enumerate(self._layers):
+            if held := self.cache.tiers.get(number):
+                held.length = 0
+                self._steppings[number] = Stepping(held, rules.forms)
+                self._steppings[number].begin()
+            source = min(rules.shared.values(), default=number)
+            own = positions, slots, tape, rules
+            if stepping := self._steppings.get(source):
+                steps.append(TieredNumbaStep(*own, stepping, borrows=source != number))
+            else:
+                steps.append(NumbaStep(*own))
         with tape:
             self._run(steps)
         self._replay = tape.replay

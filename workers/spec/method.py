@@ -10,7 +10,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, field_validator
 
-from workers.cache.eviction import DEFAULT_RULE, SPARED, rule_named
+from workers.cache.eviction import DEFAULT_RULE, rule_named
 from workers.cache.formats import format_named
 from workers.errors import InputError, located
 from workers.spec.base import Size, Spec, Whole, is_none
@@ -140,7 +140,7 @@ def with_method(layers: str, method: Method | None) -> str:
 
 def _budget(rule: str | None, keep: int, recent: int, sinks: int) -> Budget:
     """Return the default budget beside so many exact tokens."""
-    every, spare = max(1, min(32, keep // 8)), int(keep * SPARED.get(rule or "", 1 / 4))
+    every, spare = max(1, min(32, keep // 8)), int(keep * rule_named(rule).spared)
     sinks = sinks or min(4, keep // 8)
     return Budget(keep=keep, every=every, sinks=sinks, spare=max(recent, spare))
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from workers.cache.formats import PLACEHOLDERS
 from workers.devices.hardware import TORCH_DTYPES, clock, free_memory_bytes
+from workers.kernels.pages import move_to_huge_pages
 from workers.model.cache import storage_bytes
 from workers.model.costs import costs
 from workers.model.decoder import Decoder
@@ -44,6 +45,11 @@ class DecodeBenchmark:
             self.model = Decoder(spec, positions=context).to(TORCH_DTYPES[dtype]).eval()
         self.model.matrices = PLACEHOLDERS
         self.device, self.cache = device, self.model.new_cache(batch, context)
+        self._eviction_seconds = 0.0
+        if device == "cpu":  # The bandwidth is measured there too.
+            move_to_huge_pages(self.model.parameters())
+            for held in self.cache.tiers.values():
+                move_to_huge_pages(held.tensors.values())
 
     @property
     def weight_bytes(self) -> int:
@@ -83,22 +89,38 @@ class DecodeBenchmark:
             for name, tensor in (
                 self.cache.layers[number] | (held.tensors if held else {})
             ).items():
-                if not tensor.numel() or name == "kept.positions":
+                if not tensor.numel():
                     continue
-                if form := rules.forms.get(name):  # random bytes would be no valid scales
+                if name == "kept.positions":
+                    tensor[:] = torch.arange(tensor.shape[2], device=self.device)[:, None]
+                elif form := rules.forms.get(name):  # random bytes would be no valid scales
                     shape = 1, *tensor.shape[1:3], rules.special[name].width
                     tensor[:] = form.pack(torch.randn(shape, device=self.device))
                 else:
                     fill_randomly(tensor)
-        for _ in range(WARM_UP_STEPS):
-            self.time_step()
+        self._eviction_seconds = 0.0
+        usual = min(self.time_step() for _ in range(WARM_UP_STEPS))
+        if self._every > 1 and (last := self.cache.capacity // self._every * self._every):
+            evicting = min(self._time_token(last) for _ in range(WARM_UP_STEPS))
+            self._eviction_seconds = max(0.0, evicting - usual) / self._every
+
+    @property
+    def _every(self) -> int:
+        """The steps from one eviction to the next, or 1 if all steps are alike."""
+        budgets = (held.budget for held in self.cache.tiers.values())
+        return next((e.every for e in budgets if e and self.cache.capacity > e.survivors), 1)
 
     def time_step(self) -> float:
-        """Return the seconds of one step. It is always the last token's, so all steps are equal."""
-        last, budgets = self.cache.capacity, [e.budget for e in self.cache.tiers.values()]
-        # A step that evicts is one of `every`, so it must not stand for them all.
-        evicts = any(each and each.every > 1 and last % each.every == 0 for each in budgets)
-        self.cache.length = last - (2 if evicts else 1)
+        """Return the seconds of one step, with its share of the evictions.
+
+        It is always the last token's that evicts nothing, so all steps are equal.
+        """
+        last = self.cache.capacity
+        evicts = self._every > 1 and last % self._every == 0
+        return self._time_token(last - evicts) + self._eviction_seconds
+
+    def _time_token(self, number: int) -> float:
+        self.cache.length = number - 1
         start = clock(self.device)
         self.decoding.step()
         return clock(self.device) - start

@@ -174,8 +174,7 @@ MIXERS = [
 
 def decoded(model, tokens):
     """A prefill, a longer pass, and then one token at a time."""
-    decoding = Decoding(model, cache := model.new_cache(*tokens.shape))
-    assert decoding.kernel == "plain"
+    decoding = Decoding(model, cache := model.new_cache(*tokens.shape), plain=True)
     logits = [prefill(model, cache, tokens[:, :5])[:, None], model(tokens[:, 5:18], cache)]
     return torch.cat(logits + [decoding.step(each) for each in tokens[:, 18:].split(1, 1)], 1)
 

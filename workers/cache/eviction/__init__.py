@@ -11,14 +11,12 @@ from workers.cache.eviction.snapkv import SnapKV
 from workers.cache.eviction.tova import Tova
 from workers.errors import InputError
 
-__all__ = ["DEFAULT_RULE", "RULES", "SPARED", "Eviction", "HeldRows", "Queries", "rule_named"]
+__all__ = ["DEFAULT_RULE", "RULES", "Eviction", "HeldRows", "Queries", "rule_named"]
 
 RULES: dict[str, Eviction] = {
     each.name: each for each in (Echo(), H2O(), Tova(), SnapKV(), KeyDiff(), Random())
 }
 DEFAULT_RULE = "h2o"  # It runs on every cache, and loses about half the KL that a window does.
-SPARED = {"echo": 1 / 8}
-"""The share of `keep` that goes to the newest tokens by default, where it is not a quarter."""
 
 
 def rule_named(name: object) -> Eviction:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Self, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
@@ -63,6 +63,8 @@ class Eviction(ABC):
     """How many float32 numbers it keeps beside each row."""
     reads_queries: ClassVar[bool] = False
     """Whether it multiplies the queries' vectors with keys, which a latent does not allow."""
+    spared: ClassVar[float] = 1 / 4
+    """The share of `keep` that goes to the newest tokens by default."""
 
     def head_state(self, width: int) -> int:
         """Return how many float32 numbers it keeps for a head whose keys have this width."""
@@ -103,21 +105,15 @@ class Eviction(ABC):
     ) -> Tensor:
         """Return the indices [batch, heads, count] of the rows that stay, in order of position.
 
-        The rows may come in any order. Those that the mask `protected` marks always stay, and those
-        that have `expired` from a window go first. Of two with equal scores, the newer one stays.
+        Those that the mask `protected` marks always stay, and those that have `expired` from a
+        window go first. Of two with equal scores, the newer one stays.
         """
-        positions, order = rows.positions.sort(dim=-1)
-        keys, values, state = (
-            each.take_along_dim(order[..., None], dim=2)
-            for each in (rows.keys, rows.values, rows.row_state)
-        )
-        ordered = replace(rows, keys=keys, values=values, positions=positions, row_state=state)
-        scores = self.score(ordered)
-        if scores.shape != order.shape or (scores.is_cpu and scores.isnan().any()):  # no GPU waits
-            raise ValueError(f"`score` must return {list(order.shape)} numbers, and no NaN")
+        scores, shape = self.score(rows), rows.positions.shape
+        if scores.shape != shape or (scores.is_cpu and scores.isnan().any()):  # no GPU waits
+            raise ValueError(f"`score` must return {list(shape)} numbers, and no NaN")
         scores = scores.float().nan_to_num()  # Only a protected row is infinite.
         for mask, score in ((expired, "-inf"), (protected, "inf")):
             if mask is not None:
-                scores = scores.masked_fill(mask.expand_as(order).gather(-1, order), float(score))
-        best = scores.argsort(dim=-1, stable=True)[..., scores.shape[-1] - count :]
-        return order.gather(-1, best.sort(dim=-1).values)
+                scores = scores.masked_fill(mask, float(score))
+        best = scores.argsort(dim=-1, stable=True)[..., shape[-1] - count :]
+        return best.sort(dim=-1).values

@@ -28,6 +28,7 @@ class Echo(Eviction):
     name = "echo"
     row_state = 3
     reads_queries = True
+    spared = 1 / 8
     weight: NonNegativeFloat = 0.02
     """The attention that one standard deviation of the echo is worth."""
 

@@ -80,25 +80,27 @@ def _transform(mean: Tensor, axes: Tensor, importance: Tensor, mean_bits: int) -
     return Transform(forward, back, mean[:, None], mean_root.square().float(), bits.int())
 
 
-def _spread(bits: Tensor) -> Tensor:
+def spread_of(bits: Tensor) -> Tensor:
     """The best levels for a Gaussian are nearly the quantiles of a wider one, by this factor."""
     return 3**0.5 - 0.85 * 2 ** (-0.55 * bits)
 
 
 @cache
-def _levels(device: torch.device) -> Tensor:
+def levels_on(device: torch.device) -> Tensor:
     """Return the level of each code of b bits, at index 2^b + code."""
     import torch
 
     with torch.inference_mode(False):
         index = torch.arange(2 << MOST_BITS, dtype=torch.float64, device=device).clamp(min=1)
         bits = (index + 0.5).log2().floor()
-        levels: Tensor = torch.special.ndtri((index + 0.5) / 2**bits - 1) * _spread(bits)
+        levels: Tensor = torch.special.ndtri((index + 0.5) / 2**bits - 1) * spread_of(bits)
         return levels.float()
 
 
 @dataclass(eq=False)
 class Fitted(CacheFormat):
+    kernels = ("numba",)
+
     bits: int
     slot: str = "key"
     transform: Transform | None = None
@@ -123,7 +125,7 @@ class Fitted(CacheFormat):
         mean, axes, importance = (matrices[f"{layer}.{self.slot}.{part}"] for part in PARTS)
         return replace(self, transform=_transform(mean, axes, importance, self.bits))
 
-    def _for_rows(self, rows: Tensor, width: int) -> Transform:
+    def for_rows(self, rows: Tensor, width: int) -> Transform:
         import torch
 
         if self.transform is None:
@@ -143,12 +145,12 @@ class Fitted(CacheFormat):
         """
         import torch
 
-        forward, _, mean, importance, bits = self._for_rows(rows, width := rows.shape[-1])
+        forward, _, mean, importance, bits = self.for_rows(rows, width := rows.shape[-1])
         numbers, count = (rows - mean) @ forward * (bits > 0), 1 << bits
         size = numbers.norm(dim=-1, keepdim=True) / bits.count_nonzero(-1)[..., None].sqrt()
-        tried = constant(TRIED_SCALES, rows.device).view(-1, 1, 1, 1, 1) * size * _spread(bits)
+        tried = constant(TRIED_SCALES, rows.device).view(-1, 1, 1, 1, 1) * size * spread_of(bits)
         codes = (torch.special.ndtr(numbers / tried).nan_to_num() * count).int().minimum(count - 1)
-        levels, weighted = _levels(rows.device)[count + codes], numbers * importance
+        levels, weighted = levels_on(rows.device)[count + codes], numbers * importance
         matches = (levels * weighted).sum(-1, True)
         best = (matches.square() / (levels.square() * importance).sum(-1, True)).argmax(0, True)
         codes, match = (each.take_along_dim(best, 0)[0] for each in (codes, matches))
@@ -156,8 +158,8 @@ class Fitted(CacheFormat):
         return as_bytes(pack_bits(codes, bits, self.row_bytes(width) - 2), scale)
 
     def decode(self, packed: Tensor, width: int) -> Tensor:
-        _, back, mean, _, bits = self._for_rows(packed, width)
-        levels = _levels(packed.device)[(1 << bits) + unpack_bits(packed, bits)]
+        _, back, mean, _, bits = self.for_rows(packed, width)
+        levels = levels_on(packed.device)[(1 << bits) + unpack_bits(packed, bits)]
         return mean.addcmul(levels @ back, from_bytes(packed[..., -2:], "float16"))
 
 

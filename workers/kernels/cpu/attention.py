@@ -7,11 +7,20 @@ each entry is read from memory once, even if several heads share it or it is bot
 
 import math
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from numba import prange
 
-from workers.kernels.cpu.jit import Array, Indices, aligned_rows, kernel, routine, share_of
+from workers.kernels.cpu.jit import (
+    Array,
+    Indices,
+    aligned_rows,
+    borrowing,
+    kernel,
+    routine,
+    share_of,
+)
 from workers.kernels.cpu.products import TILE, dots, interleaved, tile_at, tile_count, tile_row
 from workers.kernels.cpu.simd import (
     AVX512,
@@ -152,13 +161,13 @@ def start_split(like: Array) -> Array:
 
 
 @routine
-def end_split(scratch: Array, out: Array) -> None:
-    source, target = address(scratch), address(out)
-    for i in range(scratch.size):
+def copy_rows(rows: Array, out: Array) -> None:
+    source, target = address(rows), address(out)
+    for i in range(rows.size):
         target[i] = source[i]
 
 
-@routine
+@borrowing
 def weigh_tile(
     query: Array, keys: Pointer, stride: int, gap: int, count: int, scale: float, scratch: Array,
     upcoming: Pointer, slower: int,
@@ -171,7 +180,7 @@ def weigh_tile(
         online_softmax(weights + r * pitch, count, scale)
 
 
-@routine
+@borrowing
 def sum_tile(
     values: Pointer, stride: int, gap: int, count: int, scratch: Array, upcoming: Pointer, span: int
 ) -> None:
@@ -205,7 +214,7 @@ def attend_split(
     Keys are prefetched while keys are read, and values while values are: further ahead for more
     queries. If they are the same rows, each of the two loops fetches half of the next tile.
     """
-    key_stride, value_stride = keys.strides[0] // 4, values.strides[0] // 4
+    key_stride, value_stride = keys.strides[0] // keys.itemsize, values.strides[0] // keys.itemsize
     queries, span = interleaved(query), TILE // 4 * value_stride >> shared
     ahead = TILE // 4 if shared else min(max(len(query), LEAST_AHEAD), TILE // 4)
     scratch = start_split(out)
@@ -217,7 +226,7 @@ def attend_split(
         tile = address(values) + first * value_stride
         upcoming = tile + (ahead * value_stride + shared * span)
         sum_tile(tile, value_stride, gap, count, scratch, upcoming, span)
-    end_split(scratch, out)
+    copy_rows(scratch, out)
 
 
 @routine
@@ -264,25 +273,25 @@ def own_splits(scratch: Array, length: int, part: int, threads: int) -> list[tup
     return found
 
 
-@kernel(f"f4[:, :, :, :], f4[:, :, :, :], f4[:, :, :, :], b1, {LAST_ARGUMENTS}", parallel=True)
-def attend(
-    query: Array,
-    keys: Array,
-    values: Array,
-    shared: bool,
-    position: Indices,
-    scale: float,
-    scratch: Array,
-    out: Array,
-    threads: int,
-) -> None:
-    """Attend with query [batch, kv_heads, group, dim] into out [batch, kv_heads, group, dim].
+@cache
+def attender(kind: str) -> Callable[..., None]:
+    """Return the kernel for a cache of type "f4", "i2" for bfloat16, or "u2" for float16."""
+    rows = f"{kind}[:, :, :, :]"
 
-    `scratch` is [batch, kv_heads, splits, group, value dim + EXTRA].
-    """
-    length = min(position[0] + 1, keys.shape[2])
-    for part in prange(threads):
-        for b, g, split, start, end in own_splits(scratch, length, part, threads):
-            cached = keys[b, g, start:end], values[b, g, start:end]
-            attend_split(query[b, g], cached[0], cached[1], shared, scale, scratch[b, g, split])
-    merge_splits(scratch, out)
+    @kernel(f"f4[:, :, :, :], {rows}, {rows}, b1, {LAST_ARGUMENTS}", parallel=True)
+    def attend(
+        query: Array, keys: Array, values: Array, shared: bool, position: Indices, scale: float,
+        scratch: Array, out: Array, threads: int,
+    ) -> None:  # fmt: skip
+        """Attend with query [batch, kv_heads, group, dim] into out [batch, kv_heads, group, dim].
+
+        `scratch` is [batch, kv_heads, splits, group, value dim + EXTRA].
+        """
+        length = min(position[0] + 1, keys.shape[2])
+        for part in prange(threads):
+            for b, g, split, start, end in own_splits(scratch, length, part, threads):
+                cached = keys[b, g, start:end], values[b, g, start:end]
+                attend_split(query[b, g], cached[0], cached[1], shared, scale, scratch[b, g, split])
+        merge_splits(scratch, out)
+
+    return attend

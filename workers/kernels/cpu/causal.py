@@ -21,6 +21,7 @@ from workers.kernels.cpu.simd import (
     address,
     at_least,
     exp,
+    keep_alive,
     larger,
     load,
     splat,
@@ -198,7 +199,7 @@ def _attend_group(
     if backward:
         _copy((grad_keys, width), _rows(grads[1], b, g, 0), time, width)
         _copy((grad_values, wide), _rows(grads[2], b, g, 0), time, wide)
-    held[0, 0] = room[0, 0] = 0  # This keeps them alive, since the loops only use their addresses.
+    keep_alive((held, room))
 
 
 @kernel(7 * HEADS + "i8, f4, b1", parallel=True)

@@ -5,8 +5,8 @@ integers: a query is rounded to 16 bits, which moves a score by about 2e-5 of a 
 instruction multiplies 16 pairs. Values become floats, since weights span too wide a range.
 """
 
-from collections.abc import Sequence
 from functools import reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,9 @@ from numba.extending import intrinsic
 
 from workers.cache.formats.base import GROUP
 from workers.kernels.cpu.attention import EXTRA, RESCALE
-from workers.kernels.cpu.jit import Array, Bytes, aligned_rows, inlined, routine
+from workers.kernels.cpu.jit import Array, Bytes, aligned_rows, borrowing, inlined, routine
 from workers.kernels.cpu.products import TILE, Tile
-from workers.kernels.cpu.readers import LONG, Builder, Value, group_bytes, reader_of
+from workers.kernels.cpu.readers import LONG, Builder, Integers, Value, reader_of
 from workers.kernels.cpu.simd import (
     AVX2,
     FLOAT,
@@ -40,6 +40,8 @@ from workers.kernels.cpu.simd import (
     splat,
     store,
     total,
+    transposed,
+    transposed_halves,
     vector_of,
     write,
 )
@@ -52,46 +54,6 @@ KEYS, VALUES = types.UniTuple(Vector(16, SHORT), 16), types.UniTuple(Vector(GROU
 UNIT, SUM, QUERY = 16, 17, 32
 # In `sum_codes`, each query has a tile's scaled weights for each group, then 32 sums and an offset.
 SUMS, OFFSET, PITCH = TILE, TILE + GROUP, TILE + GROUP + 16
-# The lane of a reader's codes that each short of a query meets, and that each sum is made of.
-KEY_LANES = [lane + odd + pair for lane in range(0, GROUP, 4) for odd in (0, 1) for pair in (0, 2)]
-VALUE_LANES = [4 * word + byte for byte in range(4) for word in range(8)]
-VALUE_FACTORS = [256 ** (byte % 3) for byte in range(4) for _ in range(8)]
-
-
-def _zipped(b: Builder, first: Value, second: Value, bits: int) -> list[Value]:
-    """Interleave pieces of `bits` bits within each 128 bits: the low halves, and the high ones."""
-    each, kind = 128 // bits, ir.VectorType(ir.IntType(bits), 256 // bits)
-    low = [
-        part + n + side for part in (0, each) for n in range(each // 2) for side in (0, 2 * each)
-    ]
-    pair = b.bitcast(first, kind), b.bitcast(second, kind)
-    return [shuffle(b, *pair, (lane + half for lane in low)) for half in (0, each // 2)]
-
-
-def _widened(b: Builder, vectors: Sequence[Value]) -> list[Value]:
-    """Return the even bytes and the odd bytes of each vector, as shorts."""
-    words = (b.bitcast(each, SHORTS) for each in vectors)
-    return [
-        x for w in words for x in (b.and_(w, filled(SHORTS, 255)), b.lshr(w, filled(SHORTS, 8)))
-    ]
-
-
-def _by_key(b: Builder, rows: Sequence[Value]) -> list[Value]:
-    """Transpose a block, so that lane n of every vector holds two codes of row n."""
-    fours = []
-    for first in (0, 4):
-        pairs = (_zipped(b, rows[n], rows[n + 1], 32) for n in (first, first + 2))
-        fours.append([x for p, q in zip(*pairs, strict=True) for x in _zipped(b, p, q, 64)])
-    halves, both = ((0, 1, 4, 5), (2, 3, 6, 7)), list(zip(*fours, strict=True))
-    return _widened(b, [shuffle(b, p, q, half) for half in halves for p, q in both])
-
-
-def _as_floats(b: Builder, codes: Value) -> Value:
-    """Masks alone separate three bytes of a word, and leave them times their `VALUE_FACTORS`."""
-    words = b.bitcast(codes, INTS)
-    words = shuffle(b, words, b.lshr(words, filled(INTS, 24)), [*range(8)] * 3 + [*range(8, 16)])
-    masked = b.and_(words, words.type([255 * factor for factor in VALUE_FACTORS]))
-    return b.sitofp(masked, vector_of(FLOAT, masked))
 
 
 def _times_pair(b: Builder, codes: Value, shorts: Value, pair: int) -> Value:
@@ -104,6 +66,64 @@ def _times_pair(b: Builder, codes: Value, shorts: Value, pair: int) -> Value:
         return b.call(function, [codes, factors])
     products = b.mul(b.sext(codes, wide), b.sext(factors, wide))
     return b.add(*(shuffle(b, products, products, range(odd, 16, 2)) for odd in (0, 1)))
+
+
+class _Bytes:
+    """Unpacks codes that a reader gives as one byte each. Its lanes are those of `Reader.codes`."""
+
+    key_lanes = tuple(n + odd + two for n in range(0, GROUP, 4) for odd in (0, 1) for two in (0, 2))
+    """The code that each short of a query meets."""
+    key_shifts: tuple[int, ...] = (0,)
+    """The bits by which the keys' vectors are too high, in turn."""
+    value_lanes = tuple(4 * word + byte for byte in range(4) for word in range(8))
+    value_factors = tuple(256 ** (byte % 3) for byte in range(4) for _ in range(8))
+
+    def keys(self, b: Builder, reader: Integers, starts: Values) -> list[Value]:
+        """Transpose a block, so that lane n of every vector holds two codes of row n."""
+        rows = [reader.codes(b, start) for start in starts]
+        words = (b.bitcast(each, SHORTS) for each in transposed(b, rows))
+        low, high = filled(SHORTS, 255), filled(SHORTS, 8)
+        return [x for each in words for x in (b.and_(each, low), b.lshr(each, high))]
+
+    def values(self, b: Builder, reader: Integers, start: Value) -> Value:
+        """Masks alone separate three bytes of a word, and leave them times their factors."""
+        words, order = b.bitcast(reader.codes(b, start), INTS), [*range(8)] * 3 + [*range(8, 16)]
+        words = shuffle(b, words, b.lshr(words, filled(INTS, 24)), order)
+        return b.and_(words, words.type([255 * factor for factor in self.value_factors]))
+
+
+class _Nibbles(_Bytes):
+    """Codes of 4 bits stay packed for as long as they can, which halves the work on them."""
+
+    key_lanes = tuple(
+        4 * word + 2 * short + n // 2 + 16 * (n % 2)
+        for word, n, short in product(range(4), range(4), range(2))
+    )
+    key_shifts = 0, 4, 8, 0
+    value_lanes = tuple(
+        4 * word + 2 * short + n // 2 + 16 * (n % 2)
+        for n, short, word in product(range(4), range(2), range(4))
+    )
+    value_factors = tuple(16**n for n in range(4) for _ in range(8))
+
+    def keys(self, b: Builder, reader: Integers, starts: Values) -> list[Value]:
+        halves = [read(b, start, ir.VectorType(INT, 4)) for start in starts]
+        rows = [shuffle(b, halves[n], halves[n + 4], range(8)) for n in range(4)]
+        found = []
+        for words in (b.bitcast(each, SHORTS) for each in transposed_halves(b, rows)):
+            found += [b.and_(words, filled(SHORTS, 15 << bits)) for bits in self.key_shifts[:3]]
+            found.append(b.lshr(words, filled(SHORTS, 12)))
+        return found
+
+    def values(self, b: Builder, reader: Integers, start: Value) -> Value:
+        words = read(b, start, ir.VectorType(INT, 4))
+        words = b.lshr(shuffle(b, words, words, [0, 1, 2, 3] * 2), INTS([0] * 4 + [16] * 4))
+        words = shuffle(b, words, words, [*range(8)] * 4)
+        return b.and_(words, words.type([15 * factor for factor in self.value_factors]))
+
+
+def _unpacking(form: Type) -> _Bytes:
+    return _Nibbles() if reader_of(form).has_nibbles else _Bytes()
 
 
 def _rows(b: Builder, first: Value, apart: Value, stride: Value) -> list[Value]:
@@ -122,10 +142,11 @@ def _load_block(
 
     def emit(context: Any, b: Builder, _: object, args: Values) -> Value:
         start = reader.places(b, *args[4:6])[0]
-        rows = (reader.codes(b, b.gep(row, [start])) for row in _rows(b, *args[:3]))
+        starts = [b.gep(row, [start]) for row in _rows(b, *args[:3])]
         if result == KEYS:
-            return context.make_tuple(b, result, _by_key(b, list(rows)))
-        return context.make_tuple(b, result, [_as_floats(b, next(rows)) for _ in range(4)])
+            return context.make_tuple(b, result, _unpacking(form).keys(b, reader, starts))
+        codes = (_unpacking(form).values(b, reader, each) for each in starts[:4])
+        return context.make_tuple(b, result, [b.sitofp(x, vector_of(FLOAT, x)) for x in codes])
 
     return result(first, apart, stride, form, width, types.int64, of_keys), emit
 
@@ -146,23 +167,26 @@ def _load_scales(
     return result(first, apart, stride, form, width, types.int64), emit
 
 
-@intrinsic
-def _dots(_: object, block: Type, shorts: Type) -> Definition:
+@intrinsic(prefer_literal=True)
+def _dots(_: object, block: Type, shorts: Type, form: Type) -> Definition:
     """Return the products of a block's eight keys with one query."""
+    shifts = _unpacking(form).key_shifts
 
     def emit(context: Any, b: Builder, _: object, args: Values) -> Value:
-        terms = (_times_pair(b, b.extract_value(args[0], n), args[1], n) for n in range(16))
-        return b.sitofp(reduce(b.add, terms), FLOATS)
+        terms = [_times_pair(b, b.extract_value(args[0], n), args[1], n) for n in range(16)]
+        sums = (reduce(b.add, terms[n :: len(shifts)]) for n in range(len(shifts)))
+        lowered = (b.ashr(x, filled(INTS, bits)) for x, bits in zip(sums, shifts, strict=True))
+        return b.sitofp(reduce(b.add, lowered), FLOATS)
 
-    return Vector(BLOCK)(block, shorts), emit
+    return Vector(BLOCK)(block, shorts, form), emit
 
 
 @intrinsic(prefer_literal=True)
 def _by_column(_: object, sums: Type, form: Type) -> Definition:
-    columns = [reader_of(form).order[lane] for lane in VALUE_LANES]
+    columns = [reader_of(form).order[lane] for lane in _unpacking(form).value_lanes]
 
     def emit(context: Any, b: Builder, _: object, args: Values) -> Value:
-        found = b.fmul(args[0], args[0].type([1 / factor for factor in VALUE_FACTORS]))
+        found = b.fmul(args[0], args[0].type([1 / each for each in _unpacking(form).value_factors]))
         return shuffle(b, found, found, map(columns.index, range(GROUP)))
 
     return sums(sums, form), emit
@@ -170,7 +194,7 @@ def _by_column(_: object, sums: Type, form: Type) -> Definition:
 
 @intrinsic(prefer_literal=True)
 def _for_keys(_: object, query: Type, form: Type) -> Definition:
-    columns = [reader_of(form).order[lane] for lane in KEY_LANES]
+    columns = [reader_of(form).order[lane] for lane in _unpacking(form).key_lanes]
     return query(query, form), lambda _, b, __, args: shuffle(b, args[0], args[0], columns)
 
 
@@ -190,11 +214,12 @@ def _store_shorts(_: object, shorts: Type, vector: Type) -> Definition:
 
 @routine
 def rounded_queries(query: Array, form: int) -> Array:
-    """Return the queries [rows, width] for `score_codes`, one group after another."""
-    rows, width = query.shape
-    out = aligned_rows(width // GROUP * rows, QUERY)
+    """Return the queries [heads, rows, width] for `score_codes`, by head and then by group."""
+    (heads, rows, width), groups = query.shape, query.shape[2] // GROUP
+    out = aligned_rows(heads * groups * rows, QUERY)
     for n, own in enumerate(out):
-        group = _for_keys(load(address(query[n % rows]) + n // rows * GROUP, GROUP), form)
+        row = address(query[n // (groups * rows), n % rows])
+        group = _for_keys(load(row + n // rows % (width // GROUP) * GROUP, GROUP), form)
         size = max(largest(larger(group, splat(0, GROUP) - group)), np.float32(1e-30))
         own[UNIT] = size / np.float32(32767)
         whole = _store_shorts(address(own), group * splat(np.float32(32767) / size, GROUP))
@@ -203,38 +228,46 @@ def rounded_queries(query: Array, form: int) -> Array:
 
 
 @inlined
-def _prefetch_quarters(first: Pointer, apart: int, size: int) -> None:
-    for line in range(0, size + 1, 64):
+def prefetch_quarters(first: Pointer, apart: int, size: int) -> None:
+    line = AHEAD
+    while line < AHEAD + size:
         for quarter in range(4):
-            prefetch(first + (quarter * apart + line + AHEAD))
+            prefetch(first + (quarter * apart + line))
+        line += 64
 
 
 @inlined
-def _add_scores(found: Pointer, block: Any, scales: Any, own: Pointer) -> None:
-    scores = load(found, BLOCK) + scales[1] * splat(own[SUM], BLOCK)
-    store(found, scores + scales[0] * (_dots(block, own) * splat(own[UNIT], BLOCK)))
+def _score_blocks(
+    queries: Pointer, start: Pointer, apart: int, stride: int, form: int, width: int, rows: int,
+    scores: Pointer, pitch: int,
+) -> None:  # fmt: skip
+    for place in range(0, TILE, BLOCK):
+        row, own = start + (place >> 2) * stride, queries
+        prefetch_quarters(row, apart, 2 * stride)
+        for group in range(width // GROUP):
+            scale, offset = _load_scales(row, apart, stride, form, width, group)
+            block = _load_block(row, apart, stride, form, width, group, True)
+            for r in range(rows):
+                found = scores + (r * pitch + place)
+                sums = load(found, BLOCK) + offset * splat(own[SUM], BLOCK)
+                store(found, sums + scale * splat(own[UNIT], BLOCK) * _dots(block, own, form))
+                own = own + QUERY
 
 
-@routine
+@borrowing
 def score_codes(
-    queries: Array, keys: Bytes, form: int, tile: Tile, width: int, scratch: Array
+    queries: Pointer, keys: Bytes, form: int, tile: Tile, width: int, scratch: Array
 ) -> None:
-    """Store the products of `rounded_queries` with a tile of keys, as `dots` does."""
-    (first, gap, count), (rows, pitch), stride = tile, scratch.shape, keys.strides[0]
-    apart, scores = gap * stride, address(scratch) + (pitch - EXTRA)
-    pace = 2 * stride // (width // GROUP)
+    """Store the products of `rounded_queries` with a whole tile of keys, as `dots` does."""
+    (rows, pitch), stride = scratch.shape, keys.strides[0]
+    start, apart = address(keys) + tile[0] * stride, tile[1] * stride
+    scores = address(scratch) + (pitch - EXTRA)
     for r in range(rows):
         store(scores + r * pitch, splat(0, TILE))
-    for place in range(0, count, BLOCK):
-        row, own = address(keys) + (first + (place >> 2)) * stride, address(queries)
-        for group in range(width // GROUP):
-            _prefetch_quarters(row + group * pace, apart, 2 * group_bytes(form))
-            scales = _load_scales(row, apart, stride, form, width, group)
-            block = _load_block(row, apart, stride, form, width, group, True)
-            _add_scores(scores + place, block, scales, own)
-            for r in range(1, rows):
-                _add_scores(scores + (r * pitch + place), block, scales, own + r * QUERY)
-            own = own + rows * QUERY
+    if rows == 1:  # Compiled for one query, the loop never holds a whole block at once.
+        _score_blocks(queries, start, apart, stride, form, width, np.int64(1), scores, pitch)
+    else:
+        _score_blocks(queries, start, apart, stride, form, width, rows, scores, pitch)
 
 
 @routine
@@ -244,21 +277,30 @@ def room_for(rows: int, width: int) -> Array:
 
 
 @inlined
-def _add_weighted(own: Pointer, place: int, block: Any) -> None:
-    sums = splat(own[place], GROUP) * block[0] + load(own + SUMS, GROUP)
-    sums = splat(own[place + 1], GROUP) * block[1] + sums
-    sums = splat(own[place + 2], GROUP) * block[2] + sums
-    store(own + SUMS, splat(own[place + 3], GROUP) * block[3] + sums)
+def _sum_blocks(
+    room: Pointer, start: Pointer, apart: int, stride: int, form: int, width: int, rows: int
+) -> None:
+    for place in range(0, TILE, 4):
+        row, own = start + (place >> 2) * stride, room
+        prefetch_quarters(row, apart, stride)
+        for group in range(width // GROUP):
+            block = _load_block(row, apart, stride, form, width, group, False)
+            for _ in range(rows):
+                sums = splat(own[place], GROUP) * block[0] + load(own + SUMS, GROUP)
+                sums = splat(own[place + 1], GROUP) * block[1] + sums
+                sums = splat(own[place + 2], GROUP) * block[2] + sums
+                store(own + SUMS, splat(own[place + 3], GROUP) * block[3] + sums)
+                own = own + PITCH
 
 
-@routine
-def sum_codes(values: Bytes, form: int, tile: Tile, scratch: Array, room: Array) -> None:
-    """Add a tile's weighted values to the sums, as `sum_tile` does."""
-    (first, gap, count), (rows, pitch), stride = tile, scratch.shape, values.strides[0]
-    width, apart, start = pitch - EXTRA, gap * stride, address(values) + first * stride
-    groups, scales, own = width // GROUP, address(room), address(room) + 2 * PITCH
-    for group in range(groups):
-        for place in range(0, count, BLOCK):
+@borrowing
+def sum_codes(values: Bytes, form: int, tile: Tile, scratch: Array, scales: Pointer) -> None:
+    """Add a whole tile's weighted values to the sums, as `sum_tile` does, within `room_for`."""
+    (rows, pitch), stride = scratch.shape, values.strides[0]
+    width, apart, start = pitch - EXTRA, tile[1] * stride, address(values) + tile[0] * stride
+    own = room = scales + 2 * PITCH
+    for group in range(width // GROUP):
+        for place in range(0, TILE, BLOCK):
             row = start + (place >> 2) * stride
             scale, offset = _load_scales(row, apart, stride, form, width, group)
             store(scales + place, scale)
@@ -268,20 +310,13 @@ def sum_codes(values: Bytes, form: int, tile: Tile, scratch: Array, room: Array)
             store(own, weights * load(scales, TILE))
             store(own + SUMS, splat(0, GROUP))
             own[OFFSET], own = total(weights * load(scales + TILE, TILE)), own + PITCH
-    pace = stride // groups
-    for place in range(0, count, 4):
-        row, own = start + (place >> 2) * stride, address(room) + 2 * PITCH
-        for group in range(groups):
-            _prefetch_quarters(row + group * pace, apart, group_bytes(form))
-            block = _load_block(row, apart, stride, form, width, group, False)
-            _add_weighted(own, place, block)
-            for r in range(1, rows):
-                _add_weighted(own + r * PITCH, place, block)
-            own = own + rows * PITCH
-    own = address(room) + 2 * PITCH
-    for group in range(groups):
+    if rows == 1:
+        _sum_blocks(room, start, apart, stride, form, width, np.int64(1))
+    else:
+        _sum_blocks(room, start, apart, stride, form, width, rows)
+    for group in range(width // GROUP):
         for r in range(rows):
             sums = address(scratch) + r * pitch
-            added = _by_column(load(own + SUMS, GROUP), form) + splat(own[OFFSET], GROUP)
-            column, own = sums + group * GROUP, own + PITCH
+            added = _by_column(load(room + SUMS, GROUP), form) + splat(room[OFFSET], GROUP)
+            column, room = sums + group * GROUP, room + PITCH
             store(column, load(column, GROUP) * splat(sums[width + RESCALE], GROUP) + added)

@@ -9,7 +9,7 @@ import torch
 from numba.extending import is_jitted
 from numpy.typing import NDArray
 
-from workers.kernels.cpu.numba_internals import cached_by_content
+from workers.kernels.cpu.numba_internals import UNCOUNTED, cached_by_content
 from workers.spec.base import digest
 
 Array: TypeAlias = NDArray[np.float32]
@@ -40,12 +40,17 @@ def _named(function: Function) -> Function:
 
 def inlined(function: Function) -> Function:
     """Compile a small helper into each of its callers, which run it in their inner loops."""
-    return cast(Function, numba.njit(forceinline=True, **_HELPER)(_named(function)))
+    return cast(Function, numba.njit(forceinline=True, **_HELPER, **UNCOUNTED)(_named(function)))
 
 
 def routine(function: Function) -> Function:
     """Compile a helper function that only kernels call."""
     return cast(Function, numba.njit(**_HELPER)(_named(function)))
+
+
+def borrowing(function: Function) -> Function:
+    """Compile a `routine` that runs for each tile. It may neither allocate nor return an array."""
+    return cast(Function, numba.njit(**_HELPER, **UNCOUNTED)(_named(function)))
 
 
 def kernel(signature: str, parallel: bool = False) -> Callable[[Function], Function]:

@@ -21,6 +21,8 @@ from workers.spec.base import digest
 # Numba notices edits to a kernel's own file only, so the folder's name is a hash of all the files.
 _SOURCES = digest(*(file.read_text("utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))))
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qkvbench"
+# Numba counts the references to an array with an atomic operation, even for a slice or an argument.
+UNCOUNTED = {"_nrt": False}
 
 
 class Locator(UserProvidedCacheLocator):  # type: ignore[misc]

@@ -17,7 +17,16 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from workers.kernels.cpu.jit import Array, aligned_rows, inlined, kernel, routine, share_of, signed
+from workers.kernels.cpu.jit import (
+    Array,
+    aligned_rows,
+    borrowing,
+    inlined,
+    kernel,
+    routine,
+    share_of,
+    signed,
+)
 from workers.kernels.cpu.simd import (
     AVX512,
     Pointer,
@@ -47,7 +56,7 @@ def tile_count(rows: int) -> int:
     return (rows // 4 * 4 + TILE - 1) // TILE + (1 if rows % 4 else 0)
 
 
-@routine
+@inlined
 def tile_at(rows: int, index: int) -> tuple[int, int, int]:
     """Return a tile's first row, the distance between its quarters, and its number of rows."""
     quarter, first = rows // 4, index * (TILE // 4)
@@ -56,7 +65,7 @@ def tile_at(rows: int, index: int) -> tuple[int, int, int]:
     return 4 * quarter, 1, rows % 4
 
 
-@routine
+@inlined
 def tile_row(place: int, gap: int) -> int:
     """Return the distance in the matrix from a tile's first row to its row number `place`."""
     return (place & 3) * gap + (place >> 2)
@@ -72,12 +81,12 @@ def in_order(results: Pointer, gap: int, count: int, out: Pointer) -> None:
             out[tile_row(place, gap)] = results[place]
 
 
-@routine
+@inlined
 def _rows_in_pass(left: int) -> int:
     return 8 if left >= 8 else 4 if left >= 4 else 2 if left >= 2 else 1
 
 
-@routine
+@inlined
 def _columns_for(size: int) -> int:
     return max(LEAST_COLUMNS, min(8, 16 // size))
 
@@ -152,7 +161,7 @@ def _multiplier(size: int) -> Callable[..., None]:
 _multiply_8, _multiply_4, _multiply_2, _multiply_1 = map(_multiplier, (8, 4, 2, 1))
 
 
-@routine
+@borrowing
 def dots(
     x: Array, tile: Pointer, stride: int, gap: int, count: int, out: Pointer, pitch: int,
     upcoming: Pointer, slower: int,

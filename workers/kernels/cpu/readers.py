@@ -62,9 +62,12 @@ class Reader:
     def scales(self, b: Builder, rows: Values, width: Value, group: Value) -> tuple[Value, Value]:
         """Return a group's scale and offset in each row. An offset of -0.0 costs no addition."""
         place, floats = self.places(b, width, group)[1], ir.VectorType(FLOAT, len(rows))
-        scale = _one_from_each(b, rows, place, self.scale) if self.scale else filled(floats, 1.0)
         if self.has_offset:
-            return scale, _one_from_each(b, rows, b.add(place, LONG(2)), HALF)
+            both = _one_from_each(b, rows, place, INT)
+            halves = b.bitcast(both, ir.VectorType(HALF, 2 * len(rows)))
+            scale, offset = (shuffle(b, halves, halves, range(n, 2 * len(rows), 2)) for n in (0, 1))
+            return b.fpext(scale, floats), b.fpext(offset, floats)
+        scale = _one_from_each(b, rows, place, self.scale) if self.scale else filled(floats, 1.0)
         return scale, filled(floats, -0.0)
 
     def numbers(self, b: Builder, codes: Value, lanes: int) -> Value:
@@ -112,6 +115,11 @@ class Integers(Reader):
     zero: float = 0
     """The code that stands for 0, once a signed byte has had 128 added."""
     is_signed: bool = False
+
+    @property
+    def has_nibbles(self) -> bool:
+        """Whether the two halves of each byte are codes as they stand."""
+        return self.bits == 4
 
     @property
     def order(self) -> Sequence[int]:
@@ -176,6 +184,8 @@ class Blocks(Integers):
 
 
 class NonLinear(Blocks):
+    has_nibbles = False
+
     def codes(self, b: Builder, start: Value) -> Value:
         indices = found = super().codes(b, start)
         table = ir.VectorType(BYTE, 16)([level ^ -128 for level in IQ4_NL_LEVELS])

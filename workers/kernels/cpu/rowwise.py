@@ -75,6 +75,8 @@ def swiglu(gate: Array, x: Array, out: Array) -> None:
     for r in range(len(x)):
         gates, row, result = address(gate[r]), address(x[r]), address(out[r])
         for i in range(0, width - 15, 16):
-            store(result + i, sigmoid(load(gates + i, 16)) * load(gates + i, 16) * load(row + i, 16))
+            store(
+                result + i, sigmoid(load(gates + i, 16)) * load(gates + i, 16) * load(row + i, 16)
+            )
         for i in range(width & -16, width):
             result[i] = gates[i] * row[i] / (1 + math.exp(-gates[i]))

@@ -158,7 +158,7 @@ def attend(
     out: Array,
     threads: int,
 ) -> None:
-    """Attend as `attention.attend` does, to chosen rows whose first columns are the values.
+    """Attend as `attention.attender` does, to chosen rows whose first columns are the values.
 
     A thread gathers one split at a time, so that its copy never leaves the processor's cache.
     """

@@ -93,10 +93,13 @@ def transposed(builder: ir.IRBuilder, rows: Values) -> list[ir.Value]:
     return [shuffle(builder, p, q, half) for half in ((0, 1, 4, 5), (2, 3, 6, 7)) for p, q in both]
 
 
-def _load(builder: ir.IRBuilder, pointer: ir.Value, lanes: int) -> ir.Value:
-    """A pointer to shorts is one to bfloat16 numbers, which NumPy does not have."""
+def _load(builder: ir.IRBuilder, kind: Type, pointer: ir.Value, lanes: int) -> ir.Value:
+    """Numba has no 16-bit floats, so int16 stands for bfloat16, and uint16 for float16."""
+    if kind.dtype == types.uint16:
+        halves = read(builder, pointer, ir.VectorType(ir.HalfType(), lanes))
+        return builder.fpext(halves, vector_of(FLOAT, halves))
     found = read(builder, pointer, ir.VectorType(pointer.type.pointee, lanes))
-    return from_bfloat16(builder, found) if pointer.type.pointee == SHORT else found
+    return from_bfloat16(builder, found) if kind.dtype == types.int16 else found
 
 
 def _join(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value, d: ir.Value) -> ir.Value:
@@ -125,6 +128,12 @@ def address(_: object, array: Type) -> Definition:
         return context.make_array(array)(context, builder, args[0]).data
 
     return types.CPointer(array.dtype)(array), emit
+
+
+@intrinsic
+def keep_alive(_: object, arrays: Type) -> Definition:
+    """Numba frees an array after its last use, and using its address does not count as one."""
+    return types.void(arrays), lambda *_: None
 
 
 @intrinsic
@@ -167,7 +176,7 @@ def prefetch(_: object, pointer: Type) -> Definition:
 @intrinsic(prefer_literal=True)
 def load(_: object, pointer: Type, lanes: Type) -> Definition:
     def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
-        return _load(builder, args[0], lanes.literal_value)
+        return _load(builder, pointer, args[0], lanes.literal_value)
 
     return Vector(lanes.literal_value)(pointer, lanes), emit
 
@@ -182,7 +191,7 @@ def load_rows(_: object, pointer: Type, stride: Type, columns: Type) -> Definiti
     def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
         count = columns.literal_value
         steps = (builder.mul(args[1], args[1].type(row)) for row in range(4))
-        rows = (_load(builder, builder.gep(args[0], [step]), count) for step in steps)
+        rows = (_load(builder, pointer, builder.gep(args[0], [step]), count) for step in steps)
         order = [lane % count for lane in range(16)]
         return _join(builder, *(shuffle(builder, row, row, order) for row in rows))
 

@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from workers.cache.formats.base import GROUP
+from workers.cache.formats.base import GROUP, CacheFormat
+from workers.cache.formats.fitted import Fitted
+from workers.kernels.cpu import fitted
 from workers.kernels.cpu.attention import (
     EXTRA,
     LAST_ARGUMENTS,
     RESCALE,
-    end_split,
+    copy_rows,
     merge_splits,
     online_softmax,
     own_splits,
@@ -25,17 +27,33 @@ from workers.kernels.cpu.attention import (
     sum_tile,
     weigh_tile,
 )
-from workers.kernels.cpu.codes import AHEAD, room_for, rounded_queries, score_codes, sum_codes
+from workers.kernels.cpu.codes import (
+    AHEAD,
+    QUERY,
+    room_for,
+    rounded_queries,
+    score_codes,
+    sum_codes,
+)
 from workers.kernels.cpu.jit import (
     Array,
     Bytes,
     Indices,
     aligned_rows,
+    borrowing,
     inlined,
     kernel,
     routine,
 )
-from workers.kernels.cpu.products import TILE, Tile, interleaved, tile_at, tile_count, tile_row
+from workers.kernels.cpu.products import (
+    TILE,
+    Tile,
+    in_order,
+    interleaved,
+    tile_at,
+    tile_count,
+    tile_row,
+)
 from workers.kernels.cpu.readers import (
     group_bytes,
     holds_integers,
@@ -48,6 +66,7 @@ from workers.kernels.cpu.simd import (
     address,
     folded_product,
     joined,
+    keep_alive,
     load,
     prefetch,
     splat,
@@ -80,7 +99,7 @@ def _group_at(row: Pointer, form: int, width: int, i: int) -> Any:
 
 
 @inlined
-def _unpack_row(row: Pointer, form: int, width: int, out: Pointer) -> None:
+def unpack_row(row: Pointer, form: int, width: int, out: Pointer) -> None:
     for i in range(0, width & -GROUP, GROUP):
         numbers, scale = _group_at(row, form, width, i)
         store(out + i, numbers * splat(scale, GROUP))
@@ -88,15 +107,15 @@ def _unpack_row(row: Pointer, form: int, width: int, out: Pointer) -> None:
         out[i] = load_number(row, form, width, i)
 
 
-@routine
+@borrowing
 def _unpack_tile(rows: Bytes, form: int, tile: Tile, width: int, out: Pointer) -> None:
     first, gap, count = tile
     for place in range(count):
         row = address(rows) + (first + tile_row(place, gap)) * rows.strides[0]
-        _unpack_row(row, form, width, out + tile_row(place, GAP) * width)
+        unpack_row(row, form, width, out + tile_row(place, GAP) * width)
 
 
-@routine
+@borrowing
 def _rotate_tile(keys: Pointer, tile: Tile, angles: Array, ring: Ring) -> None:
     (first, gap, count), width = tile, angles.shape[1]
     for place in range(count):
@@ -114,7 +133,7 @@ def _score_group(sums: Any, query: Pointer, row: Pointer, form: int, width: int,
     return sums + splat(scale, 8) * folded_product(load(query + i, GROUP), codes)
 
 
-@routine
+@borrowing
 def _score_alone(
     query: Pointer, width: int, keys: Bytes, form: int, tile: Tile, scores: Pointer
 ) -> None:
@@ -151,7 +170,7 @@ def _score_unrotated_group(
     return sums + splat(scale, 8) * folded_product(load(angles + i, GROUP), terms)
 
 
-@routine
+@borrowing
 def _score_unrotated(
     query: Pointer, keys: Bytes, form: int, tile: Tile, angles: Array, ring: Ring, scores: Pointer
 ) -> None:
@@ -173,7 +192,7 @@ def _score_unrotated(
         store_sums(scores + place, 0, joined(a, b, c, d), 8)
 
 
-@routine
+@borrowing
 def _sum_alone(values: Bytes, form: int, tile: Tile, width: int, sums: Pointer) -> None:
     (first, gap, count), weights, stride = tile, sums + width, values.strides[0]
     for i in range(0, width, GROUP):
@@ -186,38 +205,50 @@ def _sum_alone(values: Bytes, form: int, tile: Tile, width: int, sums: Pointer) 
         store(sums + i, load(sums + i, GROUP) * splat(weights[RESCALE], GROUP) + added)
 
 
+@borrowing
+def _keep_weights(scratch: Array, tile: Tile, weights: Array) -> None:
+    """Store a tile's weights by row. All that are stored are relative to the highest score."""
+    for r in range(len(scratch)):
+        own, row = address(scratch[r]) + (scratch.shape[1] - EXTRA), address(weights[r])
+        if not tile[0] or own[RESCALE] != 1:
+            factor = own[RESCALE]
+            for s in range(weights.shape[1]):
+                row[s] = row[s] * factor if tile[0] else 0
+        in_order(own, tile[1], tile[2], row + tile[0])
+
+
 def _split_attender(key_name: str | None, value_name: str | None) -> Callable[..., None]:
-    key_form, value_form = number_of(key_name), number_of(value_name)
     # Numba compiles no branch that one of these constants rules out.
+    fitted_keys, fitted_values = key_name == "fitted", value_name == "fitted"
+    key_form, value_form = (number_of(None if e == "fitted" else e) for e in (key_name, value_name))
     integer_keys, integer_values = holds_integers(key_form), holds_integers(value_form)
 
-    @routine
-    def attend_split(
-        query: Array, keys: Bytes, values: Bytes, shared: bool, angles: Array, ring: Ring,
-        start: int, end: int, scale: float, out: Array,
+    @borrowing
+    def attend_tiles(
+        queries: Array, rounded: Pointer, keys: Bytes, values: Bytes, bits: Any, shared: bool,
+        angles: Array, ring: Ring, start: int, end: int, scale: float, scratch: Array,
+        weights: Array, buffer: Pointer, room: Pointer,
     ) -> None:  # fmt: skip
-        """Attend with query [key heads, rows, dim] to keys that all have one head of values."""
-        (heads, rows, key_width), width = query.shape, out.shape[1] - EXTRA
-        alone = rows == 1 and key_width % GROUP == 0
-        queries = [
-            _for_unrotated(query[h]) if alone and len(angles) else interleaved(query[h])
-            for h in range(heads)
-        ]
-        if integer_keys:
-            rounded = [rounded_queries(query[h], key_form) for h in range(heads)]
-        held = aligned_rows(TILE, max(key_width, width))
-        scratch, room = start_split(out), room_for(len(out), width)
+        heads, key_width, (all_rows, pitch) = len(keys), queries.shape[1], scratch.shape
+        rows, width = all_rows // heads, pitch - EXTRA
         for index in range(tile_count(end - start)):
             first, gap, count = tile_at(end - start, index)
-            tile, buffer, has_values = (start + first, gap, count), address(held), False
+            tile, has_values = (start + first, gap, count), False
             for h in range(heads):
                 own = scratch[h * rows : (h + 1) * rows]
-                single, scores = address(queries[h]), address(own) + width
-                if integer_keys and count == TILE and key_width % GROUP == 0 and not len(angles):
-                    score_codes(rounded[h], keys[h], key_form, tile, key_width, own)
+                query = queries[h * (rows + 1) : h * (rows + 1) + rows]
+                scores, in_groups = address(own) + width, key_width % GROUP == 0
+                if fitted_keys:
+                    fitted.unpack_tile(keys[h], bits[0][h], tile, room, buffer)
+                    weigh_tile(query, buffer, key_width, GAP, count, scale, own, buffer, 0)
+                    has_values = shared
+                elif integer_keys and count == TILE and in_groups and not len(angles):
+                    shorts = rounded + h * rows * (key_width // GROUP) * QUERY
+                    score_codes(shorts, keys[h], key_form, tile, key_width, own)
                     for r in range(rows):
-                        online_softmax(scores + r * own.shape[1], count, scale)
-                elif alone:
+                        online_softmax(scores + r * pitch, count, scale)
+                elif rows == 1 and in_groups:
+                    single = address(query)
                     if len(angles):
                         _score_unrotated(single, keys[h], key_form, tile, angles, ring, scores)
                     else:
@@ -227,47 +258,83 @@ def _split_attender(key_name: str | None, value_name: str | None) -> Callable[..
                     _unpack_tile(keys[h], key_form, tile, key_width, buffer)
                     if len(angles):
                         _rotate_tile(buffer, tile, angles, ring)
-                    weigh_tile(queries[h], buffer, key_width, GAP, count, scale, own, buffer, 0)
+                    weigh_tile(query, buffer, key_width, GAP, count, scale, own, buffer, 0)
                     has_values = shared
-            if integer_values and count == TILE and width % GROUP == 0:
+            if weights.shape[1]:
+                _keep_weights(scratch, tile, weights[:, :end])
+            if fitted_values:
+                if not has_values:
+                    fitted.unpack_tile(values, bits[1], tile, room, buffer)
+                sum_tile(buffer, width, GAP, count, scratch, buffer, 0)
+            elif integer_values and count == TILE and width % GROUP == 0:
                 sum_codes(values, value_form, tile, scratch, room)
-            elif len(scratch) == 1 and width % GROUP == 0:
+            elif all_rows == 1 and width % GROUP == 0:
                 _sum_alone(values, value_form, tile, width, address(scratch))
             else:
                 if not has_values:
                     _unpack_tile(values, value_form, tile, width, buffer)
                 sum_tile(buffer, width, GAP, count, scratch, buffer, 0)
-        end_split(scratch, out)
-        held[0, 0] = 0  # This keeps the buffer alive, since the loop only uses its address.
+
+    @routine
+    def attend_split(
+        query: Array, keys: Bytes, values: Bytes, bits: Any, shared: bool, angles: Array,
+        ring: Ring, start: int, end: int, scale: float, out: Array, weights: Array,
+    ) -> None:  # fmt: skip
+        """Attend with query [key heads, rows, dim] to keys that all have one head of values."""
+        (heads, rows, key_width), width = query.shape, out.shape[1] - EXTRA
+        queries = rounded = aligned_rows(heads * (rows + 1), key_width)
+        for h in range(heads):
+            unrotated = rows == 1 and key_width % GROUP == 0 and len(angles) > 0
+            own = _for_unrotated(query[h]) if unrotated else interleaved(query[h])
+            copy_rows(own, queries[h * (rows + 1) :])
+        if integer_keys:
+            rounded = rounded_queries(query, key_form)
+        held, room = aligned_rows(TILE, max(key_width, width)), room_for(len(out), width)
+        scratch = start_split(out)
+        attend_tiles(
+            queries, address(rounded), keys, values, bits, shared, angles, ring, start, end, scale,
+            scratch, weights, address(held), address(room),
+        )  # fmt: skip
+        copy_rows(scratch, out)
+        keep_alive((rounded, held, room))
 
     return attend_split
 
 
+def attender(key: CacheFormat | None, value: CacheFormat | None) -> Callable[..., None]:
+    return _attender(*("fitted" if isinstance(e, Fitted) else e and e.name for e in (key, value)))
+
+
 @cache
-def attender(key_name: str | None, value_name: str | None) -> Callable[..., None]:
+def _attender(key_name: str | None, value_name: str | None) -> Callable[..., None]:
     attend_split = _split_attender(key_name, value_name)
 
     @kernel(
-        f"f4[:, :, :, :], u1[:, :, :, :], u1[:, :, :, :], b1, f4[:, ::1], i8, {LAST_ARGUMENTS}",
+        "f4[:, :, :, :], u1[:, :, :, :], u1[:, :, :, :], i4[:, :], i4[:, :], b1, f4[:, ::1], i8, "
+        f"f4[:, :, :, :], {LAST_ARGUMENTS}",
         parallel=True,
     )
     def attend(
-        query: Array, keys: Bytes, values: Bytes, shared: bool, angles: Array, sinks: int,
-        position: Indices, scale: float, scratch: Array, out: Array, threads: int,
+        query: Array, keys: Bytes, values: Bytes, key_bits: Any, value_bits: Any, shared: bool,
+        angles: Array, sinks: int, weights: Array, position: Indices, scale: float, scratch: Array,
+        out: Array, threads: int,
     ) -> None:  # fmt: skip
-        """Attend as `attention.attend` does. The values may have fewer heads than the keys.
+        """Attend as `attention.attender` does. The values may have fewer heads than the keys.
 
-        With `shared`, the keys are the values too. `angles` has the cosine and sine of each pair of
-        a key, for every position. It is empty if the keys are stored rotated.
+        The bits [heads, width] are those of a fitted format. With `shared`, the keys are the values
+        too. `angles` has the cosine and sine of each pair of a key, for every position, or is empty
+        if the keys are stored rotated. If `weights` has columns, there must be one split, and it
+        receives each row's weight before the division by their sum.
         """
         size, now, heads = keys.shape[2], position[0], keys.shape[1] // values.shape[1]
-        length = min(now + 1, size)
+        length = max(0, min(now + 1, size))
         for part in prange(threads):
             for b, g, split, start, end in own_splits(scratch, length, part, threads):
+                own = slice(g * heads, (g + 1) * heads)
                 attend_split(
-                    query[b, g * heads : (g + 1) * heads], keys[b, g * heads : (g + 1) * heads],
-                    values[b, g], shared, angles, (now, size, sinks), start, end, scale,
-                    scratch[b, g, split],
+                    query[b, own], keys[b, own], values[b, g], (key_bits[own], value_bits[g]),
+                    shared, angles, (now, size, sinks), start, end, scale, scratch[b, g, split],
+                    weights[b, g],
                 )  # fmt: skip
         merge_splits(scratch, out)
 
@@ -282,6 +349,6 @@ def unpacker(name: str) -> Callable[..., None]:
     def unpack(packed: Bytes, out: Array) -> None:
         for r in range(len(out)):
             row = address(packed) + r * packed.shape[1]
-            _unpack_row(row, form, out.shape[1], address(out) + r * out.shape[1])
+            unpack_row(row, form, out.shape[1], address(out) + r * out.shape[1])
 
     return unpack

@@ -108,6 +108,12 @@ class Tape(TorchDispatchMode):
         self._calls.append(call := partial(kernel, *map(_as_arrays, args)))
         call()
 
+    def call(self, function: Call) -> None:
+        """Call a function now and in every replay, without recording what it does."""
+        with self.constants():
+            function()
+        self._calls.append(function)
+
     def __torch_dispatch__(
         self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:

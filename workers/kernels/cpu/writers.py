@@ -37,14 +37,14 @@ def _store_half(_: object, pointer: Type, value: Type) -> Definition:
 
 
 @routine
-def _stored_half(place: Pointer, value: Any, least: float) -> np.float32:
+def stored_half(place: Pointer, value: Any, least: float) -> np.float32:
     """Store a scale or an offset, and return it as it was rounded."""
     rounded: np.float32 = _store_half(place, F(min(max(value, least), FLOAT16_MAX)))
     return rounded
 
 
 @routine
-def _put(row: Pointer, first: int, code: int) -> None:
+def put(row: Pointer, first: int, code: int) -> None:
     """Store an unsigned code from bit number `first` on."""
     byte, bits = first >> 3, code << (first & 7)
     while bits:
@@ -87,7 +87,7 @@ def _e4m3(value: Any) -> int:
 @routine
 def _float16(x: Array, row: Pointer) -> None:
     for i in range(len(x)):
-        _stored_half(row + 2 * i, x[i], -FLOAT16_MAX)
+        stored_half(row + 2 * i, x[i], -FLOAT16_MAX)
 
 
 @routine
@@ -100,7 +100,7 @@ def _bfloat16(x: Array, row: Pointer) -> None:
 
 @routine
 def _float8(x: Array, row: Pointer) -> None:
-    scale = _stored_half(row + len(x), abs(_extreme(x)) / F(FLOAT8_MAX), FLOAT16_TINY)
+    scale = stored_half(row + len(x), abs(_extreme(x)) / F(FLOAT8_MAX), FLOAT16_TINY)
     for i in range(len(x)):
         row[i] = _e4m3(x[i] / scale)
 
@@ -109,7 +109,7 @@ def _float8(x: Array, row: Pointer) -> None:
 def _int8(x: Array, row: Pointer) -> None:
     for start in range(0, len(x), GROUP):
         size = abs(_extreme(x[start : start + GROUP]))
-        scale = _stored_half(row + (len(x) + start // GROUP * 2), size / F(127), FLOAT16_TINY)
+        scale = stored_half(row + (len(x) + start // GROUP * 2), size / F(127), FLOAT16_TINY)
         for i in range(start, min(start + GROUP, len(x))):
             row[i] = _code(x[i] / scale, -127, 127) & 255
 
@@ -132,10 +132,10 @@ def _small_ints(bits: int, covered: float) -> Writer:
                 squares, products = squares + code * code, products + code * value
             spread = max(squares - codes * codes / size, 1e-6)
             place = row + ((width * bits + 7) // 8 + start // GROUP * 4)
-            scale = _stored_half(place, (products - codes * numbers / size) / spread, FLOAT16_TINY)
-            offset = _stored_half(place + 2, (numbers - scale * codes) / size, -FLOAT16_MAX)
+            scale = stored_half(place, (products - codes * numbers / size) / spread, FLOAT16_TINY)
+            offset = stored_half(place + 2, (numbers - scale * codes) / size, -FLOAT16_MAX)
             for i in range(start, min(start + size, width)):
-                _put(row, i * bits, _code((x[i] - offset) / scale, 0, top))
+                put(row, i * bits, _code((x[i] - offset) / scale, 0, top))
 
     return pack
 
@@ -143,8 +143,8 @@ def _small_ints(bits: int, covered: float) -> Writer:
 @routine
 def _put_in_block(codes: Pointer, bits: int, i: int, code: int) -> None:
     """A byte holds the codes i and i + 16, after a mask of the fifth bits."""
-    _put(codes, i, code >> 4)
-    _put(codes, (bits - 4) * GROUP + i % 16 * 8 + i // 16 * 4, code & 15)
+    put(codes, i, code >> 4)
+    put(codes, (bits - 4) * GROUP + i % 16 * 8 + i // 16 * 4, code & 15)
 
 
 def _blocks(bits: int, has_minimum: bool, is_linear: bool) -> Writer:
@@ -157,7 +157,7 @@ def _blocks(bits: int, has_minimum: bool, is_linear: bool) -> Writer:
             if has_minimum:
                 low = block.min()
                 scale = (block.max() - low) / F(top)
-                _stored_half(row + 2, low, -FLOAT16_MAX)
+                stored_half(row + 2, low, -FLOAT16_MAX)
                 for i in range(GROUP):
                     _put_in_block(codes, bits, i, int((block[i] - low) * _inverse(scale) + F(0.5)))
             elif bits == 8:
@@ -180,7 +180,7 @@ def _blocks(bits: int, has_minimum: bool, is_linear: bool) -> Writer:
                     match, norm = match + weighted * value, norm + weighted * LEVELS[code]
                     _put_in_block(codes, bits, i, code)
                 scale = match * _inverse(norm)
-            _stored_half(row, scale, -FLOAT16_MAX)
+            stored_half(row, scale, -FLOAT16_MAX)
             row = codes + GROUP * bits // 8
 
     return pack
@@ -196,7 +196,7 @@ def _per_token_head(largest: float) -> Writer:
     @routine
     def pack(x: Array, row: Pointer) -> None:
         scale = max(abs(_extreme(x)) / F(largest), F(LEAST_SCALE))
-        _put(row, 8 * len(x), _bits_of(scale))
+        put(row, 8 * len(x), _bits_of(scale))
         for i in range(len(x)):
             scaled = x[i] * (F(1) / scale)
             whole = int(scaled + F(0.5) * np.sign(scaled)) & 255
@@ -211,9 +211,9 @@ def _int4_per_token_head(x: Array, row: Pointer) -> None:
     low = min(grown.min(), F(0))
     scale = max((max(grown.max(), F(0)) - low) / F(15), F(LEAST_SCALE))
     zero = min(int(F(0.5) - low / scale), 15)
-    _put(row, 4 * len(x), _bits_of(scale) & -16 | zero)
+    put(row, 4 * len(x), _bits_of(scale) & -16 | zero)
     for i, value in enumerate(grown):
-        _put(row, 4 * i, int(min(max(value * (F(1) / scale) + F(zero) + F(0.5), 0), 15)))
+        put(row, 4 * i, int(min(max(value * (F(1) / scale) + F(zero) + F(0.5), 0), 15)))
 
 
 WRITERS: dict[str, Writer] = {
