@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-cluster test-pages test-slow lint install-check kvpress-check cluster-check gpu-check
+.PHONY: install run test test-cluster test-pages test-packed test-slow lint install-check kvpress-check cluster-check gpu-check
 
 install: $(INSTALLED)
 
@@ -24,6 +24,10 @@ test-cluster: install
 # The dashboard's charts and controls in Chromium, on a laptop's screen and a phone's.
 test-pages: install
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile -m "pages and not slow"
+
+# The CPU kernels of every cache format, exact tokens and eviction, which take long to compile.
+test-packed: install
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 -m "packed and not slow"
 
 # The tests that combine a cluster, a browser or long training.
 test-slow: install

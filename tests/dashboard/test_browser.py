@@ -14,6 +14,8 @@ from benchmarks.browser import go_to, laptop_page, serving, wait_until_drawn
 from tests.dashboard.browsing import address, chart, choose, download, enter, settle
 from tests.dashboard.stores import SUITE, TASK, VARIANT, VARIANTS, losses, rows
 
+pytestmark = pytest.mark.pages
+
 MARKS = "g:is(.mark-symbol, .mark-rect).role-mark path[aria-label]"
 LABELS = "g.mark-text.role-mark text[aria-label=label]"
 INJECTED = "b, img[src=x], .katex, :is(svg, .stack, .rows) script"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from workers.backends.protocol import Backend
 from workers.errors import InputError
+from workers.kernels import fused
 from workers.model.blocks import Stack
 from workers.model.cache import Cache
 from workers.model.decoder import Decoder
@@ -26,7 +27,12 @@ def evaluating(model: Stack, dtype: Dtype) -> Iterator[None]:
     """Run a model that may be in training without dropout, gradients or compiled code."""
     was_training = model.training
     model.eval()
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"), autocast(model.device, dtype):
+    with (
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager"),
+        autocast(model.device, dtype),
+        fused.also_without_gradients(next(model.parameters()).requires_grad),
+    ):
         yield
     model.train(was_training)
 

@@ -17,7 +17,7 @@ from workers.spec.events import Ceilings
 STREAM_BYTES = 2**30  # This is far more than any processor's cache holds.
 PARTS = 8  # of those bytes, which a CPU reads in turn
 REPEATS = 500_000  # of a multiply-add in registers
-MEASURE_SECONDS = 0.25
+MEASURE_SECONDS = {"cpu": 0.05, "cuda": 0.25}
 
 
 def _seconds(work: Callable[[], object], device: DeviceKind) -> float:
@@ -30,7 +30,7 @@ def _best_seconds(work: Callable[[], object], device: DeviceKind) -> float:
     """Noise can only make a try slower."""
     work()
     times: list[float] = []
-    while len(times) < 3 or sum(times) < MEASURE_SECONDS:
+    while len(times) < 3 or sum(times) < MEASURE_SECONDS[device]:
         times.append(_seconds(work, device))
     return min(times)
 

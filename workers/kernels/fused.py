@@ -1,5 +1,9 @@
 """Operations that use a fused kernel for float32 training on a CPU, and torch everywhere else."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,16 +13,28 @@ from workers.kernels import softmax
 # When a query sees more keys, torch's kernel wastes little and uses the processor's cache better.
 MAX_VISIBLE_KEYS = 2048
 LANES = 8  # The kernels take rows whose width is a multiple of this.
+_SCORES = ContextVar("scores", default=False)
 
 
-def trains_on_cpu(x: Tensor) -> bool:
+@contextmanager
+def also_without_gradients(enabled: bool) -> Iterator[None]:
+    """Use the kernels for scoring too. Compiling them pays only for a model that trains here."""
+    token = _SCORES.set(enabled)
+    try:
+        yield
+    finally:
+        _SCORES.reset(token)
+
+
+def applies_to(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
         return False
-    return x.is_cpu and x.dtype == torch.float32 and x.requires_grad and torch.is_grad_enabled()
+    trains = x.requires_grad and torch.is_grad_enabled()
+    return x.is_cpu and x.dtype == torch.float32 and (trains or _SCORES.get())
 
 
 def rms_norm(x: Tensor, gain: Tensor | None, epsilon: float) -> Tensor:
-    if gain is not None and trains_on_cpu(x) and not len(gain) % LANES:
+    if gain is not None and applies_to(x) and not len(gain) % LANES:
         from workers.kernels.cpu import training
 
         return training.rms_norm(x, gain, epsilon)
@@ -27,7 +43,7 @@ def rms_norm(x: Tensor, gain: Tensor | None, epsilon: float) -> Tensor:
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """Return the mean cross-entropy of the logits x·weightᵀ, for x [tokens, width]."""
-    if trains_on_cpu(x):
+    if applies_to(x):
         from workers.kernels.cpu import training
 
         return training.linear_cross_entropy(x, weight, targets)
@@ -44,7 +60,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, window: int | None, scal
             query.shape[1] % keys.shape[1] or time % 16 or keys.shape[3] % 8 or values.shape[3] % 8
         )
     )
-    if trains_on_cpu(query) and fits and min(time, window or time) <= MAX_VISIBLE_KEYS:
+    if applies_to(query) and fits and min(time, window or time) <= MAX_VISIBLE_KEYS:
         from workers.kernels.cpu import causal
 
         return causal.attend(query, keys, values, window, scale)

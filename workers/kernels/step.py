@@ -296,7 +296,7 @@ class Step:
 
     def swiglu_halves(self, joined: Tensor) -> Tensor:
         """Return `swiglu` of the two halves of the last dimension, which training can fuse."""
-        if fused.trains_on_cpu(joined) and not joined.shape[-1] % (2 * fused.LANES):
+        if fused.applies_to(joined) and not joined.shape[-1] % (2 * fused.LANES):
             from workers.kernels.cpu import training
 
             return training.swiglu(joined)

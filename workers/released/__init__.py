@@ -1,1 +1,1 @@
-"""Reads and writes models in the format of `transformers`, without that library."""
+"""Reads and writes models in the format of `transformers`."""

@@ -113,7 +113,8 @@ class Trainer:
         job, model, task = self.job, self.model, self.task
         rank, world = self.ranks.rank, self.ranks.world
         # Like the batch, the random state is a function of the step, so a checkpoint needs neither.
-        torch.manual_seed(derive_seed(job.seed, "dropout", step) + rank)
+        seed = torch.default_generator.manual_seed if self.device == "cpu" else torch.manual_seed
+        seed(derive_seed(job.seed, "dropout", step) + rank)  # `torch.manual_seed` is slow.
         for mixer in model.mixers:
             mixer.begin_step(step / job.recipe.steps)
         batch = task.batch(step, job.recipe.batch)

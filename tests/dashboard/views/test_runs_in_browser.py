@@ -93,6 +93,7 @@ def follow_a_suite(page, folder, db):
         expect(chosen_run(page)).to_contain_text(driver.ids["mqa", 0])
 
 
+@pytest.mark.pages
 def test_the_page_follows_a_suite_from_a_missing_file_to_a_second_plan(visit, tmp_path):
     follow_a_suite(visit(tmp_path / "r.db"), tmp_path, tmp_path / "r.db")
 
@@ -225,6 +226,7 @@ def test_the_page_follows_a_search_into_its_next_round(visit, tmp_path):
         shows(page, "4 pending")
 
 
+@pytest.mark.pages
 def test_the_page_draws_the_curves_and_the_attention_of_a_real_run(visit, real):
     page = visit(real)
     wait_until_drawn(page)

@@ -10,18 +10,21 @@ from hypothesis import strategies as st
 from tests.support import cached_logits, loud_model
 from workers.cache.formats import FORMATS
 from workers.kernels.cpu.step import NumbaPositions, NumbaStep
-from workers.kernels.cpu.stored_attention import unpacker
 from workers.kernels.cpu.tape import Tape
+from workers.kernels.cpu.unpacking import unpacker
 from workers.kernels.step import Positions, SlotRules, Step
 from workers.kernels.stored import NoKernelError, StaticPositions
 from workers.model.decoding import Decoding
 from workers.spec.cache import Slot
 
+# A fitted format needs its matrices, and is tested with them in test_tiers.py.
+UNFITTED = [name for name, form in FORMATS.items() if not form.shared_bytes(8)]
+
 
 def on_each_backend(forms):
-    """Numba takes many seconds to compile each format, so the rarer ones are slow tests."""
+    """Numba takes many seconds to compile each format, so the rarer ones have another target."""
     cases = [
-        pytest.param(backend, form, marks=[pytest.mark.slow] if rare else [])
+        pytest.param(backend, form, marks=[pytest.mark.packed] if rare else [])
         for form in forms
         for backend in (FORMATS[form].kernels if form else ("numba", "triton"))
         for rare in [backend == "numba" and form not in (None, "int8", "int4")]
@@ -70,7 +73,7 @@ def fast_and_plain(backend, form, rows, position, sinks, operation, *inputs):
     return found
 
 
-@on_each_backend(FORMATS)
+@on_each_backend(UNFITTED)
 @settings(max_examples=12)
 @given(width=st.integers(2, 130), size=st.sampled_from([0, 1e-6, 1, 3e4]))
 @example(width=75, size=1)
@@ -91,8 +94,8 @@ def test_a_row_is_packed_as_torch_packs_it(backend, form, width, size):
         assert torch.equal(ours, theirs)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.kernels])
+@pytest.mark.packed
+@pytest.mark.parametrize("name", UNFITTED)
 def test_a_reader_gives_the_numbers_that_its_format_decodes(name):
     form = FORMATS[name]
     for width in (n for n in (2, 32, 75, 96, 110) if not n % form.width_multiple):
@@ -101,7 +104,7 @@ def test_a_reader_gives_the_numbers_that_its_format_decodes(name):
         torch.testing.assert_close(found, form.decode(packed, width))
 
 
-@on_each_backend([None, *FORMATS])
+@on_each_backend([None, *UNFITTED])
 @settings(max_examples=12)
 @given(
     group=st.integers(1, 5),

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
-from tests.support import loud_model
+from tests.support import cached_logits, loud_model
 from workers.cache.eviction import RULES
 from workers.model.decoding import Decoding, prefill
+
+pytestmark = pytest.mark.packed
 
 EXACT = {"recent": 3, "sinks": 2}
 BUDGET = {"keep": 12, "every": 4, "sinks": 2, "recent": 3}
@@ -72,7 +74,7 @@ def same_rows(ours, theirs):
         BUDGET | {"evict": "h2o", "cache": "fit3"},
         BUDGET | {"evict": "h2o", "every": 1, "recent": 0, "sinks": 0, "cache": "int8"},
         BUDGET | {"evict": "h2o", "every": 13, "keep": 8, "cache": "int4"},
-        pytest.param(BUDGET | {"evict": "h2o", "cache": "q4_0"}, marks=pytest.mark.slow),
+        BUDGET | {"evict": "h2o", "cache": "q4_0"},
         pytest.param({"cache": {"keys": "fit4", "values": "int4"}}, marks=pytest.mark.slow),
     ],
     ids=str,
@@ -90,6 +92,16 @@ def test_whole_tiles_give_a_rule_the_same_weights(mixer, cache):
 @pytest.mark.parametrize("mixer", [{"kind": "gated-mla"}, {"kind": "gqa-2", "cla": 2}], ids=str)
 def test_a_latent_and_borrowed_rows_have_tiers_too(mixer):
     assert_steps_agree(mixer | BUDGET | {"cache": "int8"})
+
+
+def test_tiers_beside_bfloat16_weights_stay_near_the_float32_pass():
+    torch.manual_seed(0)
+    model = loud_model({"kv_heads": 2, "cache": "int8"} | EXACT, **SHAPE).bfloat16()
+    tokens = torch.randint(256, (2, 60))
+    found = cached_logits(model, tokens)[:, -20:].float()
+    assert Decoding(model, model.new_cache(2, 60)).kernel == "numba"
+    expected = model.float()(tokens)[:, -20:]
+    assert (found - expected).norm() < 0.05 * expected.norm()
 
 
 def test_a_rule_that_has_every_row_unpacked_at_each_step_is_marked():

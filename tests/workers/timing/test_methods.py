@@ -4,6 +4,7 @@ from tests.support import model_spec
 from workers.timing.bench import DecodeBenchmark
 
 
+@pytest.mark.packed
 @pytest.mark.parametrize("method", [{"recent": 4}, {"keep": 16, "evict": "h2o"}], ids=str)
 def test_a_method_is_timed_on_the_fast_kernels_with_the_bytes_that_it_declares(method):
     spec = model_spec({"cache": "int4"} | method)

@@ -14,7 +14,15 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from workers.kernels.cpu.jit import Array, aligned_rows, inlined, kernel, routine, use_torch_threads
+from workers.kernels.cpu.jit import (
+    Array,
+    aligned_rows,
+    inlined,
+    kernel,
+    routine,
+    signed,
+    use_torch_threads,
+)
 from workers.kernels.cpu.simd import (
     AVX512,
     Pointer,
@@ -209,11 +217,13 @@ def _attend(
 ) -> None:  # fmt: skip
     for item in prange(len(key) * key.shape[1]):
         grads = grad_query, grad_key, grad_value
-        _attend_group((query, key, value), out, grads, np.int64(item), window, scale, backward)
+        _attend_group((query, key, value), out, grads, signed(item), window, scale, backward)
 
 
-def _arrays(*tensors: Tensor) -> list[Array]:
-    return [dense_rows(x.detach()).numpy() for x in tensors]
+def _run(*tensors: Tensor, settings: tuple[Any, ...]) -> None:
+    use_torch_threads()
+    arrays: list[Any] = [dense_rows(x.detach()).numpy() for x in tensors]
+    _attend(*arrays, *settings)
 
 
 def _empty_heads(like: Tensor, width: int) -> Tensor:
@@ -228,9 +238,7 @@ class _Attention(torch.autograd.Function):
         context: Any, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float
     ) -> Tensor:
         out = _empty_heads(query, value.shape[3])
-        arrays = _arrays(query, key, value, out)
-        use_torch_threads()
-        _attend(*arrays, *arrays[:3], window, scale, False)  # type: ignore[call-arg]
+        _run(query, key, value, out, query, key, value, settings=(window, scale, False))
         context.save_for_backward(query, key, value)
         context.settings = window, scale
         return out
@@ -239,7 +247,7 @@ class _Attention(torch.autograd.Function):
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = context.saved_tensors  # recomputed tensors can be asked for only once
         grads = [_empty_heads(x, x.shape[3]) for x in saved]
-        _attend(*_arrays(*saved, grad, *grads), *context.settings, True)  # type: ignore[call-arg]
+        _run(*saved, grad, *grads, settings=(*context.settings, True))
         return *grads, None, None
 
 

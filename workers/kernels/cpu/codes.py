@@ -16,34 +16,36 @@ from numba.extending import intrinsic
 
 from workers.cache.formats.base import GROUP
 from workers.kernels.cpu.attention import EXTRA, RESCALE
-from workers.kernels.cpu.jit import Array, Bytes, aligned_rows, borrowing, inlined, routine
-from workers.kernels.cpu.products import TILE, Tile
-from workers.kernels.cpu.readers import LONG, Builder, Integers, Value, reader_of
-from workers.kernels.cpu.simd import (
-    AVX2,
+from workers.kernels.cpu.emitting import (
     FLOAT,
     INT,
     SHORT,
-    Definition,
-    Pointer,
-    Type,
     Values,
-    Vector,
-    address,
     filled,
-    larger,
-    largest,
-    load,
-    prefetch,
     read,
     shuffle,
-    splat,
-    store,
-    total,
     transposed,
     transposed_halves,
     vector_of,
     write,
+)
+from workers.kernels.cpu.jit import Array, Bytes, aligned_rows, borrowing, inlined, routine, signed
+from workers.kernels.cpu.products import TILE, Tile
+from workers.kernels.cpu.readers import LONG, Builder, Integers, Value, reader_of
+from workers.kernels.cpu.simd import (
+    AVX2,
+    Definition,
+    Pointer,
+    Type,
+    Vector,
+    address,
+    larger,
+    largest,
+    load,
+    prefetch,
+    splat,
+    store,
+    total,
 )
 
 BLOCK = 8  # keys
@@ -265,7 +267,7 @@ def score_codes(
     for r in range(rows):
         store(scores + r * pitch, splat(0, TILE))
     if rows == 1:  # Compiled for one query, the loop never holds a whole block at once.
-        _score_blocks(queries, start, apart, stride, form, width, np.int64(1), scores, pitch)
+        _score_blocks(queries, start, apart, stride, form, width, signed(1), scores, pitch)
     else:
         _score_blocks(queries, start, apart, stride, form, width, rows, scores, pitch)
 
@@ -311,7 +313,7 @@ def sum_codes(values: Bytes, form: int, tile: Tile, scratch: Array, scales: Poin
             store(own + SUMS, splat(0, GROUP))
             own[OFFSET], own = total(weights * load(scales + TILE, TILE)), own + PITCH
     if rows == 1:
-        _sum_blocks(room, start, apart, stride, form, width, np.int64(1))
+        _sum_blocks(room, start, apart, stride, form, width, signed(1))
     else:
         _sum_blocks(room, start, apart, stride, form, width, rows)
     for group in range(width // GROUP):

@@ -12,7 +12,7 @@ from workers.kernels.cpu.jit import Array, Bytes, Indices, aligned_rows, kernel,
 from workers.kernels.cpu.readers import load_number, number_of
 from workers.kernels.cpu.rowwise import mean_product
 from workers.kernels.cpu.simd import address
-from workers.kernels.cpu.stored_attention import unpack_row
+from workers.kernels.cpu.unpacking import unpack_row
 from workers.kernels.cpu.writers import WRITERS
 
 

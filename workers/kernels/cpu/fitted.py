@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from workers.cache.formats.fitted import TRIED_SCALES, levels_on
 from workers.kernels.cpu.codes import FLOATS, INTS, prefetch_quarters
+from workers.kernels.cpu.emitting import INT, Values, filled, read, shuffle
 from workers.kernels.cpu.jit import (
     Array,
     Bytes,
@@ -26,21 +27,7 @@ from workers.kernels.cpu.jit import (
 )
 from workers.kernels.cpu.products import TILE, Tile, tile_row
 from workers.kernels.cpu.readers import LONG, Builder, Value, load_number, number_of
-from workers.kernels.cpu.simd import (
-    AVX2,
-    INT,
-    Definition,
-    Pointer,
-    Type,
-    Values,
-    Vector,
-    address,
-    filled,
-    read,
-    shuffle,
-    splat,
-    store,
-)
+from workers.kernels.cpu.simd import AVX2, Definition, Pointer, Type, Vector, address, splat, store
 from workers.kernels.cpu.writers import F, put, stored_half
 
 LEVELS = levels_on(torch.device("cpu")).numpy()
@@ -116,7 +103,7 @@ def unpack_tile(rows: Bytes, bits: Bits, tile: Tile, scales: Pointer, out: Point
             scales[r] = load_number(own + ((r + 1) * stride - 2), FLOAT16, 1, 0)
         prefetch_quarters(address(rows) + (first + 4 * quarter) * stride, gap * stride, 4 * stride)
         for i in range(0, width, 8):
-            size, to = np.int64(bits[i]), target + i
+            size, to = signed(bits[i]), target + i
             if size <= 3:
                 _unpack_columns(
                     own, stride, start if size else 0, size, 3, scales, length, to, width

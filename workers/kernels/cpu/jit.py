@@ -83,9 +83,9 @@ def aligned_rows(rows: int, width: int) -> Array:
     return memory[start : start + rows * width].reshape(rows, width)
 
 
-@routine
+@inlined
 def signed(index: int) -> int:
-    """Convert an unsigned `prange` index, because in Numba unsigned plus signed gives a float."""
+    """Convert to int64. A `prange` index is unsigned, and in Numba that plus an int is a float."""
     return np.int64(index)  # type: ignore[return-value]
 
 

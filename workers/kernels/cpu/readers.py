@@ -14,21 +14,19 @@ from numba.extending import intrinsic
 
 from workers.cache.formats.base import GROUP
 from workers.cache.formats.llama_cpp import IQ4_NL_LEVELS
-from workers.kernels.cpu.simd import (
+from workers.kernels.cpu.emitting import (
     FLOAT,
     FUSED,
     INT,
     SHORT,
-    Definition,
-    Type,
     Values,
-    Vector,
     filled,
     from_bfloat16,
     read,
     shuffle,
     vector_of,
 )
+from workers.kernels.cpu.simd import Definition, Type, Vector
 
 BYTE, HALF, LONG = ir.IntType(8), ir.HalfType(), ir.IntType(64)
 Builder: TypeAlias = ir.IRBuilder

@@ -8,7 +8,7 @@ Each intrinsic takes Numba types, and returns a signature and a function that em
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
@@ -16,13 +16,24 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
+from workers.kernels.cpu.emitting import (
+    FLOAT,
+    FUSED,
+    INT,
+    Values,
+    filled,
+    from_bfloat16,
+    read,
+    shuffle,
+    transposed,
+    vector_of,
+    write,
+)
+
 Pointer: TypeAlias = Any
 Type: TypeAlias = Any
-Values: TypeAlias = Sequence[ir.Value]
 Definition: TypeAlias = tuple[Any, Callable[..., ir.Value]]
-FLOAT, INT, SHORT = ir.FloatType(), ir.IntType(32), ir.IntType(16)
 BYTE_POINTER = ir.IntType(8).as_pointer()
-FUSED = ("contract",)
 AVX2 = bool(binding.get_host_cpu_features().get("avx2"))
 AVX512 = bool(binding.get_host_cpu_features().get("avx512f"))
 """Whether the registers hold four times as many numbers as AVX2's, and need more sums at once."""
@@ -38,59 +49,6 @@ class Vector(types.Type):  # type: ignore[misc]
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: object, vector: Vector) -> None:
         super().__init__(manager, vector, ir.VectorType(vector.element, vector.lanes))
-
-
-def shuffle(
-    builder: ir.IRBuilder, first: ir.Value, second: ir.Value, order: Iterable[int]
-) -> ir.Value:
-    order = list(order)
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT, len(order)), order))
-
-
-def vector_of(element: ir.Type, like: ir.Value) -> ir.Type:
-    return ir.VectorType(element, like.type.count)
-
-
-def filled(kind: ir.Type, value: float) -> ir.Value:
-    return kind([value] * kind.count)
-
-
-def read(builder: ir.IRBuilder, pointer: ir.Value, kind: ir.Type) -> ir.Value:
-    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1, typ=kind)
-
-
-def write(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
-    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
-
-
-def from_bfloat16(builder: ir.IRBuilder, shorts: ir.Value) -> ir.Value:
-    count = shorts.type.count
-    order = (lane for n in range(count) for lane in (count, n))
-    high = shuffle(builder, shorts, filled(shorts.type, 0), order)
-    return builder.bitcast(high, vector_of(FLOAT, shorts))
-
-
-def zipped(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, bits: int) -> list[ir.Value]:
-    """Interleave pieces of `bits` bits within each 128 bits: the low halves, and the high ones."""
-    each, kind = 128 // bits, ir.VectorType(ir.IntType(bits), 256 // bits)
-    low = [
-        part + n + side for part in (0, each) for n in range(each // 2) for side in (0, 2 * each)
-    ]
-    pair = builder.bitcast(first, kind), builder.bitcast(second, kind)
-    return [shuffle(builder, *pair, (lane + half for lane in low)) for half in (0, each // 2)]
-
-
-def transposed_halves(builder: ir.IRBuilder, rows: Values) -> list[ir.Value]:
-    """Transpose four vectors of 32-bit words within each 128 bits."""
-    pairs = (zipped(builder, rows[n], rows[n + 1], 32) for n in (0, 2))
-    return [x for p, q in zip(*pairs, strict=True) for x in zipped(builder, p, q, 64)]
-
-
-def transposed(builder: ir.IRBuilder, rows: Values) -> list[ir.Value]:
-    """Transpose eight vectors of eight 32-bit words."""
-    fours = (transposed_halves(builder, rows[n : n + 4]) for n in (0, 4))
-    both = list(zip(*fours, strict=True))
-    return [shuffle(builder, p, q, half) for half in ((0, 1, 4, 5), (2, 3, 6, 7)) for p, q in both]
 
 
 def _load(builder: ir.IRBuilder, kind: Type, pointer: ir.Value, lanes: int) -> ir.Value:
@@ -226,9 +184,9 @@ def transpose(_: object, source: Type, stride: Type, target: Type, pitch: Type) 
         def row(pointer: ir.Value, step: ir.Value, n: int) -> ir.Value:
             return builder.gep(pointer, [builder.mul(step, step.type(n))])
 
-        rows = [read(builder, row(*args[:2], n), ir.VectorType(FLOAT, 8)) for n in range(8)]
+        rows = [read(builder, row(args[0], args[1], n), ir.VectorType(FLOAT, 8)) for n in range(8)]
         for n, column in enumerate(transposed(builder, rows)):
-            write(builder, row(*args[2:], n), column)
+            write(builder, row(args[2], args[3], n), column)
 
     return types.void(source, types.int64, target, types.int64), emit
 

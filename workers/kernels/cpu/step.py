@@ -35,7 +35,7 @@ def _plain_kind(key: Stored, value: Stored) -> str | None:
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
     """Multiply [batch, heads, rows, width] by each head's matrix."""
     out = torch.bmm(x.transpose(0, 1).flatten(1, 2), matrices)
-    return out.unflatten(1, (len(x), -1)).transpose(0, 1)
+    return torch.unflatten(out, 1, (len(x), -1)).transpose(0, 1)
 
 
 class NumbaPositions(StaticPositions):
@@ -107,7 +107,7 @@ class NumbaStep(StaticStep):
             return stored.form.for_rows(stored.rows, stored.width)
 
     def _unpack(self, packed: Tensor, form: CacheFormat, out: Tensor) -> None:
-        from workers.kernels.cpu.stored_attention import unpacker
+        from workers.kernels.cpu.unpacking import unpacker
 
         if isinstance(form, Fitted):
             raise NoKernelError

@@ -1,4 +1,4 @@
-"""Decode attention for a cache whose rows are packed, or whose keys are not yet rotated.
+"""Decode attention for a cache that is packed or has tiers, or whose keys are not yet rotated.
 
 Memory is read once, in its stored form, and whole tiles of integers are multiplied as they are.
 Otherwise a single query uses each row as it is unpacked, in registers, and for several a tile is
@@ -9,7 +9,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import numpy as np
 from numba import prange
 
 from workers.cache.formats.base import GROUP, CacheFormat
@@ -28,7 +27,6 @@ from workers.kernels.cpu.attention import (
     weigh_tile,
 )
 from workers.kernels.cpu.codes import (
-    AHEAD,
     QUERY,
     room_for,
     rounded_queries,
@@ -41,7 +39,6 @@ from workers.kernels.cpu.jit import (
     Indices,
     aligned_rows,
     borrowing,
-    inlined,
     kernel,
     routine,
 )
@@ -52,157 +49,26 @@ from workers.kernels.cpu.products import (
     interleaved,
     tile_at,
     tile_count,
-    tile_row,
 )
 from workers.kernels.cpu.readers import (
-    group_bytes,
     holds_integers,
-    load_group,
-    load_number,
     number_of,
 )
 from workers.kernels.cpu.simd import (
     Pointer,
     address,
-    folded_product,
-    joined,
     keep_alive,
-    load,
-    prefetch,
-    splat,
-    store,
-    store_sums,
-    swapped,
-    turned,
 )
-
-GAP = TILE // 4  # between the quarters of a tile in its buffer
-Ring = tuple[int, int, int]
-"""The present position, the rows of the slot, and how many of them are sinks."""
-
-
-@inlined
-def _angles_of(angles: Array, row: int, ring: Ring) -> Pointer:
-    """A ring's rows after its sinks hold the latest positions."""
-    now, size, sinks = ring
-    if now >= size and row >= sinks:
-        row = now - (now - row) % (size - sinks)
-    return address(angles) + row * angles.shape[1]
-
-
-@inlined
-def _group_at(row: Pointer, form: int, width: int, i: int) -> Any:
-    """Return what `load_group` does, and prefetch further along the cache."""
-    for line in range(0, group_bytes(form), 64):
-        prefetch(row + ((i >> 5) * group_bytes(form) + line + AHEAD))
-    return load_group(row, form, width, i)
-
-
-@inlined
-def unpack_row(row: Pointer, form: int, width: int, out: Pointer) -> None:
-    for i in range(0, width & -GROUP, GROUP):
-        numbers, scale = _group_at(row, form, width, i)
-        store(out + i, numbers * splat(scale, GROUP))
-    for i in range(width & -GROUP, width):
-        out[i] = load_number(row, form, width, i)
-
-
-@borrowing
-def _unpack_tile(rows: Bytes, form: int, tile: Tile, width: int, out: Pointer) -> None:
-    first, gap, count = tile
-    for place in range(count):
-        row = address(rows) + (first + tile_row(place, gap)) * rows.strides[0]
-        unpack_row(row, form, width, out + tile_row(place, GAP) * width)
-
-
-@borrowing
-def _rotate_tile(keys: Pointer, tile: Tile, angles: Array, ring: Ring) -> None:
-    (first, gap, count), width = tile, angles.shape[1]
-    for place in range(count):
-        row = keys + tile_row(place, GAP) * width
-        own = _angles_of(angles, first + tile_row(place, gap), ring)
-        for i in range(0, width - 15, 16):
-            store(row + i, turned(load(row + i, 16), load(own + i, 16)))
-        for i in range(width & -16, width - 1, 2):
-            store(row + i, turned(load(row + i, 2), load(own + i, 2)))
-
-
-@inlined
-def _score_group(sums: Any, query: Pointer, row: Pointer, form: int, width: int, i: int) -> Any:
-    codes, scale = _group_at(row, form, width, i)
-    return sums + splat(scale, 8) * folded_product(load(query + i, GROUP), codes)
-
-
-@borrowing
-def _score_alone(
-    query: Pointer, width: int, keys: Bytes, form: int, tile: Tile, scores: Pointer
-) -> None:
-    (first, gap, count), stride = tile, keys.strides[0]
-    last, apart = min(3, count - 1), gap * stride  # A tile of under four rows repeats its last.
-    second, third, fourth = min(1, last) * apart, min(2, last) * apart, last * apart
-    for place in range(0, count, 4):
-        row = address(keys) + (first + (place >> 2)) * stride
-        a = b = c = d = splat(-0.0, 8)
-        for i in range(0, width, GROUP):
-            a = _score_group(a, query, row, form, width, i)
-            b = _score_group(b, query, row + second, form, width, i)
-            c = _score_group(c, query, row + third, form, width, i)
-            d = _score_group(d, query, row + fourth, form, width, i)
-        store_sums(scores + place, 0, joined(a, b, c, d), 8)
-
-
-@routine
-def _for_unrotated(query: Array) -> Array:
-    """Return A and B, with which a key's score is (cos, sin)·(A·key + B·swapped key)."""
-    out = np.empty((2, query.shape[1]), np.float32)
-    for i in range(0, query.shape[1] - 1, 2):
-        out[0, i], out[0, i + 1] = query[0, i], -query[0, i]
-        out[1, i] = out[1, i + 1] = query[0, i + 1]
-    return out
-
-
-@inlined
-def _score_unrotated_group(
-    sums: Any, query: Pointer, row: Pointer, angles: Pointer, form: int, width: int, i: int
-) -> Any:
-    codes, scale = _group_at(row, form, width, i)
-    terms = codes * load(query + i, GROUP) + swapped(codes) * load(query + (width + i), GROUP)
-    return sums + splat(scale, 8) * folded_product(load(angles + i, GROUP), terms)
-
-
-@borrowing
-def _score_unrotated(
-    query: Pointer, keys: Bytes, form: int, tile: Tile, angles: Array, ring: Ring, scores: Pointer
-) -> None:
-    (first, gap, count), width, stride = tile, angles.shape[1], keys.strides[0]
-    last, row = min(3, count - 1), address(keys)
-    for place in range(0, count, 4):
-        p = first + (place >> 2)
-        q, r, s = p + min(1, last) * gap, p + min(2, last) * gap, p + last * gap
-        own = (
-            _angles_of(angles, p, ring), _angles_of(angles, q, ring),
-            _angles_of(angles, r, ring), _angles_of(angles, s, ring),
-        )  # fmt: skip
-        a = b = c = d = splat(-0.0, 8)
-        for i in range(0, width, GROUP):
-            a = _score_unrotated_group(a, query, row + p * stride, own[0], form, width, i)
-            b = _score_unrotated_group(b, query, row + q * stride, own[1], form, width, i)
-            c = _score_unrotated_group(c, query, row + r * stride, own[2], form, width, i)
-            d = _score_unrotated_group(d, query, row + s * stride, own[3], form, width, i)
-        store_sums(scores + place, 0, joined(a, b, c, d), 8)
-
-
-@borrowing
-def _sum_alone(values: Bytes, form: int, tile: Tile, width: int, sums: Pointer) -> None:
-    (first, gap, count), weights, stride = tile, sums + width, values.strides[0]
-    for i in range(0, width, GROUP):
-        added = splat(0, GROUP)
-        for quarter in range(4):
-            row = address(values) + (first + quarter * gap) * stride
-            for place in range(quarter, count, 4):
-                codes, scale = _group_at(row, form, width, i)
-                added, row = added + splat(weights[place] * scale, GROUP) * codes, row + stride
-        store(sums + i, load(sums + i, GROUP) * splat(weights[RESCALE], GROUP) + added)
+from workers.kernels.cpu.unpacking import (
+    GAP,
+    Ring,
+    for_unrotated,
+    rotate_tile,
+    score_alone,
+    score_unrotated,
+    sum_alone,
+    unpack_tile,
+)
 
 
 @borrowing
@@ -250,14 +116,14 @@ def _split_attender(key_name: str | None, value_name: str | None) -> Callable[..
                 elif rows == 1 and in_groups:
                     single = address(query)
                     if len(angles):
-                        _score_unrotated(single, keys[h], key_form, tile, angles, ring, scores)
+                        score_unrotated(single, keys[h], key_form, tile, angles, ring, scores)
                     else:
-                        _score_alone(single, key_width, keys[h], key_form, tile, scores)
+                        score_alone(single, key_width, keys[h], key_form, tile, scores)
                     online_softmax(scores, count, scale)
                 else:
-                    _unpack_tile(keys[h], key_form, tile, key_width, buffer)
+                    unpack_tile(keys[h], key_form, tile, key_width, buffer)
                     if len(angles):
-                        _rotate_tile(buffer, tile, angles, ring)
+                        rotate_tile(buffer, tile, angles, ring)
                     weigh_tile(query, buffer, key_width, GAP, count, scale, own, buffer, 0)
                     has_values = shared
             if weights.shape[1]:
@@ -269,10 +135,10 @@ def _split_attender(key_name: str | None, value_name: str | None) -> Callable[..
             elif integer_values and count == TILE and width % GROUP == 0:
                 sum_codes(values, value_form, tile, scratch, room)
             elif all_rows == 1 and width % GROUP == 0:
-                _sum_alone(values, value_form, tile, width, address(scratch))
+                sum_alone(values, value_form, tile, width, address(scratch))
             else:
                 if not has_values:
-                    _unpack_tile(values, value_form, tile, width, buffer)
+                    unpack_tile(values, value_form, tile, width, buffer)
                 sum_tile(buffer, width, GAP, count, scratch, buffer, 0)
 
     @routine
@@ -285,7 +151,7 @@ def _split_attender(key_name: str | None, value_name: str | None) -> Callable[..
         queries = rounded = aligned_rows(heads * (rows + 1), key_width)
         for h in range(heads):
             unrotated = rows == 1 and key_width % GROUP == 0 and len(angles) > 0
-            own = _for_unrotated(query[h]) if unrotated else interleaved(query[h])
+            own = for_unrotated(query[h]) if unrotated else interleaved(query[h])
             copy_rows(own, queries[h * (rows + 1) :])
         if integer_keys:
             rounded = rounded_queries(query, key_form)
@@ -339,16 +205,3 @@ def _attender(key_name: str | None, value_name: str | None) -> Callable[..., Non
         merge_splits(scratch, out)
 
     return attend
-
-
-@cache
-def unpacker(name: str) -> Callable[..., None]:
-    form = number_of(name)
-
-    @kernel("u1[:, ::1], f4[:, ::1]")
-    def unpack(packed: Bytes, out: Array) -> None:
-        for r in range(len(out)):
-            row = address(packed) + r * packed.shape[1]
-            unpack_row(row, form, out.shape[1], address(out) + r * out.shape[1])
-
-    return unpack

@@ -194,7 +194,7 @@ class Tape(TorchDispatchMode):
         out = torch.empty(*x.shape[:-1], len(weight))
         with self:  # If `as_matrix` makes a copy, that must be recorded too.
             rows = as_matrix(x)
-        if len(rows) >= BLAS_ROWS and _in_float32(weight):
+        if len(rows) >= BLAS_ROWS and weight.numel() > ONE_THREAD_ELEMENTS and _in_float32(weight):
             multiply = torch.mm if bias is None else partial(torch.addmm, bias)
             self.launch(partial(multiply, rows, weight.T, out=as_matrix(out)))
             return out

@@ -19,8 +19,9 @@ from workers.cache.formats.float8 import FLOAT8_MAX
 from workers.cache.formats.int4 import SmallInts
 from workers.cache.formats.llama_cpp import IQ4_NL_LEVELS, Blocks
 from workers.cache.formats.vllm import LEAST_SCALE
+from workers.kernels.cpu.emitting import FLOAT, Values, write
 from workers.kernels.cpu.jit import Array, Bytes, Indices, kernel, routine
-from workers.kernels.cpu.simd import FLOAT, Definition, Pointer, Type, Values, address, write
+from workers.kernels.cpu.simd import Definition, Pointer, Type, address
 
 Writer = Callable[[Array, Pointer], None]
 F = np.float32

@@ -43,6 +43,7 @@ def test_a_suite_with_a_plugin_runs_on_ray_as_it_does_in_process_even_under_uv_r
     assert select(tmp_path, f"{alone} WHERE kind = 'train'") == [1]
 
 
+@pytest.mark.cluster
 def test_the_embedded_cluster_stays_on_loopback_and_workers_keep_the_real_home(tmp_path, program):
     (tmp_path / "mine.py").write_text(
         EXAMPLE.read_text()
@@ -74,6 +75,7 @@ def as_in_a_terminal():
 
 
 @pytest.mark.skipif(cpu_count() < 2, reason="one job must finish while another runs")
+@pytest.mark.cluster
 def test_ctrl_c_keeps_finished_results_and_leaves_no_process(tmp_path):
     tasks = "{short: {corpus: corpus.txt}, endless: {corpus: corpus.txt, train: {steps: 1e7}}}"
     suite = write_suite(tmp_path, variants="[mha]", seeds="0", tasks=tasks)
