@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-cluster test-pages test-packed test-slow lint install-check kvpress-check cluster-check gpu-check
+.PHONY: install run test test-cluster test-pages test-packed test-workflows test-slow lint install-check kvpress-check cluster-check gpu-check
 
 install: $(INSTALLED)
 
@@ -28,6 +28,10 @@ test-pages: install
 # The CPU kernels of every cache format, exact tokens and eviction, which take long to compile.
 test-packed: install
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 -m "packed and not slow"
+
+# Several suites or commands in a row: shrink, export and import, pruning, repeating a run.
+test-workflows: install
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile -m "workflows and not (cluster or pages or slow)"
 
 # The tests that combine a cluster, a browser or long training.
 test-slow: install

@@ -1,5 +1,6 @@
 # The default suite: the eight variants of arXiv 2606.04032, small enough for a laptop.
-# docs/training.md says how its seeds, steps and shape were chosen, and how to narrow its intervals.
+# Of two shapes that take as long, context 64 gave K=V's gap half the spread between seeds that
+# context 128 gave. To narrow the intervals: --set "seeds={within: 1, max: 15}".
 name: quick
 variants: [mha, gqa-2, mqa, q-k=v, q=k-v, q=k=v, q-gqa-2, q-mqa]
 baseline: mha

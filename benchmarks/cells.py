@@ -15,7 +15,15 @@ from workers.spec.model import ModelSpec
 from workers.spec.turns import log_speed_ratio, turn_seconds
 
 BATCHES = (1, 8)
-PACKED = "int8", "int4", "q8_0", "q4_0"
+PACKED: dict[str, dict[str, object]] = {name: {"cache": name} for name in ("q8_0", "q4_0")}
+EXACT: dict[str, object] = {"recent": 16, "sinks": 4}
+OWN: dict[str, dict[str, object]] = {
+    "int8": {"cache": "int8"},
+    "int4": {"cache": "int4"},
+    "int4, exact": {"cache": "int4"} | EXACT,
+    "fit4, exact": {"cache": "fit4"} | EXACT,
+    "int4, exact, a quarter kept": {"cache": "int4"} | EXACT | {"keep": 1024},
+}
 FAMILIES: dict[str, object] = {
     **{name: name for name in ("mha", "gqa-2", "mqa", "q-k=v", "q=k=v", "gated", "swa")},
     "swa with sinks": {"kind": "swa", "sinks": 4},
@@ -67,15 +75,23 @@ def heads() -> None:
     show("The roofline fraction at context 2048", rows)
 
 
-def _formats(title: str, scale: Scale, variant: str, context: int, dtype: Dtype) -> None:
+def _formats(
+    title: str,
+    scale: Scale,
+    variant: str,
+    context: int,
+    dtype: Dtype,
+    methods: dict[str, dict[str, object]],
+) -> None:
     models: dict[str, ModelSpec] = {dtype: model(variant, scale)}
-    models |= {form: model({"kind": variant, "cache": form}, scale) for form in PACKED}
+    models |= {name: model({"kind": variant} | keys, scale) for name, keys in methods.items()}
     timings = timing_round(models, [context], [8], dtype=dtype)
     cells = {name: cell for (name, *_), cell in timings.items()}
     rows = [
         {
             "cache": name,
             f"over {dtype}": _in_words(*_ratio(cell, cells[dtype])),
+            "over q8_0": _in_words(*_ratio(cell, cells["q8_0"])),
             "ratio of bytes read": f"{cells[dtype].read_bytes / cell.read_bytes:.2f}×",
             "roofline": f"{cell.roofline_fraction:.2f}",
         }
@@ -85,8 +101,8 @@ def _formats(title: str, scale: Scale, variant: str, context: int, dtype: Dtype)
 
 
 def formats() -> None:
-    _formats("The medium shape", MEDIUM, "mha", 4096, "float32")
-    _formats("SmolLM2-135M's shape", SMOLLM2, "gqa-3", 8192, "bfloat16")
+    _formats("The medium shape", MEDIUM, "mha", 4096, "float32", PACKED | OWN)
+    _formats("SmolLM2-135M's shape", SMOLLM2, "gqa-3", 8192, "bfloat16", PACKED)
 
 
 def repeats() -> None:

@@ -1,4 +1,4 @@
-"""Runs our model shapes in `transformers` and in llama.cpp, with float32 weights."""
+"""Runs our model shapes in `transformers` with float32 weights, and in llama.cpp with 16 bits."""
 
 import json
 import subprocess
@@ -16,7 +16,6 @@ from workers.devices.hardware import clock
 from workers.spec.model import ModelSpec
 from workers.training.trainer import Trainer
 
-LLAMA_CPP_FORMATS = {None: "f32", "float16": "f16", "int8": "q8_0", "int4": "q4_0"}
 STEPS = 16  # This many steps are timed, at the end of the context.
 
 
@@ -87,7 +86,8 @@ def write_gguf(spec: ModelSpec, path: Path) -> None:
     for name, weight in llama(spec).named_parameters():
         known = names.get_name(name, try_suffixes=(".weight",))
         assert known
-        writer.add_tensor(known, np.asarray(weight.detach()))
+        stored = weight.detach().half() if weight.dim() > 1 else weight.detach()
+        writer.add_tensor(known, np.asarray(stored))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,4 +1,5 @@
 # Set anomaly on Fashion-MNIST, with ResNet-18 features. About 10 minutes on two cores.
+# MHA's accuracy is 0.922, where chance is 0.1.
 # For a local copy: --set tasks.fashion.dataset=FOLDER
 name: anomaly
 variants: [mha, q=k-v, q=k-v+, q-k=v, q=k=v, q=k=v+]

@@ -1,6 +1,7 @@
 """Tiny random models that `transformers` builds and saves, which serve as released models."""
 
 import json
+import re
 from functools import cache
 
 import torch
@@ -65,14 +66,22 @@ def make_model(folder, family="llama", shard=None, seed=0, dtype=torch.float32, 
 
 
 def make_stand_ins(folder, suite):
-    """For each SmolLM2 that a suite's text names, make a folder of that name with its heads."""
-    for name, heads in ("HuggingFaceTB/SmolLM2-135M", 9), ("HuggingFaceTB/SmolLM2-360M", 15):
-        if f"model: {name}" in suite:
-            sizes = {"num_attention_heads": heads, "num_key_value_heads": heads // 3}
-            make_model(folder / name, hidden_size=4 * heads, head_dim=64, **sizes)
-    (folder / "wikitext-2").mkdir()
-    for name, words in ("test.txt", 1000), ("train.txt", 9000), ("wikitext-2/test.txt", 30000):
-        (folder / name).write_text(prose(words)[::-1] if name == "test.txt" else prose(words))
+    """For each model that a suite's text names, make a folder of that name with heads of 64."""
+    for name in set(re.findall(r"model: (\w[\w-]*/[\w.-]+)", suite)):
+        heads = 15 if name.endswith("360M") else 9
+        sizes = {"num_attention_heads": heads, "num_key_value_heads": heads // 3}
+        make_model(folder / name, hidden_size=4 * heads, head_dim=64, **sizes)
+        if name.endswith("-Instruct"):
+            template = "{% for each in messages %}{{ each.role }}: {{ each.content }}\n{% endfor %}"
+            (folder / name / "chat_template.jinja").write_text(template)
+    files = {"test.txt": prose(1000)[::-1], "train.txt": prose(9000)}
+    files |= {"wikitext-2/test.txt": prose(30000), "wikitext-2/valid.txt": prose(9000)[::-1]}
+    for split in ("val", "test"):
+        turns = ([{"role": "user", "content": f"{split} {n} {prose(300)}"}] for n in range(40))
+        files[f"multi30k/{split}.jsonl"] = "\n".join(json.dumps({"messages": e}) for e in turns)
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
 
 
 def reloaded(folder):

@@ -17,6 +17,7 @@ def test_run_returns_the_stored_rows_as_a_frame(tmp_path, new_store):
         qkvbench.results("smal", db=db)
 
 
+@pytest.mark.cluster
 def test_a_run_on_ray_leaves_the_caller_as_it_was_and_passes_errors_on(tmp_path):
     before, db = dict(os.environ), tmp_path / "r.db"
     suite = write_suite(tmp_path, variants="mha", seeds="0")

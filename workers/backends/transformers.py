@@ -19,6 +19,7 @@ from workers.errors import located
 from workers.model.decoder import WIDENED_WEIGHTS
 from workers.spec.cache import CacheLayout
 
+# With a window, the first pass of Mamba's hybrids still holds a mask of context × context.
 PASS_TOKENS = 512  # A pass holds attention scores of this many tokens by the context.
 # Our own backend loads these families too, with each key's rotated pairs side by side.
 PAIRED_FAMILIES = "llama", "ministral", "mistral", "qwen2", "qwen3"

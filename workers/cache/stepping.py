@@ -43,11 +43,14 @@ class Stepping:
         self.unpacks |= bool(self.forms and {"keys", "values"} & vars(rows).keys())
 
     def end(self) -> None:
-        held, length = self.held, self.held.length + 1
-        if not held.evicts(length, held.count + 1):
-            return
-        rows = _Shown(self)
-        kept = held.kept(cast(HeldRows, rows), length)
+        held = self.held
+        if held.evicts(held.length + 1, held.count + 1):
+            self._evict()
+        held.advance(1)
+
+    def _evict(self) -> None:
+        held = self.held
+        kept = held.kept(cast(HeldRows, _Shown(self)), held.length + 1)
         sinks = min(held.tiers.exact_sinks, held.tiers.exact_rows)
         packed = kept[:, :, sinks : kept.shape[2] - (held.tiers.exact_rows - sinks)] - sinks
         for name in held.slots:

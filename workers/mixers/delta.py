@@ -2,7 +2,8 @@
 
 Both use the delta rule: they store the difference between a key's value and what the state already
 returns for that key. KDA decays each key channel on its own, and computes that decay and its output
-gate through low-rank projections.
+gate through low-rank projections. Its sigmoid gate starts half open, where the other's SiLU starts
+nearly shut. That handicaps KDA in a short `classic` run, but not if W_O starts at zero.
 """
 
 import torch

@@ -3,6 +3,7 @@
 Each group of heads has one state, which is its value. The state's first half, unrotated, is also
 half of its key. The other half of every key is one rotated projection that all groups share.
 A cached row holds that half and then the states, so the first group's key lies in one piece.
+A decode step reads each row once, and with G groups does G times the least arithmetic for that.
 """
 
 import torch

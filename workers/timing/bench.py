@@ -98,11 +98,11 @@ class DecodeBenchmark:
                     tensor[:] = form.pack(torch.randn(shape, device=self.device))
                 else:
                     fill_randomly(tensor)
-        self._eviction_seconds = 0.0
+        self._eviction_seconds, every = 0.0, self._every
+        last = self.cache.capacity // every * every if every > 1 else 0
+        evicting = [self._time_token(last) for _ in range(WARM_UP_STEPS) if last]
         usual = min(self.time_step() for _ in range(WARM_UP_STEPS))
-        if self._every > 1 and (last := self.cache.capacity // self._every * self._every):
-            evicting = min(self._time_token(last) for _ in range(WARM_UP_STEPS))
-            self._eviction_seconds = max(0.0, evicting - usual) / self._every
+        self._eviction_seconds = max(0.0, min(evicting, default=0.0) - usual) / every
 
     @property
     def _every(self) -> int:

@@ -16,6 +16,8 @@ from tests.gate import EXAMPLE
 from tests.suites import cli, rows_of, run_here
 from workers.training.trainer import Trainer
 
+pytestmark = pytest.mark.workflows
+
 TINY = "{layers: 1, width: 32, heads: 4, context: 32"
 PLUGIN = {"plugins": "[mine.py]", "variants": "[smeared-keys]", "seeds": "[0]"}
 

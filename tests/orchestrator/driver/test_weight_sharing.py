@@ -11,6 +11,8 @@ from tests.suites import cli, run_here, select, write_suite
 from tests.support import WORDS, prose
 from workers.training.trainer import Trainer
 
+pytestmark = pytest.mark.workflows
+
 KEYS = {"seeds": "0", "tasks": "{text: {corpus: corpus.txt, test: test.txt}}"}
 NAMED = "{text: {corpus: corpus.txt, tests: {a: test.txt, long: {test: test.txt, context: 48}}}}"
 

@@ -9,6 +9,8 @@ from tests.project import CLAIM, LOOK, ROUND, STEP, Project
 from tests.servers import until
 from tests.support import prose
 
+pytestmark = pytest.mark.workflows
+
 DELETE = "workers.storage.Storage.delete"
 
 

@@ -21,6 +21,8 @@ from workers.run import run_job
 from workers.spec.events import Finished
 from workers.spec.jobs import NOT_BALANCED
 
+pytestmark = pytest.mark.workflows
+
 MODEL, TEXT = "my model; $(x)", "it's a book.txt"
 HERE = "--text", TEXT, "--in-process", "--db", "r.db"
 

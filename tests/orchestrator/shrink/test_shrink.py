@@ -13,6 +13,8 @@ from tests.suites import cli, run_here, select, write_suite
 from tests.support import prose
 from workers.training.trainer import Trainer
 
+pytestmark = pytest.mark.workflows
+
 TASKS = "{text: {corpus: corpus.txt, test: test.txt}}"
 SCALES = "{small: {model: model, context: 32, calibration_tokens: 512}}"
 VARIANTS = (

@@ -9,6 +9,8 @@ import pytest
 from tests.project import STEP, Project
 from tests.suites import cli
 
+pytestmark = pytest.mark.workflows
+
 
 @pytest.fixture
 def stores(tmp_path, new_store):

@@ -17,6 +17,8 @@ from tests.released_models import make_model
 from tests.suites import DECODE, cli, rows_of, run_here, write_suite
 from tests.support import prose
 
+pytestmark = pytest.mark.workflows
+
 
 def everything(db):
     with open_for_reading(str(db)).connect() as connection:

@@ -101,6 +101,7 @@ def test_a_table_shows_no_minus_zero(tmp_path):
     assert done.out.split()[-1] == "0"
 
 
+@pytest.mark.workflows
 def test_one_scale_can_be_shown_alone(tmp_path, new_store):
     shape = "layers: 1, width: 16, heads: 2, context: 16"
     scales = f"{{a: {{{shape}}}, b: {{{shape}, ffn: 8}}, timed: {{{shape}, tasks: none}}}}"

@@ -43,6 +43,7 @@ def in_format(model, cache, matrices):
     ],
     ids=str,
 )
+@pytest.mark.packed
 def test_each_design_loses_less_with_more_bits_and_decodes_as_it_scores(variant, device):
     model = loud_model(variant).to(device)
     tokens, matrices = torch.randint(3, 30, (2, 40)).to(device), fit(model, model.spec)

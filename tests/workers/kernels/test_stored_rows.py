@@ -27,7 +27,7 @@ def on_each_backend(forms):
         pytest.param(backend, form, marks=[pytest.mark.packed] if rare else [])
         for form in forms
         for backend in (FORMATS[form].kernels if form else ("numba", "triton"))
-        for rare in [backend == "numba" and form not in (None, "int8", "int4")]
+        for rare in [backend == "numba" and form != "int8"]
     ]
     return pytest.mark.parametrize(("backend", "form"), cases)
 

@@ -97,7 +97,7 @@ def test_every_layer_reads_a_shared_cache():
 
 
 UNFITTED = [  # Each format's kernels take many seconds to compile.
-    pytest.param(name, marks=[] if name in ("int8", "int4") else [pytest.mark.packed])
+    pytest.param(name, marks=[] if name == "int8" else [pytest.mark.packed])
     for name, form in FORMATS.items()
     if not (form.engine or form.shared_bytes(1))
 ]
@@ -119,12 +119,12 @@ def test_scoring_and_decoding_both_see_the_rounded_rows(variant, form):
     "variant",
     [
         {"kind": "dsa", "cache": "int8"},
-        {"kind": "hybrid-kda", "cache": "int4"},
+        pytest.param({"kind": "hybrid-kda", "cache": "int4"}, marks=pytest.mark.packed),
         pytest.param(
             {"kind": "q-gqa-2", "cache": "float8", "cla": 2, "unrotated_value": True} | STREAM,
             marks=pytest.mark.packed,
         ),
-        {"kind": "gta-2", "cache": "int4"},
+        pytest.param({"kind": "gta-2", "cache": "int4"}, marks=pytest.mark.packed),
     ],
     ids=str,
 )

@@ -28,6 +28,7 @@ def test_a_batch_that_is_large_enough_for_blas_decodes_as_the_full_pass(variant)
     torch.testing.assert_close(cached_logits(model, tokens), model(tokens), atol=2e-4, rtol=2e-4)
 
 
+@pytest.mark.packed
 def test_the_kernel_that_ran_is_named(device):
     def kernel(variant, dtype=torch.float32, plain=False):
         model = loud_model(variant).to(device, dtype)
