@@ -23,7 +23,7 @@ class Stepping:
         self.last = torch.zeros(1, dtype=torch.int64)
         """The last packed row, which this step writes. It is negative while all rows are exact."""
         self.unpacks = False
-        """Whether its rule has had packed rows unpacked in plain torch in order to observe."""
+        """Whether its rule reads all keys or values, in plain torch, at each step."""
 
     def begin(self) -> None:
         held = self.held
@@ -40,7 +40,7 @@ class Stepping:
         attention, position = weights[:, :, :, None, : rows.count], torch.tensor([held.length])
         queries = Queries(query[:, :, :, None], attention, position, held.budget.every)
         held.rule.observe(cast(HeldRows, rows), queries)
-        self.unpacks |= bool(self.forms and {"keys", "values"} & vars(rows).keys())
+        self.unpacks |= not {"keys", "values"}.isdisjoint(vars(rows))
 
     def end(self) -> None:
         held = self.held

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from workers.cache.formats import PLACEHOLDERS
+from workers.cache.formats import Matrices
+from workers.cache.formats.fitted import PARTS
 from workers.devices.hardware import TORCH_DTYPES, clock, free_memory_bytes
 from workers.kernels.pages import move_to_huge_pages
 from workers.model.cache import storage_bytes
@@ -16,6 +17,7 @@ from workers.timing.memory import peak_allocated_bytes
 
 WARM_UP_STEPS = 2
 RANDOM_BLOCK = 2**18 + 7
+IMPORTANCE_DECADES = 2  # It falls by 2.4 to 2.8 in the keys of real heads, and 1.4 in their values.
 
 
 def fill_randomly(tensor: Tensor) -> None:
@@ -32,6 +34,22 @@ def needed_bytes(spec: ModelSpec, context: int, batch: int, dtype: Dtype) -> int
     return 4 * costs(spec).parameters_at(context) + cache_bytes
 
 
+def _typical_matrices(spec: ModelSpec) -> Matrices:
+    """A fitted row's speed depends on how its bits are shared out, and so on the importance."""
+    matrices = {}
+    for layer, slots in enumerate(spec.cache_layout().layers):
+        for slot in (each for each in slots if each.format):
+            ones = torch.ones(slot.heads, slot.width)
+            importance = ones * torch.logspace(0, -IMPORTANCE_DECADES, slot.width)
+            for part, value in zip(
+                PARTS,
+                (0 * ones, torch.eye(slot.width).expand(slot.heads, -1, -1), importance),
+                strict=True,
+            ):
+                matrices[f"{layer}.{slot.name}.{part}"] = value
+    return matrices
+
+
 class DecodeBenchmark:
     """A model with random weights, and a cache and a position table as long as the context."""
 
@@ -43,7 +61,7 @@ class DecodeBenchmark:
             raise MemoryError(f"weights and cache need {needed:,} bytes, but {free:,} are free")
         with torch.device(device):
             self.model = Decoder(spec, positions=context).to(TORCH_DTYPES[dtype]).eval()
-        self.model.matrices = PLACEHOLDERS
+        self.model.matrices = _typical_matrices(spec)
         self.device, self.cache = device, self.model.new_cache(batch, context)
         self._eviction_seconds = 0.0
         if device == "cpu":  # The bandwidth is measured there too.
@@ -79,7 +97,12 @@ class DecodeBenchmark:
         """
         self.start_decoding(plain)
         del self.decoding
-        peak = peak_allocated_bytes(lambda: self.start_decoding(plain), self.device)
+
+        def decode() -> None:
+            self.start_decoding(plain)
+            self._time_eviction()
+
+        peak = peak_allocated_bytes(decode, self.device)
         return peak - self.decoding.workspace_bytes
 
     def prepare_decoding(self, plain: bool = False) -> None:
@@ -93,16 +116,22 @@ class DecodeBenchmark:
                     continue
                 if name == "kept.positions":
                     tensor[:] = torch.arange(tensor.shape[2], device=self.device)[:, None]
+                elif name.startswith("kept."):  # A rule may count on its sums being positive.
+                    tensor.uniform_()
                 elif form := rules.forms.get(name):  # random bytes would be no valid scales
                     shape = 1, *tensor.shape[1:3], rules.special[name].width
                     tensor[:] = form.pack(torch.randn(shape, device=self.device))
                 else:
                     fill_randomly(tensor)
-        self._eviction_seconds, every = 0.0, self._every
-        last = self.cache.capacity // every * every if every > 1 else 0
-        evicting = [self._time_token(last) for _ in range(WARM_UP_STEPS) if last]
+        self._eviction_seconds = 0.0
+        evicting = min(self._time_eviction() for _ in range(WARM_UP_STEPS))
         usual = min(self.time_step() for _ in range(WARM_UP_STEPS))
-        self._eviction_seconds = max(0.0, min(evicting, default=0.0) - usual) / every
+        self._eviction_seconds = max(0.0, evicting - usual) / self._every
+
+    def _time_eviction(self) -> float:
+        """Return the seconds of the last step that evicts, or 0 if no step differs in that."""
+        last = self.cache.capacity // self._every * self._every
+        return self._time_token(last) if last and self._every > 1 else 0.0
 
     @property
     def _every(self) -> int:

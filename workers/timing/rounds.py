@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations, count, product
 
 from workers.devices.ceilings import gauge
-from workers.devices.hardware import free_memory_bytes, probe, require_c_compiler
+from workers.devices.hardware import free_memory_bytes, keep_freed_memory, probe, require_c_compiler
 from workers.model.costs import timed_batch
 from workers.spec.events import Ceilings, Event, Finished, Progress
 from workers.spec.jobs import Placement, TimingJob
@@ -69,6 +69,7 @@ def time_round(job: TimingJob, placement: Placement) -> Iterator[Event]:
         raise RuntimeError(f"this round is for ({job.hardware}), but was placed on ({found})")
     if placement.device == "cuda" and not job.plain_kernels:
         require_c_compiler()
+    keep_freed_memory()  # A training job may have done so in this process, and rounds must agree.
     ceilings = gauge(placement.device, job.dtype)
     measured = [ceilings()]
     grid = list(product(job.contexts, job.batches))

@@ -69,7 +69,7 @@ def same_rows(ours, theirs):
         {"cache": "int4", "sinks": 3},
         {"cache": "fit4"},
         {"cache": {"keys": "fit6", "values": "fit2"}} | EXACT,
-        *(BUDGET | {"evict": name} for name in RULES),
+        *(BUDGET | {"evict": name} for name in RULES if name != "echo"),
         *(BUDGET | {"evict": name, "cache": "int8"} for name in RULES if name != "echo"),
         BUDGET | {"evict": "h2o", "cache": "fit3"},
         BUDGET | {"evict": "h2o", "every": 1, "recent": 0, "sinks": 0, "cache": "int8"},
@@ -104,8 +104,18 @@ def test_tiers_beside_bfloat16_weights_stay_near_the_float32_pass():
     assert (found - expected).norm() < 0.05 * expected.norm()
 
 
-def test_a_rule_that_has_every_row_unpacked_at_each_step_is_marked():
-    assert_steps_agree({"kv_heads": 2, "cache": "int8", "evict": "echo"} | BUDGET, "numba+plain")
+@pytest.mark.parametrize("cache", ["int8", None])
+def test_a_rule_that_reads_every_key_in_torch_at_each_step_is_marked(cache):
+    assert_steps_agree({"kv_heads": 2, "cache": cache, "evict": "echo"} | BUDGET, "numba+plain")
+
+
+def test_a_rule_may_branch_on_what_it_observes(monkeypatch):
+    def observe(self, rows, queries):
+        if queries.positions[-1] % 2:
+            rows.row_state[..., 0] += queries.attention.sum(dim=(2, 3))
+
+    monkeypatch.setattr(type(RULES["h2o"]), "observe", observe)
+    assert_steps_agree({"kv_heads": 2, "cache": "int8", "evict": "h2o"} | BUDGET)
 
 
 @pytest.mark.parametrize(

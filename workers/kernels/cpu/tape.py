@@ -85,6 +85,7 @@ class Tape(TorchDispatchMode):
         self._threads = use_torch_threads()
         self._calls: list[Call | Operation] = []
         self._joined: list[Call] = []
+        self._records = True
 
     def replay(self) -> None:
         """Run the recorded calls again. The recording must be over."""
@@ -110,14 +111,19 @@ class Tape(TorchDispatchMode):
 
     def call(self, function: Call) -> None:
         """Call a function now and in every replay, without recording what it does."""
-        with self.constants():
+        self._records = False
+        try:
             function()
+        finally:
+            self._records = True
         self._calls.append(function)
 
     def __torch_dispatch__(
         self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if not self._records:
+            return op(*args, **kwargs)
         if (lowered := self._lower_weight(op, args, kwargs)) is not None:
             return lowered
         if self._narrow and not (op.is_view and op.overloadpacket is not aten.to):
