@@ -129,12 +129,74 @@ def convolution(tokens):
     ]
 
 
+MODELS = {
+    "SmolLM2": ("smollm2-135m", "wikitext"),
+    "Instruct": ("smollm2-135m-instruct", "conversations"),
+    "Pythia": ("pythia-160m", "wikitext"),
+    "Granite": ("granite-3.1-1b", "wikitext"),
+}
+LONG = "smollm2-135m-long", "wikitext-long"
+QUESTIONS = {"SmolLM2": 11, "Instruct": 12, "Pythia": 3, "Granite": 16}
+
+
+def budget(name, scale, task):
+    """Pythia's weights are balanced for the engines' formats."""
+
+    def figures(variant, _):
+        balanced = scale == "pythia-160m" and not variant.startswith("fit")
+        own = f"balanced-{variant}" if balanced else variant
+        return result(name, "study-budgets", scale=scale, task=task)(own, _)
+
+    return figures
+
+
+def per_cent_of_cache(scale, task):
+    bytes_of = budget("cache_bytes", scale, task)
+    return lambda variant, _: [100 * bytes_of(variant, _)[0] / bytes_of("released", _)[0]]
+
+
+def answers(scale, task, questions):
+    def figures(variant, _):
+        assert budget("retrieval_questions", scale, f"{task}/find")(variant, _) == [questions]
+        return [budget("quality", scale, f"{task}/find")(variant, _)[0] * questions / 100]
+
+    return figures
+
+
+def predicted(variant, printed):
+    return queried("", 0, 3)(f"{variant}:", printed)
+
+
+def rounded(form):
+    return lambda design, _: result("change", "study-rounding")(f"{design}-{form}", _)
+
+
 # For each table of figures, the heading of each column and where its figures come from.
 TABLES = [
+    [
+        ("Budget", None),
+        ("Engine", None),
+        ("Cache, %", per_cent_of_cache(*MODELS["SmolLM2"])),
+        *((name, budget("kl", *place)) for name, place in MODELS.items()),
+    ],
+    [(name, budget("change", *place)) for name, place in MODELS.items()],
+    [(f"{name}, of {n}", answers(*MODELS[name], n)) for name, n in QUESTIONS.items()],
+    [
+        ("Cache, %", per_cent_of_cache(*LONG)),
+        ("KL, nats", budget("kl", *LONG)),
+        ("Perplexity, %", budget("change", *LONG)),
+        ("Answers, of 11", answers(*LONG, 11)),
+    ],
     [
         ("Cache", cache_share),
         *((f"`{scale}`", at_scale(scale)) for scale in ("tiny", "small", "medium", "small-gpt2")),
     ],
+    [
+        ("Predicted", predicted),
+        ("Measured", result("change", "study-larger")),
+        ("Prediction", None),
+    ],
+    [(f"In `{form}`", rounded(form)) for form in ("int8", "int4", "fit2")],
     [("No convolution", at_scale("small")), *convolution(2), *convolution(4)],
     [
         ("K and V", queried("", 0, 1)),
@@ -182,7 +244,7 @@ def misplaced(page, printed):
         for name, *cells in (row for row in rows if not row[0].startswith("The paper")):
             for (heading, source), cell in zip(columns, cells, strict=True):
                 shown = re.findall(r"[-+]?\d+\.?\d*", plain(cell))
-                stored = source(name.strip("`"), printed) if shown else []
+                stored = source(name.strip("`"), printed) if shown and source else []
                 digits = (len(each.partition(".")[2]) for each in shown)
                 if list(map(float, shown)) != list(map(round, stored, digits)):
                     yield name, heading, cell, stored
@@ -194,10 +256,12 @@ def test_every_figure_of_a_table_stands_in_its_own_row_and_column(printed):
 
 
 def test_two_neighbouring_figures_that_change_places_are_noticed(printed):
-    rows = re.findall(r"(?m)^\| `(?:q-k=v|int4|mla-24)` \|.*", FINDINGS)
-    assert len(rows) > 8
+    rows = re.findall(r"(?m)^\| `(?:q-k=v|int4|mla-24|fit3-echo-\d+)` \|.*", FINDINGS)
+    assert len(rows) > 12
     for row in rows:
         cells = row.split("|")
         for n in range(2, len(cells) - 2):
+            if not re.search(r"\d", cells[n] + cells[n + 1]):
+                continue  # two labels
             swapped = "|".join([*cells[:n], cells[n + 1], cells[n], *cells[n + 2 :]])
             assert any(misplaced(FINDINGS.replace(row, swapped), printed)), swapped

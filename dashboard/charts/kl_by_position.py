@@ -24,6 +24,8 @@ def kl_by_position(
         for each in by_run.get(run.run_id, ())
         if each.name == "kl_by_position"
     ]
+    differing = {row["variant"] for row in rows if row["mean"]}
+    rows = [row for row in rows if row["variant"] in differing]
     drawn: list[Row] = [
         row
         | {"x": (row["first"] + row["last"]) / 2, "y": row["mean"]}

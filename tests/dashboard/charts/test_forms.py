@@ -23,6 +23,7 @@ from tests.dashboard.stores import change
 
 COLUMN_POINTS = 234
 OTHER_SUITES = "study study-encoders study-families study-recall study-scales study-released-360m"
+OTHER_SUITES += " study-budgets study-larger study-rounding"
 
 
 @pytest.fixture(scope="module")
