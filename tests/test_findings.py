@@ -261,7 +261,7 @@ def test_two_neighbouring_figures_that_change_places_are_noticed(printed):
     for row in rows:
         cells = row.split("|")
         for n in range(2, len(cells) - 2):
-            if not re.search(r"\d", cells[n] + cells[n + 1]):
-                continue  # two labels
+            if cells[n] == cells[n + 1] or not re.search(r"\d", cells[n] + cells[n + 1]):
+                continue  # equal figures, or two labels
             swapped = "|".join([*cells[:n], cells[n + 1], cells[n], *cells[n + 2 :]])
             assert any(misplaced(FINDINGS.replace(row, swapped), printed)), swapped

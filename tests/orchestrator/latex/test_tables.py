@@ -41,7 +41,8 @@ def row_of(table, variant):
 def test_every_table_of_the_example_fits_one_column(typeset):
     choices = [], ["--metric", "kl", *RELEASED], ["--decode"]
     body = "\\clearpage\n".join(tables("--example", *flags) for flags in choices)
-    assert body.count(r"\begin{table}") == body.count(r"\caption") == body.count(r"\label") > 30
+    parts = body.count(r"\label") + body.count(", continued.}")  # A long table is split.
+    assert body.count(r"\begin{table}") == body.count(r"\caption") == parts > 30
     assert "table*" not in body
     assert [fault for fault in typeset(body) if "multiply" not in fault] == []
 
@@ -96,7 +97,7 @@ def test_python_gives_what_the_command_prints():
     place = {"task": "wikitext", "scale": "smollm2-135m", "db": example_store()}
     ours = qkvbench.latex("study-released", metric="KL", baseline="int8", **place)
     assert ours == tables("--example", *RELEASED, "--metric", "kl", "--baseline", "int8")
-    ours = qkvbench.latex(columns=["loss", "verdict"], **place)
+    ours = qkvbench.latex("study-released", columns=["loss", "verdict"], **place)
     assert ours == tables("--example", *RELEASED, "--columns", "loss,verdict")
 
 
