@@ -218,6 +218,8 @@ def test_swiglu(backend, batch, width):
 @example(BLAS_ROWS - 1, 70, 203, True)
 @example(BLAS_ROWS, 70, 203, True)
 @example(BLAS_ROWS, 70, 203, False)
+@example(BLAS_ROWS, 90, 203, True)  # BLAS takes only a matrix this large.
+@example(BLAS_ROWS, 90, 203, False)
 def test_linear_layers_and_norms(batch, width, outputs, biased):
     weight, bias = torch.randn(outputs, width) / width**0.5, torch.randn(outputs)
 

@@ -24,7 +24,8 @@ def test_greedy_decoding_continues_a_prompt_as_the_full_pass_would(variant, devi
 
 @pytest.mark.parametrize("variant", ["mqa", "mamba2"])
 def test_a_batch_that_is_large_enough_for_blas_decodes_as_the_full_pass(variant):
-    model, tokens = loud_model(variant), torch.randint(256, (BLAS_ROWS, 30))
+    model = loud_model(variant, ffn=288)  # BLAS takes only a matrix this large.
+    tokens = torch.randint(256, (BLAS_ROWS, 30))
     torch.testing.assert_close(cached_logits(model, tokens), model(tokens), atol=2e-4, rtol=2e-4)
 
 
