@@ -20,6 +20,8 @@ class Stepping:
 
     def __init__(self, held: TieredRows, forms: Mapping[str, CacheFormat]) -> None:
         self.held, self.forms = held, forms
+        self.sinks = min(held.tiers.exact_sinks, held.tiers.exact_rows)
+        """How many rows come before the packed ones. Without a format, none does."""
         self.last = torch.zeros(1, dtype=torch.int64)
         """The last packed row, which this step writes. It is negative while all rows are exact."""
         self.unpacks = False
@@ -51,8 +53,8 @@ class Stepping:
     def _evict(self) -> None:
         held = self.held
         kept = held.kept(cast(HeldRows, _Shown(self)), held.length + 1)
-        sinks = min(held.tiers.exact_sinks, held.tiers.exact_rows)
-        packed = kept[:, :, sinks : kept.shape[2] - (held.tiers.exact_rows - sinks)] - sinks
+        recent = held.tiers.exact_rows - self.sinks
+        packed = kept[:, :, self.sinks : kept.shape[2] - recent] - self.sinks
         for name in held.slots:
             _keep(held.tensors[name], packed)
         for name in ("kept.positions", "kept.row_state"):

@@ -66,6 +66,8 @@ class SlotRules:
         """The slots with a format, a dtype, sinks or a budget."""
         self.shared = shared or {}
         """The layer that stores each slot which several layers read."""
+        self.source = min(self.shared.values(), default=layer)
+        """The layer whose tiers it reads, which is itself unless it borrows rows."""
         self.forms = {
             name: form.for_layer(layer - slot.layers_back, {} if matrices is None else matrices)
             for name, slot in self.special.items()

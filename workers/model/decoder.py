@@ -73,9 +73,9 @@ class Decoder(Stack):
         slots = cache.layers[: len(self.blocks)] if cache else [None] * len(self.blocks)
         readings, steps = self._readings(tokens, cache), list[Step]()
         for number, (layer, rules) in enumerate(zip(slots, self.slot_rules, strict=True)):
-            source = min(rules.shared.values(), default=number)
-            if reading := readings.get(source):
-                steps.append(TieredStep(positions, start, layer, rules, reading, source != number))
+            if reading := readings.get(rules.source):
+                borrows = rules.source != number
+                steps.append(TieredStep(positions, start, layer, rules, reading, borrows))
             else:
                 steps.append(Step(positions, start, layer, rules))
         return steps

@@ -111,10 +111,9 @@ class Decoding:
                 held.length = 0
                 self._steppings[number] = Stepping(held, rules.forms)
                 self._steppings[number].begin()
-            source = min(rules.shared.values(), default=number)
             own = positions, slots, tape, rules
-            if stepping := self._steppings.get(source):
-                steps.append(TieredNumbaStep(*own, stepping, borrows=source != number))
+            if stepping := self._steppings.get(rules.source):
+                steps.append(TieredNumbaStep(*own, stepping, borrows=rules.source != number))
             else:
                 steps.append(NumbaStep(*own))
         with tape:

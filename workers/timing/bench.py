@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from workers.cache.formats import Matrices
-from workers.cache.formats.fitted import PARTS
+from workers.cache.formats import FORMATS, Matrices
+from workers.cache.formats.fitted import PARTS, Fitted
 from workers.devices.hardware import TORCH_DTYPES, clock, free_memory_bytes
 from workers.kernels.pages import move_to_huge_pages
 from workers.model.cache import storage_bytes
@@ -36,17 +36,14 @@ def needed_bytes(spec: ModelSpec, context: int, batch: int, dtype: Dtype) -> int
 
 def _typical_matrices(spec: ModelSpec) -> Matrices:
     """A fitted row's speed depends on how its bits are shared out, and so on the importance."""
-    matrices = {}
+    matrices: dict[str, Tensor] = {}
     for layer, slots in enumerate(spec.cache_layout().layers):
-        for slot in (each for each in slots if each.format):
-            ones = torch.ones(slot.heads, slot.width)
-            importance = ones * torch.logspace(0, -IMPORTANCE_DECADES, slot.width)
-            for part, value in zip(
-                PARTS,
-                (0 * ones, torch.eye(slot.width).expand(slot.heads, -1, -1), importance),
-                strict=True,
-            ):
-                matrices[f"{layer}.{slot.name}.{part}"] = value
+        for slot in slots:
+            if isinstance(FORMATS.get(slot.format or ""), Fitted):
+                ones = torch.ones(slot.heads, slot.width)
+                importance = ones * torch.logspace(0, -IMPORTANCE_DECADES, slot.width)
+                parts = zip(PARTS, (0 * ones, ones.diag_embed(), importance), strict=True)
+                matrices |= {f"{layer}.{slot.name}.{part}": value for part, value in parts}
     return matrices
 
 

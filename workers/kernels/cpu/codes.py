@@ -217,11 +217,11 @@ def _store_shorts(_: object, shorts: Type, vector: Type) -> Definition:
 @routine
 def rounded_queries(query: Array, form: int) -> Array:
     """Return the queries [heads, rows, width] for `score_codes`, by head and then by group."""
-    (heads, rows, width), groups = query.shape, query.shape[2] // GROUP
+    (heads, rows, _), groups = query.shape, query.shape[2] // GROUP
     out = aligned_rows(heads * groups * rows, QUERY)
     for n, own in enumerate(out):
         row = address(query[n // (groups * rows), n % rows])
-        group = _for_keys(load(row + n // rows % (width // GROUP) * GROUP, GROUP), form)
+        group = _for_keys(load(row + n // rows % groups * GROUP, GROUP), form)
         size = max(largest(larger(group, splat(0, GROUP) - group)), np.float32(1e-30))
         own[UNIT] = size / np.float32(32767)
         whole = _store_shorts(address(own), group * splat(np.float32(32767) / size, GROUP))

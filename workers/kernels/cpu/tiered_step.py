@@ -41,7 +41,6 @@ class TieredNumbaStep(NumbaStep):
         ):
             raise NoKernelError
         self._stepping, self._half = stepping, str(held.exact_dtype).removeprefix("torch.")
-        self._sinks = min(held.tiers.exact_sinks, held.tiers.exact_rows)
         self._has_attended = False
         self._observes = bool(held.rule and held.rule.observes and not borrows)
 
@@ -55,7 +54,7 @@ class TieredNumbaStep(NumbaStep):
         require_shape(f'rows for the slot "{slot}"', rows, (*held.shape[:2], 1, held.shape[3]))
         if held.numel():
             new, rows = dense_rows(rows[:, :, 0]), self._common.buffer(slot, rows.shape, rows.dtype)
-            places = held.view(torch.uint8), self._stepping.last, self._sinks
+            places = held.view(torch.uint8), self._stepping.last, self._stepping.sinks
             self._tape.launch(exact.admitter(self._half), new, *places, rows[:, :, 0])
         seen = super()._seen(slot, rows)
         return StandIn.of(replace(stored_of(seen), exact=held), seen.shape, rows.dtype)
@@ -73,7 +72,7 @@ class TieredNumbaStep(NumbaStep):
         scaled = fold_groups(scaled * scale, heads).contiguous()
         rows = key.rows.shape[2] + key.exact.shape[2] if self._observes else 0
         weights = self._common.buffer("weights", (*scaled.shape[:3], rows), torch.float32)
-        last, packed = self._stepping.last, weights[..., self._sinks :]
+        last, packed = self._stepping.last, weights[..., self._stepping.sinks :]
         out, scratch = self._attend_up_to(last, asked, key, value, scale, packed)
         out = self._in_basis(out, value.form, inverse=True).contiguous()
         if key.exact.numel() or self._observes:
@@ -83,7 +82,7 @@ class TieredNumbaStep(NumbaStep):
             self._tape.launch(
                 exact.joiner(self._half),
                 *(scaled, key.exact.view(torch.uint8), value.exact.view(torch.uint8)),
-                *(last, self._sinks, scratch, offsets, fold_groups(out, heads), weights),
+                *(last, self._stepping.sinks, scratch, offsets, fold_groups(out, heads), weights),
             )
         if self._observes:
             self._tape.call(partial(self._stepping.observe, scaled, weights))

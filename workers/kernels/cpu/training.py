@@ -12,7 +12,15 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from workers.kernels.cpu.jit import Array, Indices, kernel, routine, share_of, use_torch_threads
+from workers.kernels.cpu.jit import (
+    Array,
+    Indices,
+    kernel,
+    routine,
+    share_of,
+    signed,
+    use_torch_threads,
+)
 from workers.kernels.cpu.simd import (
     Pointer,
     address,
@@ -31,7 +39,7 @@ MATRIX = "f4[:, ::1]"
 
 @routine
 def _row(x: Array, r: int) -> Pointer:
-    return address(x) + np.int64(r) * x.shape[1]
+    return address(x) + signed(r) * x.shape[1]
 
 
 @routine
