@@ -8,13 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-CACHE_LINE = 64
+PAGE = 4096  # A processor prefetches within a page, so a tile is read fastest if it starts one.
 
 
 def _on_huge_pages(size: int) -> NDArray[np.uint8]:
     """NumPy asks Linux for huge pages for arrays of 4 MiB or more, and torch does not."""
-    memory = np.empty(size + CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % CACHE_LINE :][:size]
+    memory = np.empty(size + PAGE, np.uint8)
+    return memory[-memory.ctypes.data % PAGE :][:size]
 
 
 def zeros_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -25,8 +25,8 @@ def zeros_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 def move_to_huge_pages(tensors: Iterable[Tensor]) -> None:
     """Move tensors into one block, one at a time. Each still has a storage of its own."""
     tensors = [each for each in tensors if each.numel()]
-    room = _on_huge_pages(sum(each.nbytes + CACHE_LINE for each in tensors))
+    room = _on_huge_pages(sum(each.nbytes + PAGE for each in tensors))
     for tensor in tensors:
         own = torch.from_numpy(room[: tensor.nbytes])
-        room = room[tensor.nbytes + -tensor.nbytes % CACHE_LINE :]
+        room = room[tensor.nbytes + -tensor.nbytes % PAGE :]
         tensor.data = own.view(tensor.dtype).view(tensor.shape).copy_(tensor.data)

@@ -57,6 +57,7 @@ class Decoding:
         weight = model.embedding.weight
         self.tokens = torch.zeros(cache.batch, 1, dtype=torch.int64, device=weight.device)
         self._position = self.tokens.new_zeros(1)
+        self._move_to: Callable[[int], object] = self._position.fill_
         self._replay: Callable[[], None] | None = None
         self._steppings: dict[int, Stepping] = {}
         self.kernel = "plain"
@@ -84,7 +85,7 @@ class Decoding:
         if self._replay is None:
             self._run(self.model.steps(self.tokens, self.cache))
         else:
-            self._position.fill_(self.cache.advance(1))
+            self._move_to(self.cache.advance(1))
             for each in self._steppings.values():
                 each.begin()
             self._replay()
@@ -118,7 +119,7 @@ class Decoding:
                 steps.append(NumbaStep(*own))
         with tape:
             self._run(steps)
-        self._replay = tape.replay
+        self._replay, self._move_to = tape.replay, self._position.numpy().fill
         return steps
 
     def _capture_graph(self) -> Sequence[StaticStep]:

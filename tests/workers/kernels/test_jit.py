@@ -33,7 +33,7 @@ def test_helpers_of_one_name_have_the_same_constants():
             own = [value for value in values if not callable(value)]
             name = each.__module__, each.py_func.__qualname__
             assert constants.setdefault(name, own) == own, name
-    lanes = [own[-1] for (_, name), own in constants.items() if ".accumulate" in name]
+    lanes = {own[0] for (_, name), own in constants.items() if ".add_tile" in name}
     assert sorted(lanes) == [1, 16, 32, 64]
 
 

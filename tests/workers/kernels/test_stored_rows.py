@@ -1,5 +1,6 @@
 """The kernels for packed and unrotated rows, against their plain twins in `Step`."""
 
+import math
 from contextlib import nullcontext
 
 import pytest
@@ -151,6 +152,23 @@ def test_attention_reads_the_stored_rows(backend, form, group, pairs, size, posi
 
     found = fast_and_plain(backend, form, rows, position, sinks, operation, *inputs)
     torch.testing.assert_close(found[0][0], found[1][0], atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize("form", ["int8", pytest.param("q4_0", marks=pytest.mark.packed)])
+@pytest.mark.parametrize("group", [1, 3])
+def test_weights_too_small_for_16_bits_still_count_beside_a_peak(form, group):
+    """Each of 127 rows has a hundred-thousandth of the first one's weight, and the same value."""
+    key = torch.randn(64)
+    rows = {"key": torch.zeros(2, 2, 128, 64), "value": torch.randn(64).repeat(2, 2, 128, 1)}
+    rows["key"][:, :, 0], rows["value"][:, :, 0] = key, torch.randn(64)
+    query = (key * 8 * math.log(1e5) / key.dot(key)).repeat(2, 2 * group, 1, 1)
+
+    def operation(step, query):
+        zeros = torch.zeros_like(query[:, :2])
+        return step.attend(query, *(step.append(name, zeros) for name in rows))
+
+    (ours, _), (theirs, _) = fast_and_plain("numba", form, rows, 127, 0, operation, query)
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=2e-5)
 
 
 @on_each_backend(["int8", "int4"])

@@ -17,11 +17,19 @@ from workers.kernels.cpu.jit import (
     Indices,
     aligned_rows,
     borrowing,
+    inlined,
     kernel,
     routine,
     share_of,
 )
-from workers.kernels.cpu.products import TILE, dots, interleaved, tile_at, tile_count, tile_row
+from workers.kernels.cpu.products import (
+    TILE,
+    dots,
+    interleaved,
+    prefetch_quarters,
+    tile_at,
+    tile_count,
+)
 from workers.kernels.cpu.simd import (
     AVX512,
     Pointer,
@@ -29,7 +37,8 @@ from workers.kernels.cpu.simd import (
     exp,
     largest,
     load,
-    prefetch,
+    opaque,
+    plus_multiples,
     splat,
     store,
     total,
@@ -40,97 +49,64 @@ from workers.kernels.cpu.simd import (
 EXTRA = TILE + 16  # 13 are unused, so that every row starts a cache line.
 MAXIMUM, SUM, RESCALE = TILE, TILE + 1, TILE + 2
 LEAST_AHEAD = 8 if AVX512 else 1  # rows to prefetch ahead, as measured on Zen 5 and on Zen 3
+MOST_ROWS, WIDEST = (4, 64) if AVX512 else (3, 32)  # The registers hold so many rows of sums.
 # Every attention kernel ends with the position, scale, scratch, output and number of threads.
 LAST_ARGUMENTS = "i8[::1], f4, f4[:, :, :, :, ::1], f4[:, :, :, ::1], i8"
 
 
-def _accumulator(lanes: int) -> Callable[..., None]:
-    has_fours = AVX512 and lanes >= 32  # Numba compiles no branch that a constant rules out.
-
-    @routine
-    def four_rows(
-        sums: Pointer, weights: Pointer, pitch: int, values: Pointer, stride: int, apart: int,
-        upcoming: Pointer, pace: int,
+def _adder(lanes: int, size: int) -> Callable[..., None]:
+    @inlined
+    def add_tile(
+        out: Pointer, weights: Pointer, pitch: int, values: Pointer, stride: int, apart: int,
+        count: int, upcoming: Pointer, pace: int,
     ) -> None:  # fmt: skip
-        """Accumulate a whole tile with half the loads of two passes. It needs 20 wide registers."""
-        first, second, third, fourth = (
-            weights,
-            weights + pitch,
-            weights + 2 * pitch,
-            weights + 3 * pitch,
-        )
-        a = load(sums, lanes) * splat(first[RESCALE], lanes)
-        b = load(sums + pitch, lanes) * splat(second[RESCALE], lanes)
-        c = load(sums + 2 * pitch, lanes) * splat(third[RESCALE], lanes)
-        d = load(sums + 3 * pitch, lanes) * splat(fourth[RESCALE], lanes)
-        for s in range(0, TILE, 4):
-            for i in range(0, pace, 16):
-                for q in range(4):
-                    prefetch(upcoming + (q * apart + i))
-            for q in range(4):
-                value = load(values + q * apart, lanes)
-                a = a + splat(first[s + q], lanes) * value
-                b = b + splat(second[s + q], lanes) * value
-                c = c + splat(third[s + q], lanes) * value
-                d = d + splat(fourth[s + q], lanes) * value
-            values, upcoming = values + stride, upcoming + pace
-        store(sums, a)
-        store(sums + pitch, b)
-        store(sums + 2 * pitch, c)
-        store(sums + 3 * pitch, d)
+        """A tile of under four rows repeats its last, with weights that are all but zero."""
+        zeros, last, fetched = splat(0, lanes), min(3, count - 1), 0
+        second, third, fourth = min(1, last) * apart, min(2, last) * apart, last * apart
+        sums = (zeros, zeros, zeros, zeros)[:size]
+        for n in range((count + 3) >> 2):
+            while fetched < (n + 1) * pace:
+                prefetch_quarters(upcoming + fetched, apart)
+                fetched += 16
+            own, row = opaque(weights + 4 * n), opaque(values + n * stride)
+            sums = plus_multiples(sums, own, pitch, load(row, lanes))
+            sums = plus_multiples(sums, own + 1, pitch, load(row + second, lanes))
+            sums = plus_multiples(sums, own + 2, pitch, load(row + third, lanes))
+            sums = plus_multiples(sums, own + 3, pitch, load(row + fourth, lanes))
+        for r in range(size):
+            rescale, found = splat(weights[r * pitch + RESCALE], lanes), out + r * pitch
+            store(found, load(found, lanes) * rescale + sums[r])
 
-    @routine
+    return add_tile
+
+
+def _accumulator(lanes: int) -> Callable[..., None]:
+    most = 2 if lanes < 32 else MOST_ROWS if lanes <= WIDEST else 1
+    has_most, has_pairs = most > 2, most > 1
+    add_most, add_two, add_one = (_adder(lanes, size) for size in (most, 2, 1))
+
+    @borrowing
     def accumulate(
-        sums: Pointer,
-        weights: Pointer,
-        pitch: int,
-        rows: int,
-        values: Pointer,
-        stride: int,
-        gap: int,
-        count: int,
-        upcoming: Pointer,
-        pace: int,
-    ) -> None:
+        sums: Pointer, weights: Pointer, pitch: int, rows: int, values: Pointer, stride: int,
+        gap: int, count: int, upcoming: Pointer, pace: int,
+    ) -> None:  # fmt: skip
         """Compute sums[r] = rescale[r]·sums[r] + Σ_s weights[r, s]·values[s] on `lanes` columns.
 
-        The next tile is prefetched meanwhile, `pace` elements at a time and in address order, so
-        that the memory bus stays busy during all the passes over this tile.
+        Meanwhile it prefetches `pace` elements for each query and row, in address order, so that
+        the memory bus stays busy during all the passes over this tile.
         """
-        apart, whole_rows = gap * stride, count - count % 4
-        in_fours = rows - rows % 4 if has_fours and count == TILE else 0
-        if has_fours:
-            for r in range(0, in_fours, 4):
-                own = sums + r * pitch, weights + r * pitch, pitch
-                four_rows(*own, values, stride, apart, upcoming, 2 * pace)
-                upcoming = upcoming + TILE // 2 * pace
-        for r in range(in_fours, rows, 2):
-            first, second = weights + r * pitch, weights + (r + 1) * pitch
-            a = load(sums + r * pitch, lanes) * splat(first[RESCALE], lanes)
-            if r + 1 < rows:
-                b = load(sums + (r + 1) * pitch, lanes) * splat(second[RESCALE], lanes)
-                for s in range(0, whole_rows, 4):
-                    row = values + (s >> 2) * stride
-                    for q in range(4):
-                        line = upcoming + (q * apart + (s >> 2) * pace)
-                        prefetch(line)
-                        if lanes == 64:
-                            prefetch(line + (pace >> 1))
-                        value = load(row + q * apart, lanes)
-                        a = a + splat(first[s + q], lanes) * value
-                        b = b + splat(second[s + q], lanes) * value
-                for s in range(whole_rows, count):
-                    value = load(values + tile_row(s, gap) * stride, lanes)
-                    a = a + splat(first[s], lanes) * value
-                    b = b + splat(second[s], lanes) * value
-                store(sums + (r + 1) * pitch, b)
+        r = 0
+        while r < rows:
+            size = min(most if rows - r >= most and rows - r != most + 1 else 2, most, rows - r)
+            own = sums + r * pitch, weights + r * pitch, pitch, values, stride, gap * stride, count
+            ahead = upcoming + r * pace * (TILE // 4), size * pace
+            if has_most and size > 2:
+                add_most(*own, *ahead)
+            elif has_pairs and size == 2:
+                add_two(*own, *ahead)
             else:
-                for s in range(count):
-                    for i in range(0, lanes, 16):
-                        prefetch(upcoming + ((s & 3) * apart + (s >> 2) * pace + i))
-                    a = a + splat(first[s], lanes) * load(values + tile_row(s, gap) * stride, lanes)
-            store(sums + r * pitch, a)
-            upcoming = upcoming + TILE // 4 * pace
+                add_one(*own, *ahead)
+            r += size
 
     return accumulate
 
@@ -186,14 +162,14 @@ def sum_tile(
 ) -> None:
     """Add a tile's weighted values to the sums, and prefetch `span` elements of each quarter."""
     rows, pitch = scratch.shape
-    width, sums, pairs, column = pitch - EXTRA, address(scratch), (rows + 1) // 2, 0
+    width, sums, column = pitch - EXTRA, address(scratch), 0
     each = span // (TILE // 4)
     while column < width:
-        lanes = 64 if AVX512 or rows == 1 else 32  # AVX2's registers hold only one row of 64.
+        lanes = WIDEST if rows > 1 else 64
         while lanes > width - column:
             lanes = lanes // 2 if lanes > 16 else 1
         tile = sums + column, sums + width, pitch, rows, values + column, stride, gap, count
-        ahead = upcoming + span * column // width, -(-each * lanes // (width * pairs))
+        ahead = upcoming + span * column // width, -(-each * lanes // (width * rows))
         if lanes == 64:
             _accumulate_64(*tile, *ahead)
         elif lanes == 32:
@@ -216,7 +192,7 @@ def attend_split(
     """
     key_stride, value_stride = keys.strides[0] // keys.itemsize, values.strides[0] // keys.itemsize
     queries, span = interleaved(query), TILE // 4 * value_stride >> shared
-    ahead = TILE // 4 if shared else min(max(len(query), LEAST_AHEAD), TILE // 4)
+    ahead = TILE // 4 if shared or len(query) > 8 else 8 if len(query) > 4 else LEAST_AHEAD
     scratch = start_split(out)
     for index in range(tile_count(len(keys))):
         first, gap, count = tile_at(len(keys), index)

@@ -17,6 +17,15 @@ def shuffle(
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT, len(order)), order))
 
 
+def concatenated(builder: ir.IRBuilder, parts: Values) -> ir.Value:
+    """Join vectors of one type, whose number is a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    half = len(parts) // 2
+    first, second = concatenated(builder, parts[:half]), concatenated(builder, parts[half:])
+    return shuffle(builder, first, second, range(2 * first.type.count))
+
+
 def vector_of(element: ir.Type, like: ir.Value) -> ir.Type:
     return ir.VectorType(element, like.type.count)
 
@@ -33,6 +42,16 @@ def write(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
+def hidden(builder: ir.IRBuilder, value: ir.Value, register: str = "r") -> ir.Value:
+    """Return a value unchanged, but hide from the compiler where it came from.
+
+    In a loop, the compiler gives each address that follows from a pointer its own counter, and
+    soon runs out of registers. From a hidden pointer, it reaches them by fixed distances.
+    """
+    kind = ir.FunctionType(value.type, [value.type])
+    return builder.asm(kind, "", f"={register},0", [value], side_effect=False)
+
+
 def from_bfloat16(builder: ir.IRBuilder, shorts: ir.Value) -> ir.Value:
     count = shorts.type.count
     order = (lane for n in range(count) for lane in (count, n))
@@ -40,7 +59,7 @@ def from_bfloat16(builder: ir.IRBuilder, shorts: ir.Value) -> ir.Value:
     return builder.bitcast(high, vector_of(FLOAT, shorts))
 
 
-def _zipped(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, bits: int) -> list[ir.Value]:
+def zipped(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, bits: int) -> list[ir.Value]:
     """Interleave pieces of `bits` bits within each 128 bits: the low halves, and the high ones."""
     each, kind = 128 // bits, ir.VectorType(ir.IntType(bits), 256 // bits)
     low = [
@@ -52,8 +71,8 @@ def _zipped(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, bits: int)
 
 def transposed_halves(builder: ir.IRBuilder, rows: Values) -> list[ir.Value]:
     """Transpose four vectors of 32-bit words within each 128 bits."""
-    pairs = (_zipped(builder, rows[n], rows[n + 1], 32) for n in (0, 2))
-    return [x for p, q in zip(*pairs, strict=True) for x in _zipped(builder, p, q, 64)]
+    pairs = (zipped(builder, rows[n], rows[n + 1], 32) for n in (0, 2))
+    return [x for p, q in zip(*pairs, strict=True) for x in zipped(builder, p, q, 64)]
 
 
 def transposed(builder: ir.IRBuilder, rows: Values) -> list[ir.Value]:

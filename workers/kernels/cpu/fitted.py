@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from workers.cache.formats.fitted import TRIED_SCALES, levels_on
-from workers.kernels.cpu.codes import FLOATS, INTS, prefetch_quarters
+from workers.kernels.cpu.blocks import FLOATS, INTS
 from workers.kernels.cpu.emitting import INT, Values, filled, read, shuffle
 from workers.kernels.cpu.jit import (
     Array,
@@ -25,7 +25,7 @@ from workers.kernels.cpu.jit import (
     routine,
     signed,
 )
-from workers.kernels.cpu.products import TILE, Tile, tile_row
+from workers.kernels.cpu.products import TILE, Tile, prefetch_quarters, tile_row
 from workers.kernels.cpu.readers import LONG, Builder, Value, load_number, number_of
 from workers.kernels.cpu.simd import AVX2, Definition, Pointer, Type, Vector, address, splat, store
 from workers.kernels.cpu.writers import F, put, stored_half
@@ -101,7 +101,9 @@ def unpack_tile(rows: Bytes, bits: Bits, tile: Tile, scales: Pointer, out: Point
         length, target = (count + 3) // 4, out + tile_row(quarter, TILE // 4) * width
         for r in range(length):
             scales[r] = load_number(own + ((r + 1) * stride - 2), FLOAT16, 1, 0)
-        prefetch_quarters(address(rows) + (first + 4 * quarter) * stride, gap * stride, 4 * stride)
+        upcoming = address(rows) + (first + TILE // 4 + 4 * quarter) * stride
+        for line in range(0, 4 * stride, 64):
+            prefetch_quarters(upcoming + line, gap * stride)
         for i in range(0, width, 8):
             size, to = signed(bits[i]), target + i
             if size <= 3:

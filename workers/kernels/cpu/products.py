@@ -33,6 +33,7 @@ from workers.kernels.cpu.simd import (
     address,
     load,
     load_rows,
+    opaque,
     prefetch,
     splat,
     store,
@@ -42,8 +43,9 @@ from workers.kernels.cpu.simd import (
 )
 
 TILE = 64  # A tile has this many rows of the matrix, 16 from each quarter.
-# A linear layer prefetches this many elements ahead. These measured best on Zen 5 and on Zen 3.
-AHEAD = 768 if AVX512 else 192
+# A linear layer prefetches this many elements ahead, for one input row and for more. These measured
+# best on Zen 5 and on Zen 3, where a longer reach hinders the processor's own prefetcher.
+AHEAD_OF_ONE, AHEAD = (768, 768) if AVX512 else (64, 192)
 LEAST_COLUMNS = 8 if AVX512 else 2  # that lie side by side in interleaved rows
 Tile = tuple[int, int, int]
 """A tile's first row, the distance between its quarters, and its number of rows."""
@@ -69,6 +71,13 @@ def tile_at(rows: int, index: int) -> tuple[int, int, int]:
 def tile_row(place: int, gap: int) -> int:
     """Return the distance in the matrix from a tile's first row to its row number `place`."""
     return (place & 3) * gap + (place >> 2)
+
+
+@inlined
+def prefetch_quarters(first: Pointer, apart: int) -> None:
+    first = opaque(first)
+    for quarter in range(4):
+        prefetch(first + quarter * apart)
 
 
 @routine
@@ -137,10 +146,10 @@ def _multiplier(size: int) -> Callable[..., None]:
         zeros = splat(0, 64)
         sums = zeros, zeros, zeros, zeros
         for i in range(0, width - 15, 16):
-            for quarter in range(4):
-                prefetch(upcoming + ((i >> slower) + quarter * apart))
+            prefetch_quarters(upcoming + (i >> slower), apart)
+            own, rest = x + i * size, opaque(block + i)
             for j in range(0, 16, columns):
-                sums = add_terms(sums, x, block, apart, i + j)
+                sums = add_terms(sums, own, rest, apart, j)
         last = width - 8
         if width & 8 and size > 1:
             for j in range(0, 8, columns):
@@ -216,7 +225,8 @@ def linear_part(x: Array, weight: Array, bias: Array, out: Array, part: int, par
     start, end, width = 4 * start, min(4 * end, len(weight)), weight.shape[1]
     batches = [interleaved(x[r : r + BATCH]) for r in range(0, len(x), BATCH)]
     products = aligned_rows(BATCH, TILE)
-    ahead = AHEAD * 4 // weight.itemsize + (width if len(x) >= 16 else 0)
+    ahead = (AHEAD if len(x) > 1 else AHEAD_OF_ONE) * 4 // weight.itemsize
+    ahead += width if len(x) >= 16 else 0
     for index in range(tile_count(end - start)):
         first, gap, count = tile_at(end - start, index)
         tile = address(weight) + (start + first) * width

@@ -22,22 +22,30 @@ from workers.kernels.cpu.emitting import (
     Values,
     filled,
     from_bfloat16,
+    hidden,
     read,
     shuffle,
     vector_of,
 )
-from workers.kernels.cpu.simd import Definition, Type, Vector
+from workers.kernels.cpu.simd import AVX2, Definition, Type, Vector
 
 BYTE, HALF, LONG = ir.IntType(8), ir.HalfType(), ir.IntType(64)
 Builder: TypeAlias = ir.IRBuilder
 Value: TypeAlias = ir.Value
 
 
-def _one_from_each(b: Builder, rows: Values, place: Value, kind: ir.Type) -> Value:
-    found = ir.VectorType(kind, len(rows))(ir.Undefined)
-    for lane, row in enumerate(rows):
-        found = b.insert_element(found, read(b, b.gep(row, [place]), kind), INT(lane))
-    return b.fpext(found, vector_of(FLOAT, found)) if kind == HALF else found
+def _one_from_each(b: Builder, starts: Values, kind: ir.Type) -> Value:
+    stored = SHORT if kind == HALF else kind
+    found = ir.VectorType(stored, len(starts))(ir.Undefined)
+    for lane, start in enumerate(starts):
+        found = b.insert_element(found, read(b, start, stored), INT(lane))
+        if (
+            AVX2 and kind == HALF and len(starts) == 8
+        ):  # LLVM would build a tree, of twice the size.
+            found = hidden(b, found, "x")
+    if kind != HALF:
+        return found
+    return b.fpext(b.bitcast(found, vector_of(HALF, found)), vector_of(FLOAT, found))
 
 
 @dataclass(frozen=True)
@@ -57,15 +65,15 @@ class Reader:
         step = b.mul(group, LONG(self.scale_step))
         return b.mul(group, LONG(GROUP * self.bits // 8)), b.add(scales, step)
 
-    def scales(self, b: Builder, rows: Values, width: Value, group: Value) -> tuple[Value, Value]:
-        """Return a group's scale and offset in each row. An offset of -0.0 costs no addition."""
-        place, floats = self.places(b, width, group)[1], ir.VectorType(FLOAT, len(rows))
+    def scales(self, b: Builder, starts: Values, width: Value) -> tuple[Value, Value]:
+        """Return the scale and the offset at each start. An offset of -0.0 costs no addition."""
+        floats = ir.VectorType(FLOAT, len(starts))
         if self.has_offset:
-            both = _one_from_each(b, rows, place, INT)
-            halves = b.bitcast(both, ir.VectorType(HALF, 2 * len(rows)))
-            scale, offset = (shuffle(b, halves, halves, range(n, 2 * len(rows), 2)) for n in (0, 1))
+            both = _one_from_each(b, starts, INT)
+            halves = b.bitcast(both, ir.VectorType(HALF, count := 2 * len(starts)))
+            scale, offset = (shuffle(b, halves, halves, range(n, count, 2)) for n in (0, 1))
             return b.fpext(scale, floats), b.fpext(offset, floats)
-        scale = _one_from_each(b, rows, place, self.scale) if self.scale else filled(floats, 1.0)
+        scale = _one_from_each(b, starts, self.scale) if self.scale else filled(floats, 1.0)
         return scale, filled(floats, -0.0)
 
     def numbers(self, b: Builder, codes: Value, lanes: int) -> Value:
@@ -101,14 +109,14 @@ class Float8(Reader):
         bits = b.and_(bits, filled(shorts, ~0x4000))  # the sign's copy
         return b.fpext(b.bitcast(bits, vector_of(HALF, bits)), vector_of(FLOAT, bits))
 
-    def scales(self, b: Builder, rows: Values, width: Value, group: Value) -> tuple[Value, Value]:
-        scale, offset = super().scales(b, rows, width, group)
+    def scales(self, b: Builder, starts: Values, width: Value) -> tuple[Value, Value]:
+        scale, offset = super().scales(b, starts, width)
         return b.fmul(scale, filled(scale.type, 256.0)), offset
 
 
 @dataclass(frozen=True)
 class Integers(Reader):
-    """Evenly spaced codes, lowest bit first. `codes.py` multiplies them as they are."""
+    """Evenly spaced codes, lowest bit first. `blocks.py` multiplies them as they are."""
 
     zero: float = 0
     """The code that stands for 0, once a signed byte has had 128 added."""
@@ -196,13 +204,13 @@ class NonLinear(Blocks):
 class ZeroInScale(Integers):
     """vLLM keeps the code of 0 in the scale's last four bits, and lets its rows grow."""
 
-    def scales(self, b: Builder, rows: Values, width: Value, group: Value) -> tuple[Value, Value]:
-        both = _one_from_each(b, rows, self.places(b, width, group)[1], INT)
+    def scales(self, b: Builder, starts: Values, width: Value) -> tuple[Value, Value]:
+        both = _one_from_each(b, starts, INT)
         floats, root = vector_of(FLOAT, both), b.module.declare_intrinsic("llvm.sqrt", [FLOAT])
         growth = b.call(root, [b.sitofp(b.and_(width, b.neg(width)), FLOAT)])
         shrink = b.bitcast(b.fdiv(FLOAT(1), growth), ir.VectorType(FLOAT, 1))
         scale = b.bitcast(b.and_(both, filled(both.type, -16)), floats)
-        scale = b.fmul(scale, shuffle(b, shrink, shrink, [0] * len(rows)))
+        scale = b.fmul(scale, shuffle(b, shrink, shrink, [0] * len(starts)))
         return scale, b.fmul(b.fneg(b.sitofp(b.and_(both, filled(both.type, 15)), floats)), scale)
 
 
@@ -255,9 +263,9 @@ def load_group(_: object, row: Type, form: Type, width: Type, column: Type) -> D
     reader, result = reader_of(form), types.Tuple((Vector(GROUP), types.float32))
 
     def emit(context: Any, b: Builder, _: object, args: Values) -> Value:
-        group = b.udiv(args[3], LONG(GROUP))
-        numbers = reader.numbers(b, b.gep(args[0], reader.places(b, args[2], group)[:1]), GROUP)
-        scales = reader.scales(b, args[:1], args[2], group)
+        places = reader.places(b, args[2], b.udiv(args[3], LONG(GROUP)))
+        codes, scale = (b.gep(args[0], [place]) for place in places)
+        numbers, scales = reader.numbers(b, codes, GROUP), reader.scales(b, [scale], args[2])
         if reader.has_offset:
             return context.make_tuple(b, result, (_scaled(b, numbers, *scales), FLOAT(1)))
         return context.make_tuple(b, result, (numbers, b.extract_element(scales[0], INT(0))))
@@ -270,7 +278,8 @@ def load_number(_: object, row: Type, form: Type, width: Type, column: Type) -> 
     reader = reader_of(form)
 
     def emit(context: Any, b: Builder, _: object, args: Values) -> Value:
-        scales = reader.scales(b, args[:1], args[2], b.udiv(args[3], LONG(GROUP)))
+        place = reader.places(b, args[2], b.udiv(args[3], LONG(GROUP)))[1]
+        scales = reader.scales(b, [b.gep(args[0], [place])], args[2])
         return b.extract_element(_scaled(b, reader.number(b, args[0], args[3]), *scales), INT(0))
 
     return types.float32(row, form, types.int64, types.int64), emit

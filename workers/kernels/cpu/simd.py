@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import product
 from typing import Any, TypeAlias
 
 from llvmlite import binding, ir
@@ -21,8 +22,10 @@ from workers.kernels.cpu.emitting import (
     FUSED,
     INT,
     Values,
+    concatenated,
     filled,
     from_bfloat16,
+    hidden,
     read,
     shuffle,
     transposed,
@@ -58,12 +61,6 @@ def _load(builder: ir.IRBuilder, kind: Type, pointer: ir.Value, lanes: int) -> i
         return builder.fpext(halves, vector_of(FLOAT, halves))
     found = read(builder, pointer, ir.VectorType(pointer.type.pointee, lanes))
     return from_bfloat16(builder, found) if kind.dtype == types.int16 else found
-
-
-def _join(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value, d: ir.Value) -> ir.Value:
-    pair = range(2 * a.type.count)
-    halves = shuffle(builder, a, b, pair), shuffle(builder, c, d, pair)
-    return shuffle(builder, *halves, range(2 * len(pair)))
 
 
 def _larger(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
@@ -118,6 +115,12 @@ def _pointer_plus(pointer: Type, count: Type) -> Callable[..., Any] | None:
 
 
 @intrinsic
+def opaque(_: object, pointer: Type) -> Definition:
+    """Return a pointer `hidden`."""
+    return pointer(pointer), lambda _, builder, __, args: hidden(builder, args[0])
+
+
+@intrinsic
 def prefetch(_: object, pointer: Type) -> Definition:
     """Start loading a cache line. An invalid address does no harm."""
 
@@ -151,7 +154,7 @@ def load_rows(_: object, pointer: Type, stride: Type, columns: Type) -> Definiti
         steps = (builder.mul(args[1], args[1].type(row)) for row in range(4))
         rows = (_load(builder, pointer, builder.gep(args[0], [step]), count) for step in steps)
         order = [lane % count for lane in range(16)]
-        return _join(builder, *(shuffle(builder, row, row, order) for row in rows))
+        return concatenated(builder, [shuffle(builder, row, row, order) for row in rows])
 
     return Vector(64)(pointer, types.int64, columns), emit
 
@@ -266,6 +269,28 @@ def store_sums(_: object, pointer: Type, pitch: Type, vector: Type, columns: Typ
 
 
 @intrinsic
+def plus_multiples(_: object, sums: Type, factors: Type, pitch: Type, vector: Type) -> Definition:
+    """Add `vector` times factors[n·pitch] to vector n of a tuple.
+
+    It takes a register's worth of `vector` at a time, which leaves the most registers for sums.
+    """
+    each = min(vector.lanes, 16 if AVX512 else 8)
+
+    def emit(context: Any, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
+        places = (builder.mul(args[2], args[2].type(n)) for n in range(len(sums)))
+        ones = [read(builder, builder.gep(args[1], [e]), ir.VectorType(FLOAT, 1)) for e in places]
+        spread = [shuffle(builder, one, one, [0] * each) for one in ones]
+        found: list[list[ir.Value]] = [[] for _ in spread]
+        for first, (n, factor) in product(range(0, vector.lanes, each), enumerate(spread)):
+            both = builder.extract_value(args[0], n), args[3]
+            own, part = (shuffle(builder, x, x, range(first, first + each)) for x in both)
+            found[n].append(builder.fadd(own, builder.fmul(factor, part, flags=FUSED), flags=FUSED))
+        return context.make_tuple(builder, sums, [concatenated(builder, row) for row in found])
+
+    return sums(sums, factors, types.int64, vector), emit
+
+
+@intrinsic
 def folded_product(_: object, left: Type, right: Type) -> Definition:
     """Multiply two vectors of 32 lanes, and add up the four quarters of the result."""
 
@@ -282,7 +307,7 @@ def folded_product(_: object, left: Type, right: Type) -> Definition:
 @intrinsic
 def joined(_: object, a: Type, b: Type, c: Type, d: Type) -> Definition:
     """Join four vectors of 8 lanes, for `store_sums`."""
-    return Vector(32)(a, b, c, d), lambda _, builder, __, args: _join(builder, *args)
+    return Vector(32)(a, b, c, d), lambda _, builder, __, args: concatenated(builder, args)
 
 
 @intrinsic

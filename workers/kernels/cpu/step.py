@@ -13,7 +13,7 @@ from torch import Tensor
 from workers.cache.formats import FORMATS, CacheFormat
 from workers.cache.formats.fitted import Fitted, Transform, spread_of
 from workers.kernels import rope
-from workers.kernels.cpu import attention, rowwise
+from workers.kernels.cpu import attention, fitted, rowwise, writers
 from workers.kernels.cpu.tape import Tape
 from workers.kernels.layout import as_matrix, dense_rows, shares_rows
 from workers.kernels.softmax import fold_groups
@@ -88,8 +88,6 @@ class NumbaStep(StaticStep):
     def _append_packed(
         self, rows: Tensor, form: CacheFormat, position: Tensor, buffer: Tensor
     ) -> None:
-        from workers.kernels.cpu import fitted, writers
-
         if not isinstance(form, Fitted):
             self._tape.launch(writers.appender(form.name), rows[:, :, 0], position, buffer)
             return

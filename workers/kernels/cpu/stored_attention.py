@@ -28,7 +28,7 @@ from workers.kernels.cpu.attention import (
 )
 from workers.kernels.cpu.codes import (
     QUERY,
-    room_for,
+    ROOM,
     rounded_queries,
     score_codes,
     sum_codes,
@@ -155,7 +155,7 @@ def _split_attender(key_name: str | None, value_name: str | None) -> Callable[..
             copy_rows(own, queries[h * (rows + 1) :])
         if integer_keys:
             rounded = rounded_queries(query, key_form)
-        held, room = aligned_rows(TILE, max(key_width, width)), room_for(len(out), width)
+        held, room = aligned_rows(TILE, max(key_width, width)), aligned_rows(1, ROOM)
         scratch = start_split(out)
         attend_tiles(
             queries, address(rounded), keys, values, bits, shared, angles, ring, start, end, scale,

@@ -30,6 +30,7 @@ aten = torch.ops.aten
 Call = Callable[[], object]
 NOTHING = torch.empty(0)
 ONE_THREAD_ELEMENTS = 16_384  # Below this, waking a thread takes longer than the work.
+REUSED_ROWS = 16  # So many more rows take about as long as fetching a small matrix.
 # From this batch on, BLAS gains more by packing a matrix than that costs, as measured on Ice Lake.
 BLAS_ROWS = 96 if AVX512 else 48
 
@@ -178,7 +179,17 @@ class Tape(TorchDispatchMode):
 
     def _lower(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         """Run the operation with a faster kernel, or return None if it has none."""
-        if kwargs or not _in_float32(args):
+        if kwargs:
+            return None
+        # Between large matrices, a call to torch takes about ten times as long as one to NumPy.
+        if op is aten.embedding.default and _in_float32(args[0]):
+            out = torch.empty(*args[1].shape, args[0].shape[1])
+            self.launch(np.ndarray.take, *args[:2], 0, out)
+            return out
+        if op is aten.copy_.default and all(x.dtype == torch.int64 for x in _tensors(args)):
+            self.launch(np.copyto, *args[:2])
+            return cast(Tensor, args[0])
+        if not _in_float32(args):
             return None
         if op is aten.linear.default and _fits_linear(*args):
             return self._linear(*args)
@@ -192,7 +203,7 @@ class Tape(TorchDispatchMode):
             return self._by_head(*args)
         if op is aten.argmax.default and tuple(args[1:]) == (-1,):
             out = torch.empty(args[0].shape[:-1], dtype=torch.int64)
-            self.launch(np.argmax, args[0], -1, out)
+            self.launch(np.ndarray.argmax, args[0], -1, out)
             return out
         return None
 
@@ -204,7 +215,7 @@ class Tape(TorchDispatchMode):
             multiply = torch.mm if bias is None else partial(torch.addmm, bias)
             self.launch(partial(multiply, rows, weight.T, out=as_matrix(out)))
             return out
-        threads = self.threads_for(weight.numel() * len(rows))
+        threads = self.threads_for(weight.numel() * -(-len(rows) // REUSED_ROWS))
         bias = NOTHING if bias is None else bias
         kind, stored = ("f4", weight) if _in_float32(weight) else ("i2", weight.view(torch.int16))
         self.launch(products.linear_for(kind), rows, stored, bias, as_matrix(out), threads)

@@ -10,9 +10,6 @@ from workers.cache.formats.base import GROUP
 from workers.kernels.cpu.attention import (
     RESCALE,
 )
-from workers.kernels.cpu.codes import (
-    AHEAD,
-)
 from workers.kernels.cpu.jit import (
     Array,
     Bytes,
@@ -46,6 +43,7 @@ from workers.kernels.cpu.simd import (
     turned,
 )
 
+AHEAD = 1024  # bytes to prefetch ahead in each quarter of the cache
 GAP = TILE // 4  # between the quarters of a tile in its buffer
 Ring = tuple[int, int, int]
 """The present position, the rows of the slot, and how many of them are sinks."""
