@@ -2,7 +2,7 @@
 
 from numba import prange
 
-from workers.kernels.cpu.jit import Array, kernel, routine
+from workers.kernels.cpu.jit import Array, kernel, routine, signed
 from workers.kernels.cpu.products import linear_part
 from workers.kernels.cpu.simd import address, load, prefetch, splat, store
 
@@ -26,7 +26,7 @@ def _times_matrix(x: Array, matrix: Array, out: Array) -> None:
 def multiply(x: Array, matrices: Array, transposed: bool, out: Array) -> None:
     for h in prange(len(x)):
         if transposed:
-            linear_part(x[h], matrices[h], matrices[h, 0, :0], out[h], 0, 1)
+            linear_part(x[h], matrices[h], matrices[h, 0, :0], out[h], signed(0), signed(1))
         else:
             for i in range(0, matrices[h].size, 16):
                 prefetch(address(matrices[h]) + i)

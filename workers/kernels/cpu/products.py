@@ -249,7 +249,7 @@ def linear_for(weights: str) -> Callable[..., None]:
     def linear(x: Array, weight: Array, bias: Array, out: Array, threads: int) -> None:
         """Compute out = x·weightᵀ + bias. An empty `bias` means that there is none."""
         if threads == 1:
-            linear_part(x, weight, bias, out, 0, 1)
+            linear_part(x, weight, bias, out, signed(0), threads)  # A constant compiles anew.
         else:
             for part in prange(threads):
                 linear_part(x, weight, bias, out, signed(part), threads)
