@@ -14,8 +14,8 @@ class Mixer(nn.Module):
     """Whether a decode step may be recorded once and replayed with the fast kernels.
 
     Such a step sees whole preallocated slots, in ring order. So set this only if what
-    `step.append` returns goes to `step.attend` or `step.select` and nowhere else, and nothing
-    branches on a position or on a tensor's value.
+    `step.append` returns goes to `step.attend`, `select`, `rotate_history` or `project_history` and
+    nowhere else, and nothing branches on a position or on a tensor's value.
     """
 
     def forward(self, x: Tensor, step: Step) -> Tensor:

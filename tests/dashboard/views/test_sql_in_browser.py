@@ -50,8 +50,8 @@ def test_on_postgres_a_write_and_a_wide_result_are_explained(screen, postgres_ur
 
 
 def test_the_downloaded_table_is_the_one_that_python_gives(screen, example_url):
-    place = {"task": "wikitext", "scale": "smollm2-135m", "metric": "kl"}
+    place = {"suite": "study-released", "task": "wikitext", "scale": "smollm2-135m", "metric": "kl"}
     columns = ["kl", "cache"]
-    open_page(screen, example_url, suite="study-released", column=columns, **place)
+    open_page(screen, example_url, column=columns, **place)
     screen.get_by_text("A table for a paper").click()
     assert download(screen, "LaTeX") == qkvbench.latex(columns=columns, db=example_store(), **place)

@@ -97,7 +97,8 @@ def _accumulator(lanes: int) -> Callable[..., None]:
         """
         r = 0
         while r < rows:
-            size = min(most if rows - r >= most and rows - r != most + 1 else 2, most, rows - r)
+            left = rows - r  # Of four rows, two and two are faster than three and one.
+            size = min(2, left) if left < most or (left, most) == (4, 3) else most
             own = sums + r * pitch, weights + r * pitch, pitch, values, stride, gap * stride, count
             ahead = upcoming + r * pace * (TILE // 4), size * pace
             if has_most and size > 2:

@@ -2,7 +2,7 @@
 
 A block is unpacked once for all the queries of a head. Queries and weights are rounded to 16 bits,
 so that one instruction multiplies 16 pairs or more. That moves a score or an output by about 2e-5
-of a typical one.
+of a typical one. If every tile has a peak, the weights that round to 0 can add up to 1e-3.
 """
 
 from typing import Any

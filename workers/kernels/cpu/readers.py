@@ -1,7 +1,7 @@
 """A reader for each cache format, which says where a row's codes and scales lie and what they mean.
 
 A reader emits LLVM IR for one group of 32 numbers. A kernel has its formats as constants, so it is
-compiled with their readers alone. docs/formats.md and docs/engines.md describe the layouts.
+compiled with their readers alone. The formats in `workers.cache.formats` describe the layouts.
 """
 
 from collections.abc import Sequence

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from workers.kernels.cpu import elementwise, products, rowwise
 from workers.kernels.cpu.elementwise import Operation
-from workers.kernels.cpu.jit import use_torch_threads
+from workers.kernels.cpu.jit import Array, Indices, use_torch_threads
 from workers.kernels.cpu.simd import AVX512
 from workers.kernels.cpu.small_operations import replacement
 from workers.kernels.layout import as_matrix, memory_of
@@ -57,6 +57,12 @@ def _fits_linear(x: Tensor, weight: Tensor, *_: object) -> bool:
 def _call_into(outputs: Sequence[Tensor], call: Call) -> None:
     for output, result in zip(outputs, _tensors(call()), strict=True):
         output.copy_(result)
+
+
+def _look_up(table: Array, ids: Indices, out: Array) -> None:
+    if min(ids.flat, default=0) < 0:
+        raise IndexError("an embedding's index is negative")
+    table.take(ids, 0, out)
 
 
 def _joined(calls: Sequence[Call | Operation]) -> Iterator[Call]:
@@ -181,12 +187,12 @@ class Tape(TorchDispatchMode):
         """Run the operation with a faster kernel, or return None if it has none."""
         if kwargs:
             return None
-        # Between large matrices, a call to torch takes about ten times as long as one to NumPy.
+        # Between large matrices, a call to torch takes several times as long as one to NumPy.
         if op is aten.embedding.default and _in_float32(args[0]):
             out = torch.empty(*args[1].shape, args[0].shape[1])
-            self.launch(np.ndarray.take, *args[:2], 0, out)
+            self.launch(_look_up, *args[:2], out)
             return out
-        if op is aten.copy_.default and all(x.dtype == torch.int64 for x in _tensors(args)):
+        if op is aten.copy_.default and [x.dtype for x in _tensors(args)] == [torch.int64] * 2:
             self.launch(np.copyto, *args[:2])
             return cast(Tensor, args[0])
         if not _in_float32(args):
