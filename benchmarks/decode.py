@@ -36,6 +36,7 @@ def settings(shape: str, variant: str, form: str | None, batch: int, folder: Pat
         raise SystemExit("llama-batched-bench is not on the PATH; or pass --peers transformers")
     if not (weights := folder / f"{shape}-{variant}.gguf").exists():
         peers.write_gguf(spec, weights)
+        peers.require_native_build(weights)
     run = partial(peers.llama_cpp_step_seconds, program, weights, spec.shape.context, batch, form)
     # It refuses quantised values without flash attention.
     return [partial(run, flash) for flash in ([False, True] if form == "f16" else [True])]

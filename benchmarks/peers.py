@@ -1,6 +1,7 @@
 """Runs our model shapes in `transformers` with float32 weights, and in llama.cpp with 16 bits."""
 
 import json
+import shlex
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
@@ -94,6 +95,14 @@ def write_gguf(spec: ModelSpec, path: Path) -> None:
     writer.close()
 
 
+def require_native_build(path: Path) -> None:
+    """A build for any x86 processor, such as conda-forge's, is several times slower."""
+    said = subprocess.run(["llama-perplexity", "-m", path], capture_output=True, text=True).stderr
+    widest = torch.backends.cpu.get_cpu_capability()
+    if widest.startswith("AVX") and f"{widest} = 1" not in said:
+        raise SystemExit(f"this llama.cpp does not use {widest}; build it from its source")
+
+
 def llama_cpp_step_seconds(
     program: str, path: Path, context: int, batch: int, cache: str, flash: bool
 ) -> float:
@@ -111,6 +120,8 @@ def llama_cpp_step_seconds(
         "--output-format": "jsonl",
     }
     command = [program, "-pps", *(str(word) for option in options.items() for word in option)]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    (line,) = (line for line in output.splitlines() if line.startswith("{"))
-    return batch / float(json.loads(line)["speed_tg"])
+    for _ in range(3):  # It sometimes exits before its logging thread has printed the result.
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        if lines := [line for line in output.splitlines() if line.startswith("{")]:
+            return batch / float(json.loads(lines[0])["speed_tg"])
+    raise RuntimeError(f"{shlex.join(command)} printed no result")
