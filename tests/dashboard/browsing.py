@@ -45,6 +45,12 @@ def enter(page, label, text, key):
     settle(page, key, text)
 
 
+def unfold(page, label):
+    """Open an expander. Its content moves until it has its full height, and a click may miss."""
+    page.get_by_text(label).click()
+    expect(page.locator("details[open]:not([style*=height])", has_text=label)).to_be_visible()
+
+
 def chart(page, title):
     return page.locator(f'.stVegaLiteChart[aria-label="{title}"]')
 

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 import qkvbench
 from benchmarks.browser import serving
 from orchestrator.store.example import example_store
-from tests.dashboard.browsing import download, enter, open_page, scrolls_sideways
+from tests.dashboard.browsing import download, enter, open_page, scrolls_sideways, unfold
 from tests.orchestrator.analysis.stores import store_of
 from tests.servers import PASSWORD
 from tests.test_docs import examples
@@ -53,5 +53,5 @@ def test_the_downloaded_table_is_the_one_that_python_gives(screen, example_url):
     place = {"suite": "study-released", "task": "wikitext", "scale": "smollm2-135m", "metric": "kl"}
     columns = ["kl", "cache"]
     open_page(screen, example_url, column=columns, **place)
-    screen.get_by_text("A table for a paper").click()
+    unfold(screen, "A table for a paper")
     assert download(screen, "LaTeX") == qkvbench.latex(columns=columns, db=example_store(), **place)
