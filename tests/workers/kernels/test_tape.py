@@ -24,6 +24,22 @@ def test_a_replay_follows_its_inputs_through_views_copies_and_writes():
     torch.testing.assert_close(logged, log)
 
 
+@torch.inference_mode()
+def test_a_replay_looks_up_the_new_tokens_and_refuses_those_that_have_no_row():
+    table, chosen = torch.randn(7, 5), torch.tensor([2, 0])
+    tokens = torch.zeros(2, 3, dtype=torch.int64)
+    with Tape() as tape:
+        tokens[:, 1].copy_(chosen)
+        out = F.embedding(tokens, table)
+    chosen.copy_(torch.tensor([6, 4]))
+    tape.replay()
+    assert torch.equal(out, table[torch.tensor([[0, 6, 0], [0, 4, 0]])])
+    for absent in (-1, 7):
+        chosen.fill_(absent)
+        with pytest.raises(IndexError):
+            tape.replay()
+
+
 SMALL = {
     "arithmetic": lambda x: (-x / 3 - x[:, :1].exp() * x + 2) / (x * x + 1).rsqrt(),
     "activations": lambda x: torch.stack((x.sigmoid(), F.silu(x), F.elu(x), F.softplus(30 * x))),
