@@ -32,6 +32,7 @@ from workers.kernels.cpu.products import (
 )
 from workers.kernels.cpu.simd import (
     AVX512,
+    PREFETCHES_FAR,
     Pointer,
     address,
     exp,
@@ -48,7 +49,7 @@ from workers.kernels.cpu.simd import (
 # the online softmax's running maximum, its running sum and the factor that rescales earlier sums.
 EXTRA = TILE + 16  # 13 are unused, so that every row starts a cache line.
 MAXIMUM, SUM, RESCALE = TILE, TILE + 1, TILE + 2
-LEAST_AHEAD = 8 if AVX512 else 1  # rows to prefetch ahead, as measured on Zen 5 and on Zen 3
+LEAST_AHEAD = 8 if PREFETCHES_FAR else 1  # rows to prefetch ahead
 MOST_ROWS, WIDEST = (4, 64) if AVX512 else (3, 32)  # The registers hold so many rows of sums.
 # Every attention kernel ends with the position, scale, scratch, output and number of threads.
 LAST_ARGUMENTS = "i8[::1], f4, f4[:, :, :, :, ::1], f4[:, :, :, ::1], i8"

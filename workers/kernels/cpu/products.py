@@ -29,6 +29,7 @@ from workers.kernels.cpu.jit import (
 )
 from workers.kernels.cpu.simd import (
     AVX512,
+    PREFETCHES_FAR,
     Pointer,
     address,
     load,
@@ -43,9 +44,8 @@ from workers.kernels.cpu.simd import (
 )
 
 TILE = 64  # A tile has this many rows of the matrix, 16 from each quarter.
-# A linear layer prefetches this many elements ahead, for one input row and for more. These measured
-# best on Zen 5 and on Zen 3, where a longer reach hinders the processor's own prefetcher.
-AHEAD_OF_ONE, AHEAD = (768, 768) if AVX512 else (64, 192)
+# A linear layer prefetches this many elements ahead, for one input row and for more.
+AHEAD_OF_ONE, AHEAD = (768, 768) if PREFETCHES_FAR else (64, 192)
 LEAST_COLUMNS = 8 if AVX512 else 2  # that lie side by side in interleaved rows
 Tile = tuple[int, int, int]
 """A tile's first row, the distance between its quarters, and its number of rows."""

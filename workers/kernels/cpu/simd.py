@@ -40,6 +40,8 @@ BYTE_POINTER = ir.IntType(8).as_pointer()
 AVX2 = bool(binding.get_host_cpu_features().get("avx2"))
 AVX512 = bool(binding.get_host_cpu_features().get("avx512f"))
 """Whether the registers hold four times as many numbers as AVX2's, and need more sums at once."""
+PREFETCHES_FAR = AVX512 and binding.get_host_cpu_name() != "znver4"
+"""Zen 5 gains by a long reach. On Zen 3 and Zen 4, it hinders the processor's own prefetcher."""
 
 
 class Vector(types.Type):  # type: ignore[misc]
