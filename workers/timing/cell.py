@@ -1,5 +1,6 @@
 """Collects the measurements of a cell, which is one model at one context and batch size."""
 
+import statistics
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from workers.spec.events import Ceilings, TimedCell, Timing
 from workers.spec.jobs import TimingJob
 from workers.spec.model import ModelSpec
 from workers.timing.bench import DecodeBenchmark
-from workers.timing.roofline import roofline, typical
+from workers.timing.roofline import roofline
 
 BURST_SECONDS, BURST_STEPS = 0.01, 20  # A burst ends at the first of these limits.
 PREFILL_TURNS = 3
@@ -32,8 +33,8 @@ class CellTimer:
     batch: int
     steps: list[list[float]] = field(default_factory=list)
     prefills: list[list[float]] = field(default_factory=list)
-    ceilings: list[Ceilings] = field(default_factory=list)
-    """As they were measured beside each burst."""
+    bursts: list[tuple[Ceilings, float]] = field(default_factory=list)
+    """The ceilings that were measured beside each burst, and its median step's seconds."""
     failure: TimedCell | None = None
     prefill_error: str | None = None
     bench: DecodeBenchmark | None = None
@@ -58,8 +59,9 @@ class CellTimer:
     def time_burst(self, ceilings: Ceilings) -> None:
         if self.bench:
             with self._recording_failure():
-                self.steps[-1] += self._burst(self.bench)
-                self.ceilings.append(ceilings)
+                seconds = self._burst(self.bench)
+                self.steps[-1] += seconds
+                self.bursts.append((ceilings, statistics.median(seconds)))
 
     def end_turn(self, turn: int) -> None:
         wanted = self.job.prefill and turn <= min(self.job.turns, PREFILL_TURNS)
@@ -110,7 +112,10 @@ class CellTimer:
         low, median, high, tail = np.percentile(list(chain(*self.steps)), [25, 50, 75, 95]).tolist()
         first_token = float(np.median(self.prefills)) if self.prefills else None
         macs = self.batch * costs(self.spec).decode_macs(self.context)
-        fraction, bound = roofline(typical(self.ceilings), self.read_bytes, macs, median)
+        # A fast burst has more steps, so the median of all steps would not match the ceilings'.
+        fraction, bound = statistics.median_low(
+            roofline(ceilings, self.read_bytes, macs, seconds) for ceilings, seconds in self.bursts
+        )
         timing = Timing(
             kernel=self.kernel,
             tokens_per_second=self.batch / median,

@@ -9,7 +9,7 @@ OVERHEAD_BELOW = 0.5  # Below this fraction, most of a step is neither reading n
 
 
 def typical(measured: Sequence[Ceilings]) -> Ceilings:
-    """A step's time is a median, and so are the ceilings that it is compared with."""
+    """Return the median of each ceiling."""
     bandwidth = median(each.bytes_per_second for each in measured)
     return Ceilings(bandwidth, median(each.flops_per_second for each in measured))
 

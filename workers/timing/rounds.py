@@ -88,7 +88,7 @@ def time_round(job: TimingJob, placement: Placement) -> Iterator[Event]:
             for part in _take_turn(job, cells, turn, ceilings):
                 done += part * share * (turn <= job.turns)
                 yield Progress(min(done, 1.0))
-        measured += [each for cell in cells for each in cell.ceilings]
+        measured += [each for cell in cells for each, _ in cell.bursts]
         yield typical(measured)
         for result in (cell.result() for cell in cells):
             errors += [result.error] if result.status == "failed" else []

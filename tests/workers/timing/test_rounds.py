@@ -1,4 +1,5 @@
 import statistics
+from itertools import cycle
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -170,6 +171,22 @@ def test_a_fraction_holds_when_the_machine_changes_speed_within_a_round(monkeypa
     monkeypatch.setattr(CellTimer, "_burst", lambda cell, _: [now.slow * cell.read_bytes / 8e5])
     cells, _ = run_round([model_spec()], contexts=[100, 200], prefill=False)
     assert [cell.timing.roofline_fraction for cell in cells] == pytest.approx([0.8, 0.8])
+
+
+def test_a_fraction_holds_when_the_fast_bursts_have_most_of_the_steps(monkeypatch):
+    slowness, now = cycle([2, 2, 1]), Mock(slow=1)
+
+    def measure():
+        now.slow = next(slowness)
+        return Ceilings(1e6 / now.slow, 1e12 / now.slow)
+
+    def burst(cell, _):
+        return [now.slow * cell.read_bytes / 8e5] * (1 if now.slow == 2 else 4)
+
+    monkeypatch.setattr(rounds, "gauge", lambda *_: measure)
+    monkeypatch.setattr(CellTimer, "_burst", burst)
+    (cell,), _ = run_round([model_spec()], prefill=False)
+    assert cell.timing.roofline_fraction == pytest.approx(0.8)
 
 
 def test_a_plugin_keeps_the_sizes_that_it_took_from_the_trained_context():
