@@ -275,6 +275,8 @@ class Line:
     @property
     def warnings(self) -> list[str]:
         found = [*self._damage(self._cost), *self._alternatives(self._cost)] if self._cost else []
+        if (best := self.contest.winner) and best.fault:
+            found.append(best.fault)
         for candidate, run in self.contest.lost.items():
             if candidate not in self.contest.refused:
                 found.append(

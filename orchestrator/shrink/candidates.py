@@ -98,6 +98,11 @@ class Candidate:
     def slowdown(self) -> str | None:
         return ENGINES[self.engine].slowdown(self.layout) if self.engine in ENGINES else None
 
+    @property
+    def fault(self) -> str | None:
+        engine = ENGINES.get(self.engine or "")
+        return engine.fault(self.layout, _model_type(self.released)) if engine else None
+
     @cached_property
     def bits(self) -> list[float]:
         """The bits of a number in each slot that has rows for tokens."""

@@ -85,6 +85,10 @@ class Engine(ABC):
     def slowdown(self, layout: CacheLayout) -> str | None:
         """Return a sentence of warning, if its usual builds run this cache slowly."""
 
+    def fault(self, layout: CacheLayout, model_type: str) -> str | None:
+        """Return a warning, if its `version` is known to fail with this cache in such a model."""
+        return None
+
 
 class LlamaCpp(Engine):
     name, title, version = "llama.cpp", "llama.cpp", "b9222"
@@ -114,6 +118,15 @@ class LlamaCpp(Engine):
         return (
             f"llama.cpp's default CUDA builds are slow with {keys} keys and {values} values; "
             "build it with -DGGML_CUDA_FA_ALL_QUANTS=ON."
+        )
+
+    def fault(self, layout: CacheLayout, model_type: str) -> str | None:
+        if model_type != "granitemoe" or "f16" in self.types(layout):
+            return None
+        return (
+            f"With quantised keys and values, llama.cpp {self.version} aborts when it loads "
+            "Granite 3.1 1B, which is of this family. If yours does, double the limit in "
+            "graph_max_nodes (src/llama-context.cpp), and build it again."
         )
 
     def ollama(self, layout: CacheLayout) -> str | None:

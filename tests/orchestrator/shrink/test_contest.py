@@ -20,8 +20,8 @@ from workers.spec.events import Score
 HARDNESS = {SCREEN: [1.1], DECIDE: [0.8, 1.1], REPORT: [0.9, 1, 1, 1.1]}
 
 
-def offers_of(engine):
-    keys = json.loads(json.dumps(LLAMA | {"model_type": "llama", "head_dim": 64}))
+def offers_of(engine, family="llama"):
+    keys = json.loads(json.dumps(LLAMA | {"model_type": family, "head_dim": 64}))
     model = read_config(keys, 128, "auto").model
     return list(ShrinkSuite(None, Question(engine=engine), model, {}, {}).offers)
 
@@ -163,6 +163,20 @@ def line_of(contest):
     whole = contest.candidates[0].released.cache_layout().stored_bytes(128)
     evidence = SimpleNamespace(whole=whole, released=SimpleNamespace(model=None))
     return Line("llama.cpp", evidence, Question(), contest)
+
+
+@pytest.mark.parametrize(
+    ("family", "share", "warned"),
+    [("granitemoe", 0.5, True), ("granitemoe", 0.8, False), ("llama", 0.5, False)],
+)
+def test_an_answer_that_can_abort_its_engine_has_a_warning(monkeypatch, family, share, warned):
+    def kl(each, *_):
+        return rounding(each, 7, 7) if "f16" not in each.name else rounding(each, 1, 1)
+
+    monkeypatch.setattr(Line, "_cost", None)
+    contest, _ = play(offers_of("llama.cpp", family), kl, share)
+    assert ("f16" in contest.winner.name) == (share > 0.5)
+    assert any("graph_max_nodes" in each for each in line_of(contest).warnings) == warned
 
 
 def test_the_alternatives_to_a_balanced_winner_are_balanced_too(offers):
