@@ -1,5 +1,6 @@
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,8 @@ if not torch.cuda.is_available():
 for name in ("QKVBENCH_DB", "QKVBENCH_STORAGE", "QKVBENCH_ADDRESS"):
     os.environ.pop(name, None)
 os.environ["HF_HUB_OFFLINE"] = "1"
+_EMPTY_HUB = tempfile.TemporaryDirectory()  # No test may rest on an earlier download.
+os.environ["HF_HOME"] = _EMPTY_HUB.name
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -42,7 +42,7 @@ def undocumented(page, names):
 
 @pytest.mark.parametrize("suite", examples("yaml"), ids=lambda text: text[:12])
 def test_every_suite_example_plans(suite, tmp_path):
-    if "model: HuggingFaceTB/" in suite:
+    if re.search(r"model: \w[\w-]*/", suite):
         make_stand_ins(tmp_path, suite)
     (tmp_path / "example.yaml").write_text(suite, "utf-8")
     assert cli(
