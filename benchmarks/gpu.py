@@ -38,6 +38,7 @@ SECONDS = {
     "caches": 60,
     "training": 160,
 }  # under ten minutes together
+REHEARSAL_SECONDS = 600  # A CPU first compiles its kernels for each format.
 ROOFLINE_TARGET, UTILISATION_TARGET = 0.8, 0.5
 REHEARSED = TINY.replace(heads=2)  # llama.cpp's formats need heads of 32
 DECODED = "mha q-k=v gqa-2 mqa q-mqa mla swa dsa gated-deltanet hybrid-kda".split()
@@ -135,7 +136,8 @@ def _check(name: str, rehearse: bool, folder: Path) -> list[Row]:
         result = _within(SECONDS[name], command, log, OMP_NUM_THREADS="1")
     else:
         command = [sys.executable, "-m", "benchmarks.gpu", "--only", name, "--rows", str(rows)]
-        result = _within(SECONDS[name], command + ["--rehearse"] * rehearse, log)
+        seconds = REHEARSAL_SECONDS if rehearse else SECONDS[name]
+        result = _within(seconds, command + ["--rehearse"] * rehearse, log)
     counts = re.findall(r"\d+ (?:passed|failed|skipped|errors?)", log.read_text()[-200:])
     figure = ", ".join([*counts, f"{monotonic() - start:.0f} s"])
     print(f"{name}: {result}{f'; see {log}' * (result != 'passed')}", file=sys.stderr)

@@ -108,7 +108,7 @@ def test_the_page_follows_a_suite_in_postgresql_and_outlives_an_outage(visit, po
     try:
         expect(page.locator("p.warning", has_text="127.0.0.1").first).to_be_visible()
         page.get_by_role("link", name="Sizing", exact=True).first.click()
-        expect(page.get_by_test_id("stMetricValue").first).to_have_text("2.5 GiB")
+        expect(page.get_by_test_id("stMetricValue").nth(1)).to_have_text("2.5 GiB")
         page.get_by_role("link", name="Runs", exact=True).first.click()
         expect(page.locator("p.warning", has_text="127.0.0.1").first).to_be_visible()
     finally:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -319,10 +320,14 @@ def is_submitted_driver(process):
 
 @pytest.mark.slow
 def test_ray_accepts_a_submission_just_below_our_limit(cluster, tmp_path):
-    """Random bytes do not compress. The code takes up less than the 2 MiB that are left."""
-    (tmp_path / "corpus.txt").write_bytes(os.urandom(98 * 2**20))
+    """Random bytes do not compress. A refusal tells how much room the code leaves."""
+    limit, corpus = 100 * 2**20, tmp_path / "corpus.txt"
+    corpus.write_bytes(os.urandom(limit - 2**20))
     flags = "--address", cluster.url, "--db", tmp_path / "r.db", "--python", "true"
-    done = spawned("submit", write_suite(tmp_path), *flags, env=cluster.env)
+    submit = "submit", write_suite(tmp_path), *flags
+    (size,) = re.findall(r"submission to ([\d,]+)", spawned(*submit, env=cluster.env).err)
+    os.truncate(corpus, corpus.stat().st_size - (int(size.replace(",", "")) - limit) - 2**14)
+    done = spawned(*submit, env=cluster.env)
     assert done.status == 0, done.err
 
 
