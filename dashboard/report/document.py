@@ -25,7 +25,8 @@ from orchestrator.analysis.scaling import scaling_of
 from orchestrator.analysis.timed_cells import headline_size
 from orchestrator.analysis.tradeoff import TradeOff
 from orchestrator.latex.floats import latex_figure
-from orchestrator.shrink.answer import Evidence
+from orchestrator.shrink.answer import lines_of
+from orchestrator.shrink.evidence import Evidence
 from orchestrator.sizing.budget import CacheDtype
 from orchestrator.store.catalog import PlannedSuite, TimedRound, timed_rounds
 from orchestrator.store.reader import DECODER_KINDS, Run
@@ -110,7 +111,7 @@ class ReportDocument:
     def _engines(self, evidence: Evidence) -> Iterator[str]:
         self._has_engines, question = True, self._question(evidence.asked)
         with suppress(InputError):  # a budget that cannot be read is reported with the comparison
-            for line in evidence.lines(question):
+            for line in lines_of(evidence, question):
                 yield markup.paragraphs("answer", [line.sentence])
                 yield markup.paragraphs("warning", line.warnings)
                 yield markup.paragraphs("notice", line.notes)

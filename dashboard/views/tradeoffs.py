@@ -29,8 +29,9 @@ from orchestrator.analysis.timed_cells import cells_of
 from orchestrator.analysis.tradeoff import TradeOff
 from orchestrator.latex.floats import latex_tables
 from orchestrator.latex.tables import comparison_table
-from orchestrator.shrink.answer import Evidence, Line
+from orchestrator.shrink.answer import Line, lines_of
 from orchestrator.shrink.candidates import TITLES
+from orchestrator.shrink.evidence import Evidence
 from orchestrator.sizing import CACHE_ELEMENT_BYTES
 from orchestrator.store.catalog import PlannedSuite
 from orchestrator.store.reader import DecodeResult, paired_with
@@ -119,7 +120,7 @@ def _engine_lines(
     whole = tradeoff.axis.values.get(tradeoff.comparison.setting.baseline)
     if tradeoff.budget and whole != evidence.whole:  # a share would be of another cache
         budget = f"{int(tradeoff.budget)} bytes"
-    return evidence.lines(Question.parse(keys | {"budget": budget}))
+    return lines_of(evidence, Question.parse(keys | {"budget": budget}))
 
 
 def _headline(line: Line) -> str:

@@ -1,15 +1,13 @@
 """The answer for each engine: its best setting, what that costs, its traps, and what to paste."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from sqlalchemy import select
-
 from orchestrator.analysis.budgets import more_digits
-from orchestrator.analysis.comparison import VariantResult, compare
+from orchestrator.analysis.comparison import VariantResult
 from orchestrator.analysis.cost_axes import decode_in_words
 from orchestrator.analysis.display import format_bytes, format_estimate
 from orchestrator.analysis.long_context import retrieval_in_words
@@ -26,18 +24,15 @@ from orchestrator.shrink.candidates import (
     read_budget,
     why_none,
 )
-from orchestrator.shrink.contest import DECIDE, REPORT, SCREEN, SLIGHTLY_LARGER, Contest
+from orchestrator.shrink.contest import SLIGHTLY_LARGER, Contest
+from orchestrator.shrink.evidence import Evidence
 from orchestrator.shrink.recipes import commands_for, flags_of
 from orchestrator.sizing.engines import VLLM
 from orchestrator.store.connection import locate
-from orchestrator.store.details import cache_layouts, job_record
-from orchestrator.store.reader import Reader, Run
-from orchestrator.store.tables import plans
+from orchestrator.store.reader import Reader
 from orchestrator.suite.question import Question
 from orchestrator.units import BYTE_UNITS
 from workers.errors import headline, located
-from workers.spec.jobs import ReleasedWeights, ScoreJob
-from workers.spec.plugin_methods import plugins_in
 
 DAMAGED_KL = 0.1  # about a tenth more perplexity
 DAMAGED_RETRIEVAL = 0.8  # the share kept of the released model's right answers
@@ -49,85 +44,6 @@ def _kl(nats: float, limit: float | None = None) -> str:
     rounded = (float(f"{nats:.{digits}g}") for digits in range(3, 18))
     shown = next(each for each in rounded if not limit or (each > limit) == (nats > limit))
     return f"{shown:.12f}".rstrip("0").rstrip(".")
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """The stored runs of one released model that an answer rests on."""
-
-    reader: Reader
-    released: ReleasedWeights
-    candidates: Sequence[Candidate]
-    choosing: Sequence[dict[str, Run]]
-    report: Sequence[Run]
-    retrieval: Sequence[Run]
-    asked: Question | None
-    """What `shrink` was asked, if it wrote the suite."""
-
-    @classmethod
-    def around(cls, reader: Reader, setting: Run, context: int | None = None) -> Self | None:
-        """Read a released model's comparison on a text or, in `shrink`'s suite, all its stages."""
-        if not setting.model:
-            return None
-        ((keys,),) = reader.rows(select(plans.c.settings).filter_by(id=setting.plan_id))
-        asked = Question.parse(keys["shrink"]) if keys.get("shrink") else None
-        runs = [run for run in reader.runs(setting.suite, setting.plan_id) if run.selected]
-        runs = [run for run in runs if run.model == setting.model]
-        stages = [[run for run in runs if run.task == task] for task in (SCREEN, DECIDE, REPORT)]
-        if not (asked and stages[0]):
-            runs = [run for run in runs if run.scale == setting.scale]
-            texts = [run for run in runs if run.task_kind == "language"]
-            own = [run for run in texts if run.comparison_id == setting.comparison_id]
-            stages = [own or [run for run in texts if run.task == texts[0].task]] * 2
-        *choosing, report = stages
-        records = {run.variant: job_record(reader, run) for run in choosing[0]}
-        jobs = {name: ScoreJob.model_validate(each.spec) for name, each in records.items()}
-        if not (released := next((job.released for job in jobs.values()), None)):
-            return None
-        context = context or released.model.shape.context
-        plugged = [run for run in choosing[0] if [*plugins_in(jobs[run.variant].model)]]
-        layouts = cache_layouts(reader, plugged)
-        stored = {run.variant: layouts[run.run_id] for run in plugged}
-        return cls(
-            reader,
-            released,
-            [
-                Candidate(name, job.model, released.model, context, stored.get(name))
-                for name, job in jobs.items()
-            ],
-            [{run.variant: run for run in stage} for stage in choosing if stage],
-            report,
-            [run for run in runs if run.task_kind == "retrieval"],
-            asked,
-        )
-
-    @cached_property
-    def whole(self) -> int:
-        """The released model's cache at 16 bits."""
-        return self.released.model.cache_layout().stored_bytes(self.candidates[0].context)
-
-    def variants_of(self, engine: str) -> list[str]:
-        return [each.name for each in self.candidates if each.engine == engine]
-
-    def result(self, runs: Sequence[Run], name: str, metric: Metric) -> VariantResult | None:
-        cells = self.reader.cells(runs[0].suite, runs[0].plan_id) if runs else []
-        results = (each for own in compare(runs, cells, metric) for each in own.results)
-        return next((each for each in results if each.run.variant == name), None)
-
-    def lines(self, question: Question) -> list["Line"]:
-        """Answer for the engine that is asked about, or else for all that the suite tries."""
-        with located("budget"):
-            typed = question.budget.strip()
-            budget = read_budget(typed, self.whole, self.candidates) if typed else math.inf
-        engines = [name for name in TITLES if self.asked or self.variants_of(name)]
-        if engine := question.engine or (self.asked and self.asked.engine):
-            engines = [engine]
-        report, lines = {run.variant: run for run in self.report}, []
-        for name in engines:
-            own = [each for each in self.candidates if each.engine == name]
-            contest = Contest(own, self.choosing, report, budget, question.max_kl)
-            lines.append(Line(name, self, question, contest))
-        return lines
 
 
 @dataclass(frozen=True)
@@ -350,6 +266,22 @@ class Line:
         }
 
 
+def lines_of(evidence: Evidence, question: Question) -> list[Line]:
+    """Answer for the engine that is asked about, or else for all that the suite tries."""
+    with located("budget"):
+        typed = question.budget.strip()
+        budget = read_budget(typed, evidence.whole, evidence.candidates) if typed else math.inf
+    engines = [name for name in TITLES if evidence.asked or evidence.variants_of(name)]
+    if engine := question.engine or (evidence.asked and evidence.asked.engine):
+        engines = [engine]
+    report, lines = {run.variant: run for run in evidence.report}, []
+    for name in engines:
+        own = [each for each in evidence.candidates if each.engine == name]
+        contest = Contest(own, evidence.choosing, report, budget, question.max_kl)
+        lines.append(Line(name, evidence, question, contest))
+    return lines
+
+
 class Answer(str):
     """The answer as text. `engines` has each engine's record, as `--format json` prints it."""
 
@@ -362,7 +294,7 @@ class Answer(str):
         evidence = Evidence.around(reader, reader.runs(suite)[0])
         assert evidence
         assert evidence.asked
-        engines = {line.engine: line.record for line in evidence.lines(evidence.asked)}
+        engines = {line.engine: line.record for line in lines_of(evidence, evidence.asked)}
         paragraphs = (
             [
                 each["sentence"],

@@ -1,6 +1,7 @@
 from pathlib import Path
 
-from orchestrator.shrink.answer import Evidence
+from orchestrator.shrink.answer import lines_of
+from orchestrator.shrink.evidence import Evidence
 from orchestrator.store.reader import Reader
 from orchestrator.suite.question import Question
 from tests.released_models import make_model, released_keys
@@ -22,6 +23,6 @@ def test_the_engines_are_answered_beside_a_plug_in_that_may_not_run(tmp_path, mo
     assert done.status == 0, done.err
     monkeypatch.setattr("workers.spec.plugin._allowed", set())
     reader, suite = Reader(str(tmp_path / "r.db")), select(tmp_path, "SELECT suite FROM plans")[0]
-    (line,) = Evidence.around(reader, reader.runs(suite)[0]).lines(Question())
+    (line,) = lines_of(Evidence.around(reader, reader.runs(suite)[0]), Question())
     size = "SELECT cache_bytes FROM results WHERE variant = 'min-max4'"
     assert [line.record["cache_bytes"]] == select(tmp_path, size)
