@@ -1,5 +1,6 @@
 """No measure holds the logits of a whole window."""
 
+import os
 import subprocess
 import sys
 
@@ -105,10 +106,12 @@ for context in (256, 4096):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it is about the allocator of glibc")
 def test_the_peak_of_scoring_does_not_grow_with_the_logits():
-    """By chance, a sound heap grows by 60 to 220 MB. A fragmented one grows by 400 MB or more."""
+    """By chance, a sound heap grows by 80 to 220 MB. A fragmented one grows by 360 MB or more."""
+    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}  # for a steadier heap
 
     def growth():
-        short, long = map(int, subprocess.check_output([sys.executable, "-c", PEAK]).split())
+        peaks = subprocess.check_output([sys.executable, "-c", PEAK], env=env)
+        short, long = map(int, peaks.split())
         return 1024 * (long - short)
 
     assert any(growth() < 200e6 for _ in range(3))  # the long window's logits have 823 MB
