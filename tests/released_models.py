@@ -65,9 +65,13 @@ def make_model(folder, family="llama", shard=None, seed=0, dtype=torch.float32, 
     return reloaded(folder)
 
 
+def hub_models(suite):
+    return set(re.findall(r"model: (\w[\w-]*/[\w.-]+)", suite))
+
+
 def make_stand_ins(folder, suite):
     """For each model that a suite's text names, make a folder of that name with heads of 64."""
-    for name in set(re.findall(r"model: (\w[\w-]*/[\w.-]+)", suite)):
+    for name in hub_models(suite):
         heads = 15 if name.endswith("360M") else 9
         sizes = {"num_attention_heads": heads, "num_key_value_heads": heads // 3}
         make_model(folder / name, hidden_size=4 * heads, head_dim=64, **sizes)

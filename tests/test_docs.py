@@ -11,7 +11,7 @@ from orchestrator.store.example import example_store
 from orchestrator.store.query import run_query
 from orchestrator.suite.settings import DecodeSettings, ReleasedScale, Scale, Suite
 from qkvbench.cli import app
-from tests.released_models import make_stand_ins
+from tests.released_models import hub_models, make_stand_ins
 from tests.servers import PASSWORD
 from tests.suites import DECODE, cli, rows_of, write_suite
 from workers.spec.resources import Resources
@@ -42,7 +42,7 @@ def undocumented(page, names):
 
 @pytest.mark.parametrize("suite", examples("yaml"), ids=lambda text: text[:12])
 def test_every_suite_example_plans(suite, tmp_path):
-    if re.search(r"model: \w[\w-]*/", suite):
+    if hub_models(suite):
         make_stand_ins(tmp_path, suite)
     (tmp_path / "example.yaml").write_text(suite, "utf-8")
     assert cli(

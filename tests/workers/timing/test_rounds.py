@@ -159,32 +159,29 @@ def test_the_floor_is_the_larger_of_reading_and_computing(read_bytes, macs, expe
     assert roofline(Ceilings(50, 500), read_bytes, macs, seconds=2) == expected
 
 
-def test_a_fraction_holds_when_the_machine_changes_speed_within_a_round(monkeypatch):
-    slowness = iter([1] + [1] * 2 * rounds.BURSTS + [3] * 2 * rounds.BURSTS)
-    now = Mock(slow=1)
-
-    def measure():
-        now.slow = next(slowness)
-        return Ceilings(1e6 / now.slow, 1e12 / now.slow)
-
-    monkeypatch.setattr(rounds, "gauge", lambda *_: measure)
-    monkeypatch.setattr(CellTimer, "_burst", lambda cell, _: [now.slow * cell.read_bytes / 8e5])
-    cells, _ = run_round([model_spec()], contexts=[100, 200], prefill=False)
-    assert [cell.timing.roofline_fraction for cell in cells] == pytest.approx([0.8, 0.8])
-
-
-def test_a_fraction_holds_when_the_fast_bursts_have_most_of_the_steps(monkeypatch):
-    slowness, now = cycle([2, 2, 1]), Mock(slow=1)
+def change_speed(monkeypatch, slowness, fast_steps=1):
+    """Let each burst be so many times slower, with all steps at 0.8 of the roofline."""
+    slowness, now = iter(slowness), Mock(slow=1)
 
     def measure():
         now.slow = next(slowness)
         return Ceilings(1e6 / now.slow, 1e12 / now.slow)
 
     def burst(cell, _):
-        return [now.slow * cell.read_bytes / 8e5] * (1 if now.slow == 2 else 4)
+        return [now.slow * cell.read_bytes / 8e5] * (fast_steps if now.slow == 1 else 1)
 
     monkeypatch.setattr(rounds, "gauge", lambda *_: measure)
     monkeypatch.setattr(CellTimer, "_burst", burst)
+
+
+def test_a_fraction_holds_when_the_machine_changes_speed_within_a_round(monkeypatch):
+    change_speed(monkeypatch, [1] + [1] * 2 * rounds.BURSTS + [3] * 2 * rounds.BURSTS)
+    cells, _ = run_round([model_spec()], contexts=[100, 200], prefill=False)
+    assert [cell.timing.roofline_fraction for cell in cells] == pytest.approx([0.8, 0.8])
+
+
+def test_a_fraction_holds_when_the_fast_bursts_have_most_of_the_steps(monkeypatch):
+    change_speed(monkeypatch, cycle([2, 2, 1]), fast_steps=4)
     (cell,), _ = run_round([model_spec()], prefill=False)
     assert cell.timing.roofline_fraction == pytest.approx(0.8)
 
